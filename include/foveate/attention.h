@@ -1,0 +1,53 @@
+// Programmable attention.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "foveate/block_mask.h"
+
+namespace foveate {
+
+struct AttentionArguments {
+  TensorView query;  // [B, Hq, L, E]
+  TensorView key;    // [B or 1, Hkv, S, E]
+  TensorView value;  // [B or 1, Hkv, S, Ev]
+  std::optional<Function> score_mod, mask_mod;
+  std::optional<BlockMask> block_mask;
+  std::optional<TensorView> sinks;  // [Hq]
+  std::optional<double> scale;      // 1 / sqrt(E) by default.
+  bool enable_gqa = false;
+  std::string config;  // As `explain` reports it, or empty for the default.
+};
+
+struct AttentionResults {
+  TensorView out;        // [B, Hq, L, Ev], with the last axis dense.
+  float* lse = nullptr;  // Contiguous [B, Hq, L], or null. So is `max_scores`.
+  float* max_scores = nullptr;
+};
+
+void flex_attention(const Context& context, const AttentionArguments& arguments,
+                    const AttentionResults& results);
+
+struct TileCounts {
+  std::int64_t empty = 0, partial = 0, full = 0;
+};
+
+struct Explanation {
+  std::string backend, config;
+  std::vector<std::string> configs;  // All that could be pinned for this call.
+  int tile_queries = 0, tile_keys = 0;
+  int packed_heads = 1, splits = 1;
+  int registers = 0, spilled_bytes = 0, shared_bytes = 0;
+  bool serialized_matmuls = false, wide_integers = false;
+  TileCounts tiles;  // Over all batches and heads.
+  std::string source;
+};
+
+// What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.
+Explanation explain(const Context& context, const AttentionArguments& arguments,
+                    const std::string& arch = {});
+
+}  // namespace foveate

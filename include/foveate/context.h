@@ -1,0 +1,37 @@
+// What a call borrows from its caller, and what the process shares.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "foveate/tensor.h"
+
+namespace foveate {
+
+struct Context {
+  int device = kCpu;
+  void* stream = nullptr;
+  int threads = 1;
+  // Memory on `device`, aligned to 64 bytes. It may be freed, in stream order, after the call.
+  std::function<void*(std::size_t bytes)> allocate;
+};
+
+struct Stats {
+  std::int64_t compiles;    // GPU kernels compiled.
+  std::int64_t disk_loads;  // GPU kernels read from the cache folder instead.
+  double compile_seconds;
+};
+Stats stats();
+
+// Folders to search for NVRTC before the system's. It must precede the first compilation.
+void set_nvrtc_folders(std::vector<std::string> folders);
+std::string nvrtc_version();
+std::string cache_folder();
+
+// The CPU kernels that this processor can run, best first.
+std::vector<std::string> cpu_instruction_sets();
+
+}  // namespace foveate

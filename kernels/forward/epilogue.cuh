@@ -1,0 +1,95 @@
+// Ends a task for one consumer warp.
+#pragma once
+
+#include "kernels/forward/results.cuh"
+#include "kernels/forward/storage.cuh"
+#include "kernels/tile/softmax.cuh"
+
+namespace foveate {
+
+template <class Element, ForwardShape kShape>
+struct Epilogue {
+  using Output = Accumulator<kShape.value_size>;
+
+  const ForwardParams& params;
+  ForwardStorage<Element, kShape>& storage;
+  int first_row;  // The warp's, in the tile.
+
+  // Where one of the thread's rows lies. Padding gets a real head and a query past the end.
+  FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
+    u32 in_tile = first_row + row_in_warp(row);
+    int head = 0;
+    if constexpr (kShape.packs_and_splits()) {
+      head = min(in_tile / params.schedule.packed_queries, params.schedule.packed_heads - 1);
+      in_tile -= head * params.schedule.packed_queries;
+    }
+    return {task.batch, task.first_head + head, static_cast<int>(task.first_query + in_tile)};
+  }
+
+  // Stores the statistics, and yields the factors for `store_output`. It needs no output, so it
+  // can run beside the task's last matmul.
+  FOVEATE_INLINE void finish_rows(const Task& task, const OnlineSoftmax& softmax,
+                                  float (&factors)[kThreadRows]) const {
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const RowPosition at = position(task, row);
+      const float sum = sum_lanes<kQuad>(softmax.sum[row]);
+      const bool write = threadIdx.x % kQuad == 0 && is_real(at);
+      if (is_split()) {
+        float2* statistics = reinterpret_cast<float2*>(params.results.split_statistics);
+        if (write) statistics[split_row(task, at)] = {softmax.maximum[row], sum};
+        factors[row] = 1;
+      } else {
+        factors[row] = finish_row(params, at, softmax.maximum[row], sum, write);
+      }
+    }
+  }
+
+  FOVEATE_INLINE void store_output(const Task& task, Output& out) const {
+    if constexpr (kShape.stages_output()) {
+      storage.out.store_warp_rows(first_row, out, params.out,
+                                  {task.first_query + first_row, task.first_head, task.batch});
+    } else {
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        const RowPosition at = position(task, row);
+        if (!is_real(at)) continue;
+        if (is_split()) {
+          store_row(params.results.split_out + split_row(task, at) * params.results.value_size, out,
+                    row);
+        } else {
+          store_row(output_row<Element>(params.results, at), out, row);
+        }
+      }
+    }
+  }
+
+ private:
+  FOVEATE_INLINE bool is_split() const {
+    return kShape.packs_and_splits() && params.schedule.splits > 1;
+  }
+  FOVEATE_INLINE bool is_real(RowPosition at) const {
+    return static_cast<u32>(at.query) < static_cast<u32>(params.schedule.queries);
+  }
+  FOVEATE_INLINE i64 split_row(const Task& task, RowPosition at) const {
+    return row_number(params.schedule, at) * params.schedule.splits + task.split;
+  }
+
+  template <class Stored>
+  FOVEATE_INLINE void store_row(Stored* to, Output& out, int row) const {
+    FOVEATE_UNROLL for (int slot = 0; slot < Output::kSlots; slot += 2) {
+      const int column = column_in_tile(slot);
+      const float low = out.at(row, slot), high = out.at(row, slot + 1);
+      // Only the last 16 columns can be padding.
+      const int left = slot < Output::kSlots - 4 ? 2 : params.results.value_size - column;
+      if constexpr (kShape.aligned_output && kSame<Stored, float>) {
+        if (left > 0) *reinterpret_cast<float2*>(to + column) = {low, high};
+      } else if constexpr (kShape.aligned_output) {
+        if (left > 0) *reinterpret_cast<u32*>(to + column) = pack_pair<Stored>(low, high);
+      } else {
+        if (left > 0) to[column] = encode<Stored>(low);
+        if (left > 1) to[column + 1] = encode<Stored>(high);
+      }
+    }
+  }
+};
+
+}  // namespace foveate

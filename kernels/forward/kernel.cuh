@@ -1,0 +1,42 @@
+// Attention forward on Hopper. The generated source defines Element, kShape, Mask and Score in
+// namespace `instance`, and then includes this file.
+#pragma once
+
+#include "kernels/forward/consumer.cuh"
+#include "kernels/forward/loader.cuh"
+#include "kernels/forward/scheduler.cuh"
+
+namespace foveate::instance {
+
+using Storage = ForwardStorage<Element, kShape>;
+static_assert(sizeof(Storage) == kShape.shared_bytes());
+
+constexpr bool kTradesRegisters = kShape.consumer_registers() < 256;
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
+    foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
+                    const __grid_constant__ Score score) {
+  extern __shared__ Storage shared[];
+  Storage& storage = shared[0];
+  storage.init();
+  await_earlier_kernels();
+  const int warp = warp_index();
+  if (warp < 4) {
+    if constexpr (kTradesRegisters) shrink_registers<kShape.producer_registers()>();
+    if (warp == 0) {
+      if (elected()) run_loader(params, storage);
+    } else if (warp == 1) {
+      Scheduler<Element, kShape>(params, storage).run();
+    }
+  } else {
+    if constexpr (kTradesRegisters) grow_registers<lesser(kShape.consumer_registers(), 248)>();
+    run_consumer(params, mask, score, storage, warp - 4);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kCombineThreads)
+    foveate_combine(const __grid_constant__ ForwardParams params) {
+  if constexpr (kShape.packs_and_splits()) combine_splits<Element>(params);
+}
+
+}  // namespace foveate::instance

@@ -1,0 +1,61 @@
+// One thread takes steps off the queue and starts their copies.
+#pragma once
+
+#include "kernels/forward/storage.cuh"
+
+namespace foveate {
+
+template <class Element, ForwardShape kShape>
+FOVEATE_INLINE void run_loader(const ForwardParams& params,
+                               ForwardStorage<Element, kShape>& storage) {
+  const Schedule& schedule = params.schedule;
+  Cursor<kQueueLength> queue_at;
+  Cursor<kShape.query_stages()> query_at;
+  Coordinates keys_at{};
+  u32 tasks = 0;
+  for (Cursor<kShape.stages> at;; at.advance(), queue_at.advance()) {
+    storage.queue_ring.await(queue_at);
+    const Task task = storage.queued_tasks[queue_at.stage];
+    const Step step = storage.queued_steps[queue_at.stage];
+    storage.queue_ring.release(queue_at);
+
+    const Coordinates values_at = keys_at;
+    keys_at.row = step.first_key;
+    if (step.is(Step::kFirstOfTask)) {
+      keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
+      keys_at.batch = task.batch;
+    }
+
+    Barrier& keys_loaded = storage.key_ring.claim(at);
+    storage.steps[at.stage] = step;
+    if (step.is(Step::kStop)) {
+      keys_loaded.arrive();
+    } else {
+      storage.key[at.stage].load(params.key, keys_at, keys_loaded);
+    }
+
+    const auto load_values = [&, any = tasks > 0] {
+      Barrier& loaded = storage.value_ring.claim(at);
+      if (any) {
+        storage.value[at.stage].load(params.value, values_at, loaded);
+      } else {
+        loaded.arrive();
+      }
+    };
+    // The values go first only if the query must wait for the last task to be done with its own.
+    constexpr bool kValuesFirst = !kShape.query_in_registers && kShape.query_stages() == 1;
+    if (kValuesFirst) load_values();
+    if (step.is(Step::kFirstOfTask)) {
+      Barrier& loaded = storage.query_ring.claim(query_at);
+      storage.tasks[tasks++ % kTaskSlots] = task;
+      storage.query[query_at.stage].load(params.query,
+                                         {task.first_query, task.first_head, task.batch}, loaded,
+                                         schedule.packed_heads * schedule.packed_queries);
+      query_at.advance();
+    }
+    if (!kValuesFirst) load_values();
+    if (step.is(Step::kStop)) return;
+  }
+}
+
+}  // namespace foveate

@@ -1,0 +1,64 @@
+// Hopper's barriers, fences and register reallocation.
+#pragma once
+
+#include "kernels/hw/warp.cuh"
+
+namespace foveate {
+
+// True in one lane of a converged warp.
+FOVEATE_INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// Orders ordinary shared-memory writes before later reads by TMA and the tensor cores.
+FOVEATE_INLINE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+class Barrier {
+ public:
+  FOVEATE_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+  FOVEATE_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  FOVEATE_INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  FOVEATE_INLINE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "@!p bra AGAIN;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  FOVEATE_INLINE u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+template <int kThreads>
+FOVEATE_INLINE void named_barrier_wait(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+template <int kThreads>
+FOVEATE_INLINE void named_barrier_arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+template <int kRegisters>
+FOVEATE_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+FOVEATE_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace foveate

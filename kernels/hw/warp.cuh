@@ -1,0 +1,56 @@
+// Warp-level primitives that every CUDA architecture has.
+#pragma once
+
+#include "kernels/base.h"
+
+namespace foveate {
+
+constexpr int kWarpSize = 32;
+constexpr u32 kAllLanes = ~0U;
+
+FOVEATE_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that all lanes agree, which frees it to use uniform registers and branches.
+FOVEATE_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+FOVEATE_INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+FOVEATE_INLINE i64 warp_in_grid() {
+  return (i64{blockIdx.x} * blockDim.x + threadIdx.x) / kWarpSize;
+}
+FOVEATE_INLINE i64 warps_in_grid() { return i64{gridDim.x} * blockDim.x / kWarpSize; }
+
+// Combines `value` over each aligned group of kLanes lanes.
+template <int kLanes, class T, class Combine>
+FOVEATE_INLINE T reduce_lanes(T value, Combine combine) {
+  FOVEATE_UNROLL for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = combine(value, static_cast<T>(__shfl_xor_sync(kAllLanes, value, distance)));
+  }
+  return value;
+}
+
+template <int kLanes>
+FOVEATE_INLINE float sum_lanes(float value) {
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes>
+FOVEATE_INLINE float max_lanes(float value) {
+  return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+FOVEATE_INLINE int highest_bit(u32 bits) { return 31 - __clz(bits); }
+FOVEATE_INLINE u32 lowest_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
+
+FOVEATE_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A kernel may be launched while the one before it still runs. It must call this before it touches
+// global memory; the kernel after it may then start to launch.
+FOVEATE_INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace foveate

@@ -1,0 +1,110 @@
+// The Hopper forward kernel's constants and arguments.
+#pragma once
+
+#include "kernels/params/plan.h"
+
+namespace foveate {
+
+constexpr int kWarpgroupRows = 64;
+constexpr int kWarpRows = 16;
+constexpr int kSlabColumns = 64;  // 128 bytes, the width of the swizzle.
+constexpr int kSharedBytesPerSm = 228 * 1024;
+constexpr int kReservedBytesPerBlock = 1024;
+
+struct ForwardShape {
+  int warpgroups;  // Consumers, each with 64 queries.
+  int tile_keys;
+  int stages;
+  bool query_in_registers;
+  int blocks_per_sm;
+  int head_size, value_size;  // Multiples of 16.
+  bool aligned_output;        // Its rows start and end at multiples of 16 bytes.
+
+  constexpr int tile_queries() const { return warpgroups * kWarpgroupRows; }
+  constexpr int threads() const { return (warpgroups + 1) * 128; }
+  // With one warpgroup, a tile can hold several heads and a task a share of the keys.
+  constexpr bool packs_and_splits() const { return warpgroups == 1; }
+
+  constexpr int producer_registers() const { return warpgroups == 3 ? 32 : 40; }
+  constexpr int consumer_registers() const {
+    const int at_launch = 65536 / blocks_per_sm / threads() / 8 * 8;
+    return lesser(256, (at_launch * (warpgroups + 1) - producer_registers()) / warpgroups / 8 * 8);
+  }
+  // Output and scores in fp32; weights and query in 16 bits.
+  constexpr int tile_registers() const {
+    return (value_size + tile_keys) / 2 + (tile_keys + (query_in_registers ? head_size : 0)) / 4;
+  }
+
+  static constexpr int tile_bytes(int rows, int columns) {
+    return rows * round_up(columns, kSlabColumns) * 2;
+  }
+  constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
+  constexpr int output_bytes() const { return tile_bytes(tile_queries(), value_size); }
+  constexpr int shared_budget() const {
+    return kSharedBytesPerSm / blocks_per_sm - kReservedBytesPerBlock;
+  }
+  constexpr int essential_bytes() const {
+    constexpr int kBarriersAndQueues = 1024;
+    return kBarriersAndQueues + query_bytes() +
+           stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size));
+  }
+  // Room that is left goes to staging the output for TMA, then to a second query buffer.
+  constexpr bool stages_output() const {
+    return aligned_output && !packs_and_splits() &&
+           essential_bytes() + output_bytes() <= shared_budget();
+  }
+  constexpr int bytes_with(int query_stages) const {
+    return essential_bytes() + (stages_output() ? output_bytes() : 0) +
+           (query_stages - 1) * query_bytes();
+  }
+  constexpr int query_stages() const {
+    return !query_in_registers && bytes_with(2) <= shared_budget() ? 2 : 1;
+  }
+  constexpr int shared_bytes() const { return bytes_with(query_stages()); }
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// How (batch, head, query tile, split) tasks are numbered.
+struct Schedule {
+  int batches, heads, queries, keys;
+  int heads_per_key_head;
+  int packed_heads, packed_queries;  // A tile's rows: this many heads of this many queries.
+  int query_tiles, splits;
+  int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
+  u32 tasks;
+};
+
+enum class SinkFormat : int { kNone, kFloat, kHalf, kBFloat16 };
+
+struct Results {
+  void* out;
+  i64 out_strides[3];
+  int value_size;
+  float* lse;            // This and `max_scores` may be null.
+  float* max_scores;
+  const void* sinks;
+  i64 sink_stride;
+  SinkFormat sink_format;
+  float score_factor;  // Positive. What the score functor leaves to the softmax to multiply by.
+
+  // With several splits, what each leaves for the combine kernel.
+  float* split_out;         // [batch][head][query][split][value_size]
+  float* split_statistics;  // [batch][head][query][split][maximum, sum]
+};
+
+struct ForwardParams {
+  TensorMap query, key, value, out;
+  Schedule schedule;
+  Plan plan;     // Without words, every tile is full.
+  u32* tickets;  // Zero before and after a launch. Null if each block has one task.
+  Results results;
+  float exponent_scale;  // score_factor in base 2.
+  float maximum_slack;   // By how much, in base 2, a score may pass the running maximum.
+};
+
+constexpr int kCombineThreads = 128;
+
+}  // namespace foveate

@@ -1,0 +1,140 @@
+// The plan's layout, and the arguments of the kernels that make and convert plans.
+#pragma once
+
+#include "kernels/base.h"
+
+namespace foveate {
+
+// The classes of 32 tiles in a row. A tile is empty unless `kept`, and partial unless `full`.
+struct alignas(8) TileWord {
+  u32 kept, full;
+};
+constexpr int kTilesPerWord = 32;
+
+// How a mask is cut into tiles. A slice is one (batch, head); an axis of size 1 is shared.
+struct Tiling {
+  int batches, heads;
+  int queries, keys;
+  int tile_queries, tile_keys;
+  int query_tiles, key_tiles;
+
+  FOVEATE_INLINE int words_per_row() const { return ceil_div(key_tiles, kTilesPerWord); }
+  FOVEATE_INLINE i64 slices() const { return i64{batches} * heads; }
+  FOVEATE_INLINE i64 rows() const { return slices() * query_tiles; }
+  FOVEATE_INLINE i64 first_row(int batch, int head) const {
+    return (i64{batches > 1 ? batch : 0} * heads + (heads > 1 ? head : 0)) * query_tiles;
+  }
+  FOVEATE_INLINE int queries_in(int query_tile) const {
+    return lesser(tile_queries, queries - query_tile * tile_queries);
+  }
+  FOVEATE_INLINE int keys_in(int key_tile) const {
+    return lesser(tile_keys, keys - key_tile * tile_keys);
+  }
+};
+
+struct Plan {
+  Tiling tiling;
+  TileWord* words;  // [slice][query tile][word]
+  int* order;       // [slice][rank]: query tiles, most work first. Null if the order is free.
+
+  // The classes for a tile that holds `head_count` heads.
+  FOVEATE_INLINE TileWord word(int batch, int first_head, int head_count, int query_tile,
+                               int index) const {
+    TileWord merged{0, ~0U};
+    for (int head = 0; head < (tiling.heads > 1 ? head_count : 1); ++head) {
+      const i64 row = tiling.first_row(batch, first_head + head) + query_tile;
+      const TileWord one = words[row * tiling.words_per_row() + index];
+      merged = {merged.kept | one.kept, merged.full & one.full};
+    }
+    return merged;
+  }
+
+  // Whether PyTorch lists this block as full (or as partial). To PyTorch, padding is masked.
+  FOVEATE_INLINE bool lists(bool as_full, i64 slice, int query_tile, int key_tile) const {
+    const i64 row = slice * tiling.query_tiles + query_tile;
+    const TileWord word = words[row * tiling.words_per_row() + key_tile / kTilesPerWord];
+    const u32 bit = 1U << key_tile % kTilesPerWord;
+    const bool full = (word.full & bit) != 0 && tiling.keys_in(key_tile) == tiling.tile_keys &&
+                      tiling.queries_in(query_tile) == tiling.tile_queries;
+    return (word.kept & bit) != 0 && full == as_full;
+  }
+};
+
+struct PlannerParams {
+  Plan plan;
+  int* kept_tiles;      // [slice][query tile]
+  void* row_bounds;     // [slice][query tile]
+  void* column_bounds;  // [slice][key tile]
+};
+constexpr int kPlannerThreads = 256;
+constexpr int kBytesPerBound = 16;
+
+// Each entry of the table that stands for a block mask's lists.
+enum BlockClass : u8 { kUnlisted, kListedPartial, kListedFull };
+
+// An int32 or int64 tensor of up to four axes.
+struct IndexTensor {
+  const void* data;
+  i64 strides[4];
+  bool wide;
+
+  FOVEATE_INLINE i64 at(i64 batch, i64 head, i64 row, i64 slot) const {
+    const i64 offset =
+        batch * strides[0] + head * strides[1] + row * strides[2] + slot * strides[3];
+    return wide ? static_cast<const i64*>(data)[offset] : static_cast<const int*>(data)[offset];
+  }
+};
+
+struct TabulateParams {
+  struct List {
+    IndexTensor counts, indices;
+    i64 width;  // Negative if the list is absent.
+  };
+  Tiling tiling;
+  List lists[2];   // Partial, then full.
+  u8* table;       // [slice][query block][key block]
+  int* bad_entry;  // Set if an entry is out of range. May be null.
+
+  // Enters a row's slots `first`, `first + step`, ... Returns false if one had to be skipped.
+  FOVEATE_INLINE bool enter(int kind, i64 row, int first, int step) const {
+    const List& list = lists[kind];
+    if (list.width < 0) return true;
+    const i64 slice = row / tiling.query_tiles, within = row % tiling.query_tiles;
+    const i64 batch = slice / tiling.heads, head = slice % tiling.heads;
+    const i64 count = list.counts.at(batch, head, within, 0);
+    bool valid = count >= 0 && count <= list.width;
+    for (i64 slot = first; slot < lesser(count, list.width); slot += step) {
+      const i64 block = list.indices.at(batch, head, within, slot);
+      if (block >= 0 && block < tiling.key_tiles) {
+        table[row * tiling.key_tiles + block] = kind == 0 ? kListedPartial : kListedFull;
+      } else {
+        valid = false;
+      }
+    }
+    return valid;
+  }
+};
+
+// One of a block mask's four lists, to be written from a plan.
+struct ListParams {
+  Plan plan;
+  int* counts;
+  int* indices;  // Listed blocks in ascending order, then the others, as PyTorch leaves them.
+  bool by_key, full, separate_full;
+
+  FOVEATE_INLINE int lines() const {
+    return by_key ? plan.tiling.key_tiles : plan.tiling.query_tiles;
+  }
+  FOVEATE_INLINE int width() const {
+    return by_key ? plan.tiling.query_tiles : plan.tiling.key_tiles;
+  }
+  FOVEATE_INLINE bool holds(i64 line, int block) const {
+    const i64 slice = line / lines();
+    const int within = static_cast<int>(line % lines());
+    const int query_tile = by_key ? block : within, key_tile = by_key ? within : block;
+    return plan.lists(full, slice, query_tile, key_tile) ||
+           (!separate_full && plan.lists(true, slice, query_tile, key_tile));
+  }
+};
+
+}  // namespace foveate

@@ -1,0 +1,85 @@
+// A warp's 16 rows of a matrix, spread over its lanes as the tensor cores want them.
+#pragma once
+
+#include "kernels/expr/element.h"
+#include "kernels/hw/warp.cuh"
+
+namespace foveate {
+
+// A thread holds two rows, 8 apart, and of each a pair of columns in every 8. The four lanes of a
+// quad share their rows.
+constexpr int kThreadRows = 2;
+constexpr int kQuad = 4;
+
+FOVEATE_INLINE int row_in_warp(int row) { return lane_index() / kQuad + 8 * row; }
+FOVEATE_INLINE int column_in_tile(int slot) {
+  return slot / 2 * 8 + slot % 2 + threadIdx.x % kQuad * 2;
+}
+// How many of this thread's columns lie before `column`.
+FOVEATE_INLINE int slots_before(int column) {
+  return column / 8 * 2 + min(max(column % 8 - column_in_tile(0), 0), 2);
+}
+
+template <class Element>
+FOVEATE_INLINE u32 pack_pair(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<Element, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kSlots = kColumns / kQuad;
+  float values[kThreadRows * kSlots];
+
+  FOVEATE_INLINE float& at(int row, int slot) { return values[slot / 2 * 4 + row * 2 + slot % 2]; }
+
+  template <class Visit>
+  FOVEATE_INLINE void for_each(Visit visit) {
+    FOVEATE_UNROLL for (int i = 0; i < kThreadRows * kSlots; ++i) {
+      visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+    }
+  }
+
+  // Not `= {}`: NVRTC makes that a loop, which moves the tile to local memory.
+  FOVEATE_INLINE void clear() {
+    for_each([](float& value, int, int) { value = 0; });
+  }
+
+  FOVEATE_INLINE void scale_rows(const float (&factors)[kThreadRows]) {
+    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
+
+  // Columns [16 step, 16 step + 16) in 16 bits.
+  template <class Element>
+  FOVEATE_INLINE void pack(int step, u32 (&to)[4]) const {
+    FOVEATE_UNROLL for (int i = 0; i < 4; ++i) {
+      to[i] = pack_pair<Element>(values[8 * step + 2 * i], values[8 * step + 2 * i + 1]);
+    }
+  }
+
+  // Keeps the compiler from moving accesses across the start or end of an asynchronous matmul.
+  FOVEATE_INLINE void pin() {
+    for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+  }
+};
+
+// A left operand, in steps of 16 columns.
+template <class Element, int kColumns>
+struct RegisterTile {
+  static constexpr int kSteps = kColumns / 16;
+  u32 steps[kSteps][4];
+
+  FOVEATE_INLINE void round_from(const Accumulator<kColumns>& from) {
+    FOVEATE_UNROLL for (int step = 0; step < kSteps; ++step) {
+      from.template pack<Element>(step, steps[step]);
+    }
+  }
+  FOVEATE_INLINE const auto& step(int index) const { return steps[index]; }
+};
+
+}  // namespace foveate

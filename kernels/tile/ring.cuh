@@ -1,0 +1,43 @@
+// The barriers of a ring of buffers between one writer and its readers.
+#pragma once
+
+#include "kernels/hw/sm90_sync.cuh"
+
+namespace foveate {
+
+template <int kStages>
+struct Cursor {
+  u32 stage = 0, lap = 0;
+
+  FOVEATE_INLINE void advance() {
+    if (++stage == kStages) stage = 0, lap ^= 1;
+  }
+};
+
+template <int kStages>
+class Ring {
+ public:
+  FOVEATE_INLINE void init(int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled_[stage].init(1);
+      freed_[stage].init(readers);
+    }
+  }
+
+  // Waits for the stage to be free. The writer arrives on the result when it has filled it.
+  FOVEATE_INLINE Barrier& claim(Cursor<kStages> at) {
+    freed_[at.stage].wait(at.lap ^ 1);
+    return filled_[at.stage];
+  }
+
+  FOVEATE_INLINE void await(Cursor<kStages> at) { filled_[at.stage].wait(at.lap); }
+  FOVEATE_INLINE void release(Cursor<kStages> at) { freed_[at.stage].arrive(); }
+  FOVEATE_INLINE void release_for_warp(Cursor<kStages> at) {
+    if (lane_index() == 0) release(at);
+  }
+
+ private:
+  Barrier filled_[kStages], freed_[kStages];
+};
+
+}  // namespace foveate

@@ -1,0 +1,90 @@
+// A 16-bit matrix in shared memory: slabs of 64 columns, in TMA's 128-byte swizzle.
+#pragma once
+
+#include "kernels/hw/sm90_copy.cuh"
+#include "kernels/hw/sm90_wgmma.cuh"
+#include "kernels/params/forward.h"
+#include "kernels/tile/register_tile.cuh"
+
+namespace foveate {
+
+template <class Element, int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
+  static constexpr int kRowBytes = kSlabColumns * sizeof(Element);
+  static constexpr int kSlabBytes = kRows * kRowBytes;
+
+  Element slabs[kSlabs][kRows][kSlabColumns];
+
+  // Fills `rows` rows, which must be the size of the map's box, and arrives on `done`.
+  FOVEATE_INLINE void load(const TensorMap& map, Coordinates at, Barrier& done, int rows = kRows) {
+    done.arrive_expecting(kSlabs * rows * kRowBytes);
+    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_load(slabs[slab], &map, slab * kSlabColumns, at, done);
+    }
+  }
+
+  FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at) {
+    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_prefetch(&map, slab * kSlabColumns, at);
+    }
+  }
+
+  FOVEATE_INLINE void read_warp_rows(int first_row, RegisterTile<Element, kColumns>& to) const {
+    FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
+      load_matrices(to.steps[step], lane_address(first_row, step));
+    }
+  }
+
+  // Rounds a warp's rows into this tile and sends them on. It needs no other warp.
+  FOVEATE_INLINE void store_warp_rows(int first_row, const Accumulator<kColumns>& from,
+                                      const TensorMap& map, Coordinates at) {
+    if (lane_index() == 0) await_tma_stores();
+    __syncwarp();
+    FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
+      u32 packed[4];
+      from.template pack<Element>(step, packed);
+      store_matrices(lane_address(first_row, step), packed);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() != 0) return;
+    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
+    }
+    commit_tma_stores();
+  }
+
+  // As a matmul operand that is summed over its columns.
+  struct ByColumns {
+    MatrixDescriptor first;
+    FOVEATE_INLINE MatrixDescriptor step(int index) const {
+      return first.advanced(index / 4 * kSlabBytes + index % 4 * 32);
+    }
+  };
+  FOVEATE_INLINE ByColumns by_columns(int first_row = 0) const {
+    return {MatrixDescriptor::at(shared_address(slabs) + first_row * kRowBytes, 16)};
+  }
+
+  // As a matmul operand that is summed over its rows.
+  struct ByRows {
+    MatrixDescriptor first;
+    FOVEATE_INLINE MatrixDescriptor step(int index) const {
+      return first.advanced(index * 16 * kRowBytes);
+    }
+  };
+  FOVEATE_INLINE ByRows by_rows() const {
+    return {MatrixDescriptor::at(shared_address(slabs), kSlabBytes)};
+  }
+
+ private:
+  FOVEATE_INLINE u32 lane_address(int first_row, int step) const {
+    const int lane = lane_index();
+    const int chunk = (step % 4 * 2 + lane / 16) ^ (lane % 8);
+    return shared_address(slabs) + step / 4 * kSlabBytes + (first_row + lane % 16) * kRowBytes +
+           chunk * 16;
+  }
+};
+
+}  // namespace foveate

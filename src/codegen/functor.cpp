@@ -1,0 +1,143 @@
+#include "src/codegen/functor.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace foveate {
+namespace {
+
+// Roughly, in instructions.
+int cost_of(const Graph& graph, const Node& node) {
+  if (node.op == Op::kLoad) return 3;
+  if (node.operands.empty()) return 0;
+  const DType operand = graph[node.operands.back()].type();
+  const int width = size_of(operand) == 8 ? 2 : 1;
+  switch (node.op) {
+    case Op::kFloorDivide: case Op::kTruncDivide: case Op::kModulo: case Op::kTruncModulo:
+      return (graph[node.operands[1]].op == Op::kConstant && !is_real(operand) ? 4 : 50) * width;
+    case Op::kPower: return 50 * width;
+    case Op::kExp: case Op::kExp2: case Op::kLog: case Op::kLog2: case Op::kLog10: case Op::kTanh:
+    case Op::kSqrt: case Op::kSigmoid: case Op::kDivide: case Op::kSin: case Op::kCos:
+      return node.approximate ? 4 : 50 * width;
+    case Op::kErf: case Op::kErfc: case Op::kLog1p: case Op::kExpm1: return 25 * width;
+    default: return (info_of(node.op).family == Family::kReal ? 50 : 1) * width;
+  }
+}
+
+// Whether a copy of the function for each of a thread's scores compiles in good time.
+bool is_short(const Program& program) {
+  constexpr int kLongest = 40;
+  int twice_cost = 0;
+  for (const int index : program.stages.element) twice_cost += 2 * cost_of(program.graph, program.graph[index]);
+  for (const int index : program.stages.column.nodes) twice_cost += cost_of(program.graph, program.graph[index]);
+  return twice_cost <= 2 * kLongest;
+}
+
+class Emitter {
+ public:
+  explicit Emitter(const Program& program) : program_(program), graph_(program.graph) {}
+
+  std::string functor(std::string_view name, bool bounds) const {
+    const Stages& stages = program_.stages;
+    const std::string result = cuda_type(graph_[program_.result].type());
+    std::string text = concat(
+        "struct ", name, " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
+        ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row), record("Column", stages.column),
+        "\n  FOVEATE_INLINE Row<Plain> row(int b, int h, int q) const {\n", hoisted(stages.row),
+        "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> key) const {\n",
+        hoisted(stages.column), "\n  FOVEATE_INLINE ", result,
+        " element(const Row<Plain>& row, const Column<Plain>& column, float score) const {\n", element(false));
+    if (bounds) {
+      text += concat("\n  FOVEATE_INLINE Interval<", result,
+                     "> bound(const Row<Interval>& row, const Column<Interval>& column) const {\n", element(true));
+    }
+    return text + "};\n";
+  }
+
+ private:
+  static std::string variable(int index) { return concat("v", index); }
+
+  static std::string variables(const std::vector<int>& indices) {
+    std::vector<std::string> names(indices.size());
+    std::ranges::transform(indices, names.begin(), variable);
+    return join(names, ", ");
+  }
+
+  static std::string define(int index, const std::string& expression) {
+    return concat("    const auto ", variable(index), " = ", expression, ";\n");
+  }
+
+  std::string record(std::string_view name, const Stage& stage) const {
+    std::string fields, visits;
+    for (const int index : stage.outputs) {
+      fields += concat("    Of<", cuda_type(graph_[index].type()), "> ", variable(index), ";\n");
+      visits += concat(" visit(", variable(index), ", other.", variable(index), ");");
+    }
+    return concat("\n  template <template <class> class Of>\n  struct ", name, " {\n", fields,
+                  "    FOVEATE_INLINE void zip(const auto& other, auto visit) {", visits, " }\n  };\n");
+  }
+
+  std::string hoisted(const Stage& stage) const {
+    std::string text;
+    for (const int index : stage.nodes) text += define(index, expression(graph_[index], false));
+    return concat(text, "    return {", variables(stage.outputs), "};\n  }\n");
+  }
+
+  std::string element(bool on_intervals) const {
+    std::string text;
+    for (const int index : program_.stages.row.outputs) text += define(index, "row." + variable(index));
+    for (const int index : program_.stages.column.outputs) text += define(index, "column." + variable(index));
+    for (const int index : program_.stages.element) text += define(index, expression(graph_[index], on_intervals));
+    return concat(text, "    return ", variable(program_.result), ";\n  }\n");
+  }
+
+  std::string number(const Node& node, bool on_intervals) const {
+    const std::string type = cuda_type(node.dtype);
+    const std::string word = node.op == Op::kParameter ? concat("words[", node.value, "]")
+                                                       : concat(static_cast<u64>(node.value), "UL");
+    const std::string value = concat("from_word<", type, ">(", word, ")");
+    return on_intervals ? concat("Interval<", type, ">::of(", value, ")") : value;
+  }
+
+  std::string expression(const Node& node, bool on_intervals) const {
+    switch (node.op) {
+      case Op::kBatch: return "b";
+      case Op::kHead: return "h";
+      case Op::kQuery: return "q";
+      case Op::kKey: return "key.index()";
+      case Op::kScore: return "score";
+      case Op::kConstant: case Op::kParameter: return number(node, on_intervals);
+      case Op::kLoad:
+        return concat(on_intervals ? "bound_load<" : "load<", cuda_type(node.dtype), ", ",
+                      cuda_type(program_.offset_type), ">(words + ", program_.tensor_words[node.value],
+                      node.operands.empty() ? "" : ", ", variables(node.operands), ")");
+      default: break;
+    }
+    const std::string tag = concat("op::", info_of(node.op).name,
+                                   node.op == Op::kCast ? concat("<", cuda_type(node.dtype), ">") : "", "{}");
+    const bool divides_key = (node.op == Op::kFloorDivide || node.op == Op::kModulo) &&
+                             graph_[node.operands[0]].op == Op::kKey &&
+                             graph_[node.operands[1]].op == Op::kConstant;
+    if (divides_key) return concat("key.apply(", tag, ", ", variable(node.operands[1]), ")");
+    const char* function = on_intervals ? "op::bound" : (node.approximate ? "op::approximate" : "op::apply");
+    return concat(function, "(", tag, ", ", variables(node.operands), ")");
+  }
+
+  const Program& program_;
+  const Graph& graph_;
+};
+
+}  // namespace
+
+std::string cuda_type(DType dtype) {
+#define FOVEATE_NAME(Name, Type, text) #Type,
+  constexpr const char* kNames[] = {FOVEATE_DTYPES(FOVEATE_NAME)};
+#undef FOVEATE_NAME
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string emit_functor(const Program& program, std::string_view name, bool bounds) {
+  return Emitter(program).functor(name, bounds);
+}
+
+}  // namespace foveate

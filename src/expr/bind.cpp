@@ -1,0 +1,137 @@
+#include "src/expr/bind.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "foveate/error.h"
+#include "src/common/lru_cache.h"
+#include "src/expr/relax.h"
+
+namespace foveate {
+namespace {
+
+std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role) {
+  auto analysis = std::make_shared<Analysis>();
+  analysis->typed = assign_types(function);
+  Graph& graph = analysis->typed.graph;
+  const int result = analysis->typed.result;
+  if (role == Role::kMask && analysis->typed.dtype != DType::kBool) {
+    throw TypeError(concat("mask_mod returns ", name_of(analysis->typed.dtype),
+                           " but must return torch.bool: end it with a comparison or .bool()"));
+  }
+  if (role == Role::kMask && (graph[result].dependence & kOnScore) != 0) {
+    throw ValueError("mask_mod reads the score, which only score_mod may");
+  }
+  const RelaxedScore roots = role == Role::kScore
+                                 ? relax(graph, graph.cast(result, DType::kFloat32))
+                                 : RelaxedScore{result, result, graph.constant(1, DType::kFloat32)};
+  analysis->result = roots.score;
+  analysis->factor = roots.factor;
+
+  const std::vector<Range> least = bound_nodes_for_small_inputs(graph);
+  std::vector<bool> narrow(graph.size());
+  for (const int index : graph.needed_by({&roots.score, 1})) {
+    narrow[index] = graph[index].type() == DType::kInt64 && fits_32_bits(least[index]);
+    if (narrow[index]) analysis->assumed_narrow.push_back(index);
+  }
+  for (const bool factored : {false, true}) {
+    if (!factored && roots.core == roots.score) continue;
+    const int root = factored ? roots.core : roots.score;
+    analysis->programs[factored][0] = lower(graph, root, narrow);
+    analysis->programs[factored][1] = lower(graph, root, {});
+  }
+  return analysis;
+}
+
+bool offsets_fit_32_bits(const TensorView& tensor) {
+  i64 last = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.strides[axis] < 0) return false;
+    last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+  }
+  return last <= std::numeric_limits<int>::max();
+}
+
+// Like a node's dependence, but blind to what these sizes make constant: b, where a tensor has one
+// batch, or a comparison that always holds.
+Dependence variation(const Graph& graph, const std::vector<Range>& ranges, int result) {
+  std::vector<Dependence> varies(result + 1);
+  for (int index = 0; index <= result; ++index) {
+    const Node& node = graph[index];
+    if (ranges[index].low == ranges[index].high && !is_real(node.dtype)) continue;
+    varies[index] = node.operands.empty() ? node.dependence : node.dependence & kOnMemory;
+    for (const int operand : node.operands) varies[index] |= varies[operand];
+  }
+  return varies[result];
+}
+
+std::vector<Word> words_for(const Program& program, const Function& function,
+                            const std::vector<Range>& ranges) {
+  std::vector<Word> words(program.word_count);
+  std::ranges::transform(program.parameters, words.begin(), [&](int node) { return ranges[node].low; });
+  for (std::size_t slot = 0; slot < program.tensor_words.size(); ++slot) {
+    if (program.tensor_words[slot] < 0) continue;
+    const TensorView& tensor = function.tensors[slot];
+    Word* own = &words[program.tensor_words[slot]];
+    own[0] = reinterpret_cast<Word>(tensor.data);
+    std::copy_n(tensor.strides.begin(), tensor.rank, own + 1);
+  }
+  return words;
+}
+
+void check_tensors(const Function& function, Role role) {
+  for (const Instruction& instruction : function.code) {
+    if (instruction.op != static_cast<i64>(Op::kTensor)) continue;
+    const auto [slot, dtype, rank] = instruction.fields;
+    if (slot >= std::ssize(function.tensors) || function.tensors[slot].rank != rank ||
+        static_cast<i64>(function.tensors[slot].dtype) != dtype) {
+      throw ValueError(concat("captured tensor ", slot, " of ", name_of(role),
+                              " is missing, or has another dtype or rank than was recorded"));
+    }
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<const Analysis> analyse(const Function& function, Role role) {
+  constexpr int kStructuresKept = 1024;
+  static auto& analyses = *new LruCache<Analysis>(kStructuresKept);
+  std::string key;
+  key.reserve(function.code.size() * sizeof(Instruction) + 8);
+  append_bytes(key, function.code.data(), function.code.size());
+  append_bytes(key, &function.result);
+  append_bytes(key, &role);
+  return analyses.get(key, [&] { return analyse_anew(function, role); });
+}
+
+BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale) {
+  BoundFunction bound{analyse(function, role)};
+  check_tensors(function, role);
+  const Analysis& analysis = *bound.analysis;
+  const Graph& graph = analysis.typed.graph;
+  const auto below = [](i64 size) { return Range{0, std::max<i64>(size, 1) - 1}; };
+  const Box box{below(shape.batches), below(shape.heads), below(shape.queries), below(shape.keys)};
+  const std::vector<Range> ranges = bound_nodes(graph, box, function, scale);
+
+  const bool narrow =
+      std::ranges::all_of(analysis.assumed_narrow, [&](int node) { return fits_32_bits(ranges[node]); }) &&
+      std::ranges::all_of(function.tensors, offsets_fit_32_bits);
+  const auto factor = from_word<float>(ranges[analysis.factor].low);
+  // Far from 1, the factor or the core could overflow where their product would not.
+  const bool factored = factor > 0x1p-40F && factor < 0x1p40F;
+  bound.factor = factored ? factor : 1;
+  bound.program = &analysis.programs[factored][narrow ? 0 : 1];
+  bound.words = words_for(*bound.program, function, ranges);
+  bound.varies = variation(graph, ranges, analysis.result);
+  bound.always_true = role == Role::kMask && ranges[analysis.result].low != 0;
+
+  for (const Access& access : analysis.typed.accesses) {
+    const i64 size = function.tensors[access.tensor].sizes[access.axis];
+    const Range index = ranges[access.node];
+    if (index.low < -size || index.high >= size) bound.unsure.push_back(access);
+  }
+  return bound;
+}
+
+}  // namespace foveate

@@ -1,0 +1,39 @@
+// Joins a function's structure, which is analysed once, with one call's sizes, numbers and tensors.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "foveate/block_mask.h"
+#include "src/expr/bounds.h"
+#include "src/expr/program.h"
+#include "src/expr/typing.h"
+
+namespace foveate {
+
+enum class Role : u8 { kMask, kScore };
+
+inline const char* name_of(Role role) { return role == Role::kMask ? "mask_mod" : "score_mod"; }
+
+struct Analysis {
+  TypedFunction typed;
+  int result = 0, factor = 0;
+  std::vector<int> assumed_narrow;  // Nodes that must fit 32 bits for the narrow programs.
+  Program programs[2][2];           // [leaves the factor to the softmax][wide]
+};
+
+std::shared_ptr<const Analysis> analyse(const Function& function, Role role);
+
+struct BoundFunction {
+  std::shared_ptr<const Analysis> analysis;
+  const Program* program = nullptr;
+  std::vector<Word> words;
+  float factor = 1;            // Positive. A score is this times what the program gives.
+  Dependence varies = 0;       // What the result can vary with, at these sizes.
+  bool always_true = false;    // For a mask: these sizes and numbers leave nothing masked.
+  std::vector<Access> unsure;  // The indices that may be out of range.
+};
+
+BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale = 1);
+
+}  // namespace foveate

@@ -1,0 +1,34 @@
+// What a device must do for Foveate. Arguments have been checked, and no size is 0 but the keys'.
+#pragma once
+
+#include <span>
+
+#include "src/plan/tiling.h"
+#include "src/plan/work.h"
+
+namespace foveate {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Whether this call may look at what tensors hold, to report bad indices and list entries.
+  virtual bool checks_values() const = 0;
+
+  // Returns false if `checks_values` and an entry was out of range.
+  virtual bool tabulate(TabulateParams params) = 0;
+
+  // Waits for the device.
+  virtual TileCounts count_tiles(const BoundFunction& mask, MaskShape shape, int tile_queries, int tile_keys) = 0;
+
+  // Plans the mask, and writes each of `lists` from that plan.
+  virtual void write_lists(const BoundFunction& mask, const Tiling& tiling, std::span<ListParams> lists) = 0;
+
+  // Throws if this back end cannot run the call, and readies its kernels.
+  virtual void prepare(const Attention& call) = 0;
+  // These two take the call that was prepared.
+  virtual void attend(const Attention& call) = 0;
+  virtual Explanation describe(const Attention& call) = 0;
+};
+
+}  // namespace foveate

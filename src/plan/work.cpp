@@ -1,0 +1,68 @@
+#include "src/plan/work.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "foveate/error.h"
+
+namespace foveate {
+namespace {
+
+// The fewest splits that come close to the shortest time, counted in steps.
+int choose_splits(i64 tasks, i64 key_tiles, int workers) {
+  constexpr i64 kStepsPerTask = 1, kStepsToCombine = 3;
+  constexpr double kWorthwhile = 0.95;
+  int best = 1;
+  double least = 0;
+  for (int splits = 1; splits <= std::min<i64>(key_tiles, 4 * workers / tasks); ++splits) {
+    const i64 waves = ceil_div<i64>(tasks * splits, workers);
+    const auto steps = static_cast<double>(waves * (ceil_div<i64>(key_tiles, splits) + kStepsPerTask) +
+                                           (splits > 1 ? kStepsToCombine : 0));
+    if (splits == 1 || steps < kWorthwhile * least) best = splits, least = steps;
+  }
+  return best;
+}
+
+// Longest-first order balances a group, and the larger the group the better. But its keys and
+// values should stay in the cache. Without a mask all tasks are equal, and only the cache matters.
+int streams_per_group(const Attention& call, const Schedule& schedule, i64 cache_bytes) {
+  const i64 key_heads = call.shape.batches * call.key.sizes[1];
+  const i64 bytes = std::max<i64>(1, call.shape.keys * (call.head_size() + call.value_size()) * 2);
+  const i64 fitting = call.masked ? std::max<i64>(1, cache_bytes / bytes) : 1;
+  const i64 evened = ceil_div(key_heads, ceil_div(key_heads, fitting));
+  return static_cast<int>(evened * schedule.heads_per_key_head / schedule.packed_heads);
+}
+
+}  // namespace
+
+int packable_heads(const Attention& call, int rows) {
+  const int group = call.heads_per_key_head();
+  int heads = static_cast<int>(std::clamp<i64>(rows / call.shape.queries, 1, group));
+  while (group % heads != 0) --heads;
+  return heads;
+}
+
+Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers, i64 cache_bytes) {
+  const MaskShape& shape = call.shape;
+  Schedule schedule{};
+  schedule.batches = static_cast<int>(shape.batches);
+  schedule.heads = static_cast<int>(shape.heads);
+  schedule.queries = static_cast<int>(shape.queries);
+  schedule.keys = static_cast<int>(shape.keys);
+  schedule.heads_per_key_head = call.heads_per_key_head();
+  schedule.packed_heads = tile.packs_and_splits() ? packable_heads(call, tile.tile_queries()) : 1;
+  schedule.packed_queries = schedule.packed_heads > 1 ? schedule.queries : tile.tile_queries();
+  schedule.query_tiles = ceil_div(schedule.queries, tile.tile_queries());
+
+  const i64 tasks = shape.batches * (shape.heads / schedule.packed_heads) * schedule.query_tiles;
+  if (tasks > std::numeric_limits<int>::max()) {
+    throw ValueError(concat("query has ", tasks, " tiles of rows but must have fewer than 2^31"));
+  }
+  const i64 key_tiles = ceil_div<i64>(shape.keys, tile.tile_keys);
+  schedule.splits = tile.packs_and_splits() ? choose_splits(tasks, key_tiles, workers) : 1;
+  schedule.tasks = static_cast<u32>(tasks * schedule.splits);
+  schedule.streams_per_group = streams_per_group(call, schedule, cache_bytes);
+  return schedule;
+}
+
+}  // namespace foveate
