@@ -36,14 +36,14 @@ struct TileCounts {
 };
 
 struct Explanation {
-  std::string backend, config;
-  std::vector<std::string> configs;  // All that could be pinned for this call.
+  std::string backend{}, config{};
+  std::vector<std::string> configs{};  // All that could be pinned for this call.
   int tile_queries = 0, tile_keys = 0;
   int packed_heads = 1, splits = 1;
   int registers = 0, spilled_bytes = 0, shared_bytes = 0;
   bool serialized_matmuls = false, wide_integers = false;
-  TileCounts tiles;  // Over all batches and heads.
-  std::string source;
+  TileCounts tiles{};  // Over all batches and heads.
+  std::string source{};
 };
 
 // What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.

@@ -109,16 +109,17 @@ FOVEATE_INLINE Held<Stored> convert(From x) {
 template <class Stored>
 FOVEATE_INLINE Held<Stored> load_element(const Stored* at) {
 #ifdef __CUDACC_RTC__
-  // Not volatile: the compiler must be free to merge the equal loads of an unrolled tile.
+  // Not volatile, so that the equal loads of an unrolled tile merge. Not `.nc`, which ptxas may
+  // move above the wait for the kernel that writes the tensor.
   if constexpr (sizeof(Stored) == 8) {
     u64 bits;
-    asm("ld.global.nc.b64 %0, [%1];" : "=l"(bits) : "l"(at));
+    asm("ld.global.b64 %0, [%1];" : "=l"(bits) : "l"(at));
     return decode(bit_cast<Stored>(bits));
   } else {
     u32 bits;
-    if constexpr (sizeof(Stored) == 4) asm("ld.global.nc.b32 %0, [%1];" : "=r"(bits) : "l"(at));
-    if constexpr (sizeof(Stored) == 2) asm("ld.global.nc.u16 %0, [%1];" : "=r"(bits) : "l"(at));
-    if constexpr (sizeof(Stored) == 1) asm("ld.global.nc.u8 %0, [%1];" : "=r"(bits) : "l"(at));
+    if constexpr (sizeof(Stored) == 4) asm("ld.global.b32 %0, [%1];" : "=r"(bits) : "l"(at));
+    if constexpr (sizeof(Stored) == 2) asm("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(at));
+    if constexpr (sizeof(Stored) == 1) asm("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(at));
     using Bits = Choose<sizeof(Stored) == 4, u32, Choose<sizeof(Stored) == 2, u16, u8>>;
     if constexpr (kSame<Stored, bool>) {
       return bits != 0;

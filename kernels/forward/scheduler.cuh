@@ -88,12 +88,8 @@ class Scheduler {
   }
 
   FOVEATE_INLINE TileWord read_word(const Task& task, int query_tile, int index) const {
-    const Plan& plan = params_.plan;
     if (index < 0) return {};
-    if (plan.words == nullptr) {
-      return {lowest_bits(plan.tiling.key_tiles - index * kTilesPerWord), ~0U};
-    }
-    return plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
+    return params_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
   }
 
   FOVEATE_INLINE int packed_heads() const {

@@ -98,7 +98,7 @@ struct Results {
 struct ForwardParams {
   TensorMap query, key, value, out;
   Schedule schedule;
-  Plan plan;     // Without words, every tile is full.
+  Plan plan;
   u32* tickets;  // Zero before and after a launch. Null if each block has one task.
   Results results;
   float exponent_scale;  // score_factor in base 2.

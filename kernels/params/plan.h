@@ -34,12 +34,17 @@ struct Tiling {
 
 struct Plan {
   Tiling tiling;
-  TileWord* words;  // [slice][query tile][word]
-  int* order;       // [slice][rank]: query tiles, most work first. Null if the order is free.
+  TileWord* words = nullptr;  // [slice][query tile][word]. Without them, every tile is kept.
+  int* order = nullptr;       // [slice][rank]: query tiles, most work first. Null if any will do.
+  bool all_partial = false;   // The class of every tile, if there are no words.
 
   // The classes for a tile that holds `head_count` heads.
   FOVEATE_INLINE TileWord word(int batch, int first_head, int head_count, int query_tile,
                                int index) const {
+    if (words == nullptr) {
+      const int past_the_end = greater(0, (index + 1) * kTilesPerWord - tiling.key_tiles);
+      return {~0U >> past_the_end, all_partial ? 0 : ~0U};
+    }
     TileWord merged{0, ~0U};
     for (int head = 0; head < (tiling.heads > 1 ? head_count : 1); ++head) {
       const i64 row = tiling.first_row(batch, first_head + head) + query_tile;

@@ -9,7 +9,7 @@ namespace foveate {
 
 template <class Stored, class Index, class... Positions>
 FOVEATE_INLINE Interval<Held<Stored>> bound_load(const i64* tensor, Positions... positions) {
-  const Interval<Index> box[] = {positions...};
+  const Interval<Index> box[sizeof...(positions) + 1] = {positions...};
   return bound_box(reinterpret_cast<const Stored*>(tensor[0]), tensor + 1, box,
                    sizeof...(positions));
 }

@@ -45,7 +45,6 @@ struct Accumulator {
     }
   }
 
-  // Not `= {}`: NVRTC makes that a loop, which moves the tile to local memory.
   FOVEATE_INLINE void clear() {
     for_each([](float& value, int, int) { value = 0; });
   }

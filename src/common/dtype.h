@@ -23,6 +23,14 @@ FOVEATE_INLINE auto with_stored_type(DType dtype, Visit visit) {
   __builtin_unreachable();
 }
 
+// For the dtypes that query, key and value may have.
+template <class Visit>
+FOVEATE_INLINE auto with_float_type(DType dtype, Visit visit) {
+  if (dtype == DType::kBFloat16) return visit.template operator()<BFloat16>();
+  if (dtype == DType::kFloat16) return visit.template operator()<Half>();
+  return visit.template operator()<float>();
+}
+
 template <class T>
 constexpr DType kDTypeOf = DType::kBool;
 #define FOVEATE_SPECIALIZE(Name, Type, text) \

@@ -106,7 +106,8 @@ std::shared_ptr<const Analysis> analyse(const Function& function, Role role) {
 }
 
 BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale) {
-  BoundFunction bound{analyse(function, role)};
+  BoundFunction bound;
+  bound.analysis = analyse(function, role);
   check_tensors(function, role);
   const Analysis& analysis = *bound.analysis;
   const Graph& graph = analysis.typed.graph;

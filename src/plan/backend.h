@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "src/plan/tiling.h"
 #include "src/plan/work.h"
@@ -18,8 +19,9 @@ class Backend {
   // Returns false if `checks_values` and an entry was out of range.
   virtual bool tabulate(TabulateParams params) = 0;
 
-  // Waits for the device.
-  virtual TileCounts count_tiles(const BoundFunction& mask, MaskShape shape, int tile_queries, int tile_keys) = 0;
+  // These two wait for the device.
+  virtual void read(void* to, const void* from, std::size_t bytes) = 0;
+  virtual std::vector<TileWord> classify(const BoundFunction& mask, const Tiling& tiling) = 0;
 
   // Plans the mask, and writes each of `lists` from that plan.
   virtual void write_lists(const BoundFunction& mask, const Tiling& tiling, std::span<ListParams> lists) = 0;

@@ -58,10 +58,9 @@ TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape) {
   return params;
 }
 
-Function with_block_table(const Function* mask, const TabulateParams& table, int device) {
+Function with_block_table(const Function& mask, const TabulateParams& table, int device) {
   const Tiling& blocks = table.tiling;
-  Function joined = mask != nullptr ? *mask : Function{};
-  const int holds = mask != nullptr ? mask->result : joined.add_constant(1, DType::kBool);
+  Function joined = mask;
   int entry = joined.add_tensor(dense_view(table.table, DType::kUInt8, device,
                                            {blocks.batches, blocks.heads, blocks.query_tiles, blocks.key_tiles}));
   // Sizes stay numbers, so that a shared axis needs no kernel of its own.
@@ -75,7 +74,7 @@ Function with_block_table(const Function* mask, const TabulateParams& table, int
   }
   const int full = joined.add(Op::kEqual, entry, joined.add_constant(kListedFull));
   const int listed = joined.add(Op::kNotEqual, entry, joined.add_constant(kUnlisted));
-  joined.result = joined.add(Op::kOr, full, joined.add(Op::kAnd, listed, holds));
+  joined.result = joined.add(Op::kOr, full, joined.add(Op::kAnd, listed, mask.result));
   return joined;
 }
 

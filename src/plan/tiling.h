@@ -22,7 +22,7 @@ TileCounts count_tiles(std::span<const TileWord> words, const Tiling& tiling, Ma
 // How to turn checked lists into a table with a BlockClass for each block. `table` is left null.
 TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape);
 
-// The mask that the lists in `table` and their function, if any, describe together.
-Function with_block_table(const Function* mask, const TabulateParams& table, int device);
+// The mask that the lists in `table` and their function describe together.
+Function with_block_table(const Function& mask, const TabulateParams& table, int device);
 
 }  // namespace foveate

@@ -35,6 +35,10 @@ int streams_per_group(const Attention& call, const Schedule& schedule, i64 cache
 
 }  // namespace
 
+ValueError unknown_config(const Attention& call, const std::vector<std::string>& known) {
+  return ValueError(concat(R"(kernel_options["config"] is ")", call.config, "\" but for this call must be one of: ", join(known, ", ")));
+}
+
 int packable_heads(const Attention& call, int rows) {
   const int group = call.heads_per_key_head();
   int heads = static_cast<int>(std::clamp<i64>(rows / call.shape.queries, 1, group));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "foveate/attention.h"
+#include "foveate/error.h"
 #include "kernels/params/forward.h"
 #include "src/expr/bind.h"
 
@@ -18,10 +19,13 @@ struct Attention {
   i64 block_queries, block_keys;  // The block mask's, or 0.
   std::string config;
 
+  i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key.sizes[1]); }
   int head_size() const { return static_cast<int>(query.sizes[3]); }
   int value_size() const { return static_cast<int>(value.sizes[3]); }
 };
+
+ValueError unknown_config(const Attention& call, const std::vector<std::string>& known);
 
 // How many heads that share their keys fit, with all their queries, in a tile of `rows`.
 int packable_heads(const Attention& call, int rows);

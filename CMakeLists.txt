@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.25)
+project(foveate LANGUAGES CXX)
+
+option(FOVEATE_PYTHON "Build the Python extension" ${SKBUILD})
+option(FOVEATE_TESTS "Build the C++ tests, with warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+
+add_library(foveate_internal INTERFACE)
+target_include_directories(foveate_internal INTERFACE ${PROJECT_SOURCE_DIR} include)
+target_link_libraries(foveate_internal INTERFACE OpenMP::OpenMP_CXX)
+target_compile_options(foveate_internal INTERFACE -Wall -Wextra $<$<BOOL:${FOVEATE_TESTS}>:-Werror>)
+
+file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS kernels/*.h kernels/*.cuh)
+add_custom_command(
+  OUTPUT embedded_headers.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=embedded_headers.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake
+  DEPENDS ${device_headers} cmake/embed_headers.cmake)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/vector_kernels\\.cpp$")
+add_library(foveate STATIC ${sources} embedded_headers.cpp)
+target_include_directories(foveate PUBLIC include)
+target_link_libraries(foveate PRIVATE foveate_internal Threads::Threads ${CMAKE_DL_LIBS})
+
+function(add_vector_kernels isa)
+  add_library(foveate_${isa} OBJECT src/cpu/vector_kernels.cpp)
+  target_link_libraries(foveate_${isa} PRIVATE foveate_internal)
+  target_compile_definitions(foveate_${isa} PRIVATE FOVEATE_ISA=${isa})
+  target_compile_options(foveate_${isa} PRIVATE
+    -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -fwrapv ${ARGN})
+  target_sources(foveate PRIVATE $<TARGET_OBJECTS:foveate_${isa}>)
+endfunction()
+
+add_vector_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_vector_kernels(avx2 -mavx2 -mfma -mtune=haswell)
+  add_vector_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+                     -mtune=skylake-avx512 -mprefer-vector-width=512)
+endif()
+
+if(FOVEATE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE python/module.cpp)
+  target_link_libraries(_core PRIVATE foveate)
+  install(TARGETS _core LIBRARY DESTINATION foveate)
+endif()
+
+if(FOVEATE_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
+  add_executable(foveate_tests ${tests})
+  target_link_libraries(foveate_tests PRIVATE foveate foveate_internal GTest::gtest_main)
+endif()

@@ -1,0 +1,176 @@
+"""`flex_attention`."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from foveate import _operators
+from foveate._block_mask import MaskMod, check_listed_axes, read_block_mask
+from foveate._launch import Call, Options
+from foveate._record import record_mask, record_score
+from foveate._tensors import check_tensor
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_REAL = (float, int, torch.SymFloat, numbers.Real)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Any:
+    """Attention with any mask and score function, in one fused kernel.
+
+    Args:
+        query: `[B, Hq, L, E]`.
+        key: `[B or 1, Hkv, S, E]`.
+        value: `[B or 1, Hkv, S, Ev]`.
+        score_mod: `(score, b, h, q, kv) -> score`, applied after `scale`.
+        block_mask: From `create_block_mask`, Foveate's or PyTorch's.
+        scale: Defaults to `E ** -0.5`.
+        enable_gqa: Lets `Hq` be a multiple of `Hkv`.
+        return_lse: Also return each row's log-sum-exp, in fp32 and without the sinks.
+        kernel_options: `{"config": name}` pins one of `explain(...).configs`. PyTorch's keys are
+            accepted, and ignored.
+        return_aux: Also return an `AuxOutput` with what this asks for.
+        mask_mod: `(b, h, q, kv) -> bool`, in place of `block_mask`.
+        sinks: `[Hq]`. Adds `exp(sinks[h])` to each row's denominator.
+        dropout_p: Must be 0.
+
+    Returns:
+        `[B, Hq, L, Ev]`, or a pair of that and what was asked for. A row that keeps no key gives
+        zeros, and `lse` -inf.
+    """
+    arguments = check_arguments(
+        query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
+        return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
+    )  # fmt: skip
+    if torch.compiler.is_dynamo_compiling():
+        from foveate._dynamo import trace
+
+        out, lse, max_scores = trace("attend", query.device, *arguments)
+    else:
+        out, lse, max_scores = record_and_attend(*arguments)
+    if return_aux is not None:
+        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+    return (out, lse) if return_lse else out
+
+
+def check_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> tuple[Any, ...]:
+    """Checks what only Python can see, and returns the arguments of `record`."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(tensor, name)
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)} but must have 4 axes: "
+                "[batch, heads, length, head size]"
+            )
+    if sinks is not None:
+        check_tensor(sinks, "sinks")
+    if scale is not None:
+        scale = _real(scale, "scale")
+    if dropout_p != 0:
+        _refuse_dropout(_real(dropout_p, "dropout_p"))
+    wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
+    config = "" if kernel_options is None else _config(kernel_options)
+
+    blocks: tuple[Any, ...] = ((), (), (False, False))
+    if block_mask is not None:
+        if mask_mod is not None:
+            raise ValueError("block_mask and mask_mod are both given, but one must be None")
+        blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    options = (sinks, blocks[0], blocks[1], scale, bool(enable_gqa), config, *wanted)
+    return score_mod, mask_mod, query, key, value, options, blocks[2]
+
+
+def record(
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Sequence[Any],
+    axes_were_none: Sequence[bool],
+) -> Call:
+    score = None if score_mod is None else record_score(score_mod, query.device)
+    mask = None if mask_mod is None else record_mask(mask_mod, query.device)
+    if mask is not None and any(axes_were_none):
+        check_listed_axes(mask, axes_were_none, query)
+    return Call(query, key, value, score, mask, Options(*options))
+
+
+def record_and_attend(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return _operators.attend(record(*arguments))
+
+
+def _real(number: Any, name: str) -> float:
+    if not isinstance(number, _REAL):
+        raise TypeError(f"{name} is {type(number).__name__} but must be a Python number")
+    return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
+
+
+def _refuse_dropout(probability: float) -> None:
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p is {probability} but must be from 0 to 1")
+    raise NotImplementedError(f"dropout_p is {probability}, but Foveate has no dropout: it must be 0")
+
+
+def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:
+    if not isinstance(return_aux, AuxRequest):
+        raise TypeError(f"return_aux is {type(return_aux).__name__} but must be an AuxRequest")
+    if return_lse:
+        raise ValueError("return_lse and return_aux are both given: use AuxRequest(lse=True) alone")
+    return bool(return_aux.lse), bool(return_aux.max_scores)
+
+
+def _config(kernel_options: Mapping[str, Any]) -> str:
+    if not isinstance(kernel_options, Mapping):
+        raise TypeError(f"kernel_options is {type(kernel_options).__name__} but must be a dict")
+    config = kernel_options.get("config")
+    if config is not None and not isinstance(config, str):
+        raise TypeError(
+            f'kernel_options["config"] is {type(config).__name__} but must be a string '
+            "from explain(...).configs"
+        )
+    return config or ""
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor

@@ -1,0 +1,61 @@
+"""Lets `torch.compile` through. It is imported only while Dynamo traces, and uses its private parts.
+
+Dynamo cannot trace the recorder, nor pass it a closure. But it knows how to turn the functions of
+PyTorch's FlexAttention operator into graphs with explicit captures, so ours poses as that one.
+The graphs are then recorded like any other function.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.variables import higher_order_ops
+from torch._ops import HigherOrderOperator
+from torch.nn.attention.flex_attention import noop_mask
+
+from foveate._attention import record_and_attend
+from foveate._block_mask import record_and_list
+
+_TARGETS: dict[str, Callable[..., Any]] = {"attend": record_and_attend, "list": record_and_list}
+
+
+class _WithFunctions(HigherOrderOperator):
+    def __init__(self) -> None:
+        super().__init__("foveate_with_functions")
+
+    def __call__(  # type: ignore[override]
+        self,
+        probe: Tensor,
+        target: str,
+        arguments: tuple[Any, ...],
+        score_graph: Callable[..., Any],
+        block_mask: tuple[Callable[..., Any]],
+        scale: None,
+        kernel_options: dict[str, Any],
+        score_captures: tuple[Any, ...] = (),
+        mask_captures: tuple[Any, ...] = (),
+    ) -> Any:
+        return _TARGETS[target](
+            lambda *inputs: score_graph(*inputs, *score_captures),
+            lambda *inputs: block_mask[-1](*inputs, *mask_captures),
+            *arguments,
+        )
+
+
+_with_functions = _WithFunctions()
+higher_order_ops._hop_name_to_variable_class[_with_functions.name()] = (
+    higher_order_ops.FlexAttentionHigherOrderVariable
+)
+
+
+def _unchanged(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    return score
+
+
+def trace(target: str, device: torch.device, score_mod: Any, mask_mod: Any, *arguments: Any) -> Any:
+    """Calls the target with the two functions and `arguments`, as one node of Dynamo's graph."""
+    probe = torch.empty((), dtype=torch.float32, device=device)  # Dynamo's scores are made like it.
+    score_mod = _unchanged if score_mod is None else score_mod
+    mask_mod = noop_mask if mask_mod is None else mask_mod
+    return _with_functions(probe, target, arguments, score_mod, (mask_mod,), None, {})

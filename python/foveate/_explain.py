@@ -1,0 +1,67 @@
+"""`explain` and `stats`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from foveate import _core
+from foveate._attention import check_arguments, record
+from foveate._tensors import context_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How a call runs. Registers and shared memory are 0 on the CPU."""
+
+    backend: str
+    config: str
+    configs: tuple[str, ...] = field(repr=False)  # All that kernel_options could pin for this call.
+    tile: tuple[int, int]  # Queries and keys.
+    packed_heads: int  # That share one tile.
+    splits: int  # Of each row's keys among thread blocks.
+    registers: int  # For each thread that computes.
+    spilled_bytes: int
+    shared_bytes: int
+    serialized_matmuls: bool  # Whether the compiler kept the matmuls from overlapping the softmax.
+    wide_integers: bool  # Whether sizes or numbers forced 64 bits on the functions.
+    empty_tiles: int  # These three are over all batches and heads.
+    partial_tiles: int
+    full_tiles: int
+    source: str = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [
+            f"back end: {self.backend}, configuration {self.config}",
+            f"tiles of {self.tile[0]} x {self.tile[1]}: {self.full_tiles:,} full, "
+            f"{self.partial_tiles:,} partial, {self.empty_tiles:,} empty",
+            f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}",
+        ]
+        if self.registers:
+            lines.append(
+                f"registers: {self.registers} ({self.spilled_bytes} bytes spilled); "
+                f"shared memory: {self.shared_bytes:,} bytes"
+            )
+        return "\n".join(lines)
+
+
+def explain(*args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
+    """Takes `flex_attention`'s arguments, and reports what it would do. It waits for the device.
+
+    With `arch="sm_90a"` it compiles for an H100, also from CPU tensors on a machine without one.
+    """
+    if arch is not None and not isinstance(arch, str):
+        raise TypeError(f'arch is {type(arch).__name__} but must be a string, such as "sm_90a"')
+    call = record(*check_arguments(*args, **kwargs))
+    return Explanation(**_core.explain(context_of(call.query), call.describe(), arch or ""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    compiles: int  # GPU kernels compiled.
+    disk_loads: int  # GPU kernels read from the cache folder instead.
+    compile_seconds: float
+
+
+def stats() -> Stats:
+    """The counters of this process."""
+    compiles, disk_loads, seconds = _core.stats()
+    return Stats(compiles=compiles, disk_loads=disk_loads, compile_seconds=seconds)

@@ -1,0 +1,104 @@
+"""Recorded calls on real tensors: allocates the results and enters the C++ core."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate import _core
+from foveate._record.tape import Tape
+from foveate._tensors import Fields, context_of, describe
+
+
+class Options(NamedTuple):
+    """All of an attention call but its three tensors and its functions."""
+
+    sinks: Tensor | None
+    block_lists: Sequence[Tensor]  # Counts and indices: none, the partial ones, or the full too.
+    block_size: Sequence[int]
+    scale: float | None
+    enable_gqa: bool
+    config: str
+    lse: bool
+    max_scores: bool
+
+
+class Call(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    score: Tape | None
+    mask: Tape | None
+    options: Options
+
+    def describe(self) -> Fields:
+        query, key, value, score, mask, options = self
+        return (
+            describe(query, "query"),
+            describe(key, "key"),
+            describe(value, "value"),
+            score and score.describe(),
+            mask and mask.describe(),
+            _describe_lists(options.block_size, options.block_lists),
+            None if options.sinks is None else describe(options.sinks, "sinks"),
+            options.scale,
+            options.enable_gqa,
+            options.config,
+        )
+
+
+def _describe_lists(block_size: Sequence[int], lists: Sequence[Tensor]) -> Fields | None:
+    return (*block_size, *[describe(t, "block_mask") for t in lists]) if lists else None
+
+
+def empty_output(query: Tensor, value: Tensor) -> Tensor:
+    shape = (*query.shape[:3], value.shape[3])
+    if query.is_contiguous():
+        return query.new_empty(shape)
+    strides = query.stride()
+    order = sorted(range(3), key=lambda axis: -strides[axis])
+    return torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
+
+
+def empty_statistic(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[:3], dtype=torch.float32)
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    query, options = call.query, call.options
+    arguments = call.describe()
+    out = empty_output(query, call.value)
+    lse = empty_statistic(query) if options.lse else None
+    max_scores = empty_statistic(query) if options.max_scores else None
+    _core.attend(
+        context_of(query),
+        arguments,
+        describe(out, "out"),
+        0 if lse is None else lse.data_ptr(),
+        0 if max_scores is None else max_scores.data_ptr(),
+    )
+    return out, lse, max_scores
+
+
+def empty_lists(
+    shape: Sequence[int], block_size: Sequence[int], separate_full: bool, device: torch.device
+) -> list[Tensor]:
+    """Counts and indices by rows of blocks, then by columns; each partial, then perhaps full."""
+    rows, columns = (-(-shape[2 + axis] // block_size[axis]) for axis in (0, 1))
+    return [
+        torch.empty((*shape[:2], *sizes), dtype=torch.int32, device=device)
+        for lines, width in ((rows, columns), (columns, rows))
+        for _ in range(2 if separate_full else 1)
+        for sizes in ((lines,), (lines, width))
+    ]
+
+
+def make_lists(
+    mask: Tape, shape: Sequence[int], block_size: Sequence[int], separate_full: bool
+) -> list[Tensor]:
+    lists = empty_lists(shape, block_size, separate_full, mask.device)
+    half = len(lists) // 2
+    by_query, by_key = (_describe_lists(block_size, side) for side in (lists[:half], lists[half:]))
+    _core.fill_lists(context_of(lists[0]), mask.describe(), tuple(shape), by_query or (), by_key or ())
+    return lists

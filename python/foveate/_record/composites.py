@@ -1,0 +1,122 @@
+"""Elementwise operations that are written with others."""
+
+import math
+from typing import Any
+
+import torch
+
+from foveate._record.arithmetic import cast, elementwise, emit, maximum, minimum, where
+from foveate._record.proxies import Operation, Value, operation
+from foveate._record.tape import Op
+
+
+def rounded_once(function: Operation) -> Operation:
+    """PyTorch computes these in fp32 or fp64, and rounds only the result."""
+
+    def wrapper(x: Value, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+        if inplace:
+            raise TypeError("inplace=True is not supported in a mask or score function: drop it")
+        dtype = x.dtype if x.dtype.is_floating_point else torch.float32
+        wide = cast(x, torch.promote_types(dtype, torch.float32))
+        return cast(function(wide, *args, **kwargs), dtype)
+
+    return wrapper
+
+
+@elementwise("clamp clip")
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        raise ValueError("clamp must be given min or max")
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@elementwise("round")
+def _round(x: Any, *, decimals: int = 0) -> Any:
+    if decimals == 0:
+        return emit(Op.Round, x)
+    unit = 10.0 ** abs(decimals)
+    if decimals > 0:
+        return rounded_once(lambda y: emit(Op.Round, y * unit) / unit)(x)
+    return rounded_once(lambda y: emit(Op.Round, y / unit) * unit)(x)
+
+
+@elementwise("nan_to_num")
+def _nan_to_num(x: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(x.dtype).max
+    finite = where(x == math.inf, largest if posinf is None else posinf, x)
+    finite = where(x == -math.inf, -largest if neginf is None else neginf, finite)
+    return where(x.isnan(), 0.0 if nan is None else nan, finite)
+
+
+def _gelu(x: Any, approximate: str = "none") -> Any:
+    if approximate == "none":
+        return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+    if approximate != "tanh":
+        raise ValueError(f'approximate is {approximate!r} but must be "none" or "tanh"')
+    # The same as with (1 + tanh) / 2, but a fast tanh is too coarse near -1.
+    return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).sigmoid()
+
+
+def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+    return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+
+
+def _logaddexp(x: Any, other: Any) -> Any:
+    gap = where(x == other, 0.0, (x - other).abs())
+    return maximum(x, other) + (-gap).exp().log1p()
+
+
+# The method takes its operands in another order than the function.
+operation("where")(lambda x, condition, other: where(condition, x, other))
+operation("torch_where")(where)
+
+_EXACT: dict[str, Operation] = {
+    "positive __pos__": lambda x: x,
+    "rsub": lambda x, other: other - x,
+    "square": lambda x: x**2,
+    "sign sgn": lambda x: cast((x > 0).int() - (x < 0).int(), x.dtype),
+    "frac": lambda x: x - x.trunc(),
+    "clamp_min": lambda x, min: maximum(x, min),
+    "clamp_max": lambda x, max: minimum(x, max),
+    "fmin": lambda x, other: where((x < other) | other.isnan(), x, other),
+    "fmax": lambda x, other: where((x > other) | other.isnan(), x, other),
+    "relu": lambda x, inplace=False: maximum(x, 0),
+    "relu6": lambda x, inplace=False: _clamp(x, 0, 6),
+    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: _clamp(x, min_val, max_val),
+    "masked_fill": lambda x, mask, value: cast(where(mask, value, x), x.dtype),
+    "logical_not": lambda x: ~x.bool(),
+    "logical_and": lambda x, other: x.bool() & other.bool(),
+    "logical_or": lambda x, other: x.bool() | other.bool(),
+    "logical_xor": lambda x, other: x.bool() ^ other.bool(),
+    "isnan": lambda x: emit(Op.NotEqual, x, x),
+    "isinf": lambda x: x.abs() == math.inf,
+    "isposinf": lambda x: x == math.inf,
+    "isneginf": lambda x: x == -math.inf,
+    "isfinite": lambda x: x.abs() < math.inf,
+    "lerp": lambda x, end, weight: x + weight * (end - x),
+    "addcmul": lambda x, tensor1, tensor2, value=1: x + value * tensor1 * tensor2,
+    "hypot": lambda x, other: (x * x + other * other).sqrt(),
+    "logaddexp": _logaddexp,
+}
+_ROUNDED_ONCE: dict[str, Operation] = {
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "silu": lambda x: x * x.sigmoid(),
+    "mish": lambda x: x * _softplus(x).tanh(),
+    "log_sigmoid logsigmoid": lambda x: minimum(x, 0) - (-x.abs()).exp().log1p(),
+    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
+    "elu": lambda x, alpha=1.0: where(x > 0, x, alpha * x.expm1()),
+    "softsign": lambda x: x / (1 + x.abs()),
+}
+
+for _names, _function in _EXACT.items():
+    elementwise(_names)(_function)
+for _names, _function in _ROUNDED_ONCE.items():
+    elementwise(_names)(rounded_once(_function))

@@ -1,0 +1,62 @@
+"""PyTorch's tensors, streams and allocator, in the form that the extension module takes."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate import _core
+
+Fields = tuple[Any, ...]
+
+DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+_CPU = -1
+
+# NVIDIA's wheels, which PyTorch depends on, put their libraries beside the Python packages.
+_core.set_nvrtc_folders(
+    [
+        str(Path(packages, "nvidia", package, "lib"))
+        for packages in (Path(torch.__file__).parents[1], *sys.path)
+        for package in ("cu13", "cuda_nvrtc")
+    ]
+)
+
+
+def dtype_code(dtype: torch.dtype, name: str) -> int:
+    code = _DTYPE_CODES.get(dtype)
+    if code is None:
+        raise TypeError(f"{name} is {dtype} but must be a real dtype, such as torch.bfloat16")
+    return code
+
+
+def check_tensor(tensor: object, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is {type(tensor).__name__} but must be a torch.Tensor")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor but must be a dense torch.Tensor")
+
+
+def describe(tensor: Tensor, name: str) -> Fields:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"{name} is on {tensor.device} but must be on the CPU or a CUDA device")
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    dtype = dtype_code(tensor.dtype, name)
+    return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
+
+
+def context_of(tensor: Tensor) -> Fields:
+    """The stream, threads and allocator for a call on this tensor's device."""
+    scratch: list[Tensor] = []
+
+    def allocate(size: int) -> int:
+        scratch.append(tensor.new_empty(size, dtype=torch.uint8))
+        return scratch[-1].data_ptr()
+
+    device = tensor.get_device()
+    if device == _CPU:
+        return device, 0, torch.get_num_threads(), allocate
+    return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate

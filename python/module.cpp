@@ -1,0 +1,178 @@
+// The extension module. Tensors arrive as tuples (see _tensors.py), so it needs no PyTorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <exception>
+
+#include "foveate/attention.h"
+#include "foveate/error.h"
+
+namespace nb = nanobind;
+
+namespace foveate {
+namespace {
+
+using Integer = std::int64_t;
+
+Integer integer(nb::handle value) { return nb::cast<Integer>(value); }
+
+template <class T = void>
+T* address(nb::handle value) {
+  return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));  // NOLINT(performance-no-int-to-ptr)
+}
+
+// (address, dtype, device, sizes, strides, owner)
+TensorView tensor_from(nb::handle description) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  const auto sizes = nb::cast<nb::tuple>(fields[3]), strides = nb::cast<nb::tuple>(fields[4]);
+  TensorView view{address(fields[0]), static_cast<DType>(integer(fields[1])), nb::cast<int>(fields[2]),
+                  static_cast<int>(sizes.size())};
+  if (view.rank > kMaxRank) {
+    throw ValueError("a tensor has " + std::to_string(view.rank) + " axes but must have at most " + std::to_string(kMaxRank));
+  }
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.sizes[axis] = integer(sizes[axis]);
+    view.strides[axis] = integer(strides[axis]);
+  }
+  return view;
+}
+
+// A number may also be a one-element CPU tensor, which is read now.
+Number number_from(nb::handle value) {
+  if (PyLong_Check(value.ptr())) return integer(nb::int_(value));
+  if (PyFloat_Check(value.ptr())) return nb::cast<double>(value);
+  return number_from(value.attr("item")());
+}
+
+// (code, result, numbers, tensors), with four integers to each instruction.
+Function function_from(nb::handle description) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  const auto code = nb::cast<nb::list>(fields[0]);
+  Function function;
+  function.code.reserve(code.size() / 4);
+  for (std::size_t at = 0; at + 4 <= code.size(); at += 4) {
+    function.code.push_back({integer(code[at]), {integer(code[at + 1]), integer(code[at + 2]), integer(code[at + 3])}});
+  }
+  function.result = nb::cast<int>(fields[1]);
+  for (const nb::handle number : nb::cast<nb::list>(fields[2])) function.numbers.push_back(number_from(number));
+  for (const nb::handle tensor : nb::cast<nb::list>(fields[3])) function.tensors.push_back(tensor_from(tensor));
+  return function;
+}
+
+// (block queries, block keys, counts, indices), then perhaps the full counts and indices.
+BlockMask block_mask_from(nb::handle description) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  BlockMask blocks{integer(fields[0]), integer(fields[1]), {tensor_from(fields[2]), tensor_from(fields[3])}, {}};
+  if (fields.size() > 4) blocks.full = {tensor_from(fields[4]), tensor_from(fields[5])};
+  return blocks;
+}
+
+template <class T>
+std::optional<T> unless_none(T (*convert)(nb::handle), nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(convert(value));
+}
+
+// (device, stream, threads, allocate). The caller keeps the tuple alive.
+Context context_from(const nb::tuple& fields) {
+  return {nb::cast<int>(fields[0]), address(fields[1]), nb::cast<int>(fields[2]),
+          [allocate = nb::handle(fields[3])](std::size_t bytes) {
+            const nb::gil_scoped_acquire gil;
+            return address(allocate(bytes));
+          }};
+}
+
+// In the order of AttentionArguments.
+AttentionArguments arguments_from(const nb::tuple& fields) {
+  return {tensor_from(fields[0]), tensor_from(fields[1]), tensor_from(fields[2]),
+          unless_none(function_from, fields[3]), unless_none(function_from, fields[4]),
+          unless_none(block_mask_from, fields[5]), unless_none(tensor_from, fields[6]),
+          nb::cast<std::optional<double>>(fields[7]), nb::cast<bool>(fields[8]), nb::cast<std::string>(fields[9])};
+}
+
+void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse, nb::handle max_scores) {
+  const Context borrowed = context_from(context);
+  const AttentionArguments inputs = arguments_from(arguments);
+  const AttentionResults results{tensor_from(out), address<float>(lse), address<float>(max_scores)};
+  const nb::gil_scoped_release unlocked;
+  flex_attention(borrowed, inputs, results);
+}
+
+nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch) {
+  const Context borrowed = context_from(context);
+  const AttentionArguments inputs = arguments_from(arguments);
+  const Explanation found = [&] {
+    const nb::gil_scoped_release unlocked;
+    return explain(borrowed, inputs, arch);
+  }();
+  nb::dict fields;
+  fields["backend"] = found.backend;
+  fields["config"] = found.config;
+  fields["configs"] = nb::tuple(nb::cast(found.configs));
+  fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
+  fields["packed_heads"] = found.packed_heads;
+  fields["splits"] = found.splits;
+  fields["registers"] = found.registers;
+  fields["spilled_bytes"] = found.spilled_bytes;
+  fields["shared_bytes"] = found.shared_bytes;
+  fields["serialized_matmuls"] = found.serialized_matmuls;
+  fields["wide_integers"] = found.wide_integers;
+  fields["empty_tiles"] = found.tiles.empty;
+  fields["partial_tiles"] = found.tiles.partial;
+  fields["full_tiles"] = found.tiles.full;
+  fields["source"] = found.source;
+  return fields;
+}
+
+void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shape, nb::handle by_query, nb::handle by_key) {
+  const Context borrowed = context_from(context);
+  const Function function = function_from(mask);
+  const MaskShape sizes{integer(shape[0]), integer(shape[1]), integer(shape[2]), integer(shape[3])};
+  const BlockMask rows = block_mask_from(by_query), columns = block_mask_from(by_key);
+  const nb::gil_scoped_release unlocked;
+  create_block_mask(borrowed, function, sizes, rows, columns);
+}
+
+void translate(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const TypeError& caught) {
+    PyErr_SetString(PyExc_TypeError, caught.what());
+  } catch (const NotImplementedError& caught) {
+    PyErr_SetString(PyExc_NotImplementedError, caught.what());
+  }
+}
+
+void define(nb::module_& module) {
+  nb::register_exception_translator(translate);
+#define FOVEATE_OP_NAME(Name, ...) #Name,
+#define FOVEATE_DTYPE_NAME(Name, Type, text) text,
+  module.attr("OPERATIONS") = std::vector<std::string>{FOVEATE_STRUCTURE(FOVEATE_OP_NAME) FOVEATE_OPERATIONS(FOVEATE_OP_NAME)};
+  module.attr("DTYPES") = std::vector<std::string>{FOVEATE_DTYPES(FOVEATE_DTYPE_NAME)};
+  module.attr("MAX_OPERATIONS") = kMaxOperations;
+  module.attr("MAX_RANK") = kMaxRank;
+
+  module.def("attend", attend);
+  module.def("explain", explain_call);
+  module.def("fill_lists", fill_lists);
+  module.def("result_dtype", [](nb::handle function) { return static_cast<int>(result_dtype(function_from(function))); });
+  module.def("inputs_of", [](nb::handle mask) {
+    const MaskInputs inputs = inputs_of(function_from(mask));
+    return std::pair(inputs.batch, inputs.head);
+  });
+  module.def("stats", [] {
+    const Stats now = stats();
+    return nb::make_tuple(now.compiles, now.disk_loads, now.compile_seconds);
+  });
+  module.def("set_nvrtc_folders", set_nvrtc_folders);
+  module.def("nvrtc_version", nvrtc_version);
+  module.def("cache_folder", cache_folder);
+  module.def("cpu_instruction_sets", cpu_instruction_sets);
+}
+
+}  // namespace
+}  // namespace foveate
+
+NB_MODULE(_core, module) { foveate::define(module); }

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+
+#include "kernels/base.h"
+
+namespace foveate::cpu {
+
+// Each thread calls `make_worker()` once, and then the result on items as it becomes free.
+template <class MakeWorker>
+void share_items(int threads, i64 items, MakeWorker make_worker) {
+  std::atomic<i64> next = 0;
+  std::exception_ptr failure;
+  // A team that changes its size costs more than threads that find nothing to do.
+#pragma omp parallel num_threads(std::max(threads, 1)) if (items > 1)
+  try {
+    if (i64 item = next++; item < items) {
+      auto worker = make_worker();
+      for (; item < items; item = next++) worker(item);
+    }
+  } catch (...) {
+#pragma omp critical(foveate_failure)
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace foveate::cpu

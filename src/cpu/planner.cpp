@@ -1,0 +1,146 @@
+#include "src/cpu/planner.h"
+
+#include <algorithm>
+
+#include "src/cpu/parallel.h"
+#include "src/cpu/tile_function.h"
+#include "src/plan/tiling.h"
+
+namespace foveate::cpu {
+namespace {
+
+struct Span {
+  int first, count;
+};
+
+// Calls `visit` on pieces of at most `size` while it returns true.
+template <class Visit>
+bool each_piece(Span span, int size, Visit visit) {
+  for (i64 done = 0; done < span.count; done += size) {
+    const auto skipped = static_cast<int>(done);
+    if (!visit(Span{span.first + skipped, std::min(size, span.count - skipped)})) return false;
+  }
+  return true;
+}
+
+// One thread's share of the planning.
+class Classifier {
+ public:
+  Classifier(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling)
+      : mask_(mask), graph_(mask.program->graph), tiling_(tiling), lanes_(kernels.lanes),
+        function_(kernels, mask, false), stages_(function_.stages()), ranges_(graph_.size()) {}
+
+  // Writes one range for each output of the column stage.
+  void bound_column(i64 column, Range* bounds) {
+    enter_slice(column / tiling_.key_tiles);
+    const Span keys = keys_of(static_cast<int>(column % tiling_.key_tiles));
+    each_piece(keys, kTileKeys, [&](Span piece) {
+      absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column, piece, keys);
+      return true;
+    });
+    std::ranges::transform(stages_.column.outputs, bounds, [&](int index) { return ranges_[index]; });
+  }
+
+  void classify_row(i64 row, const Range* column_bounds, TileWord* words) {
+    const i64 slice = row / tiling_.query_tiles;
+    enter_slice(slice);
+    const int query_tile = static_cast<int>(row % tiling_.query_tiles);
+    const Span queries{query_tile * tiling_.tile_queries, tiling_.queries_in(query_tile)};
+    each_piece(queries, kTileQueries, [&](Span piece) {
+      absorb(function_.run_rows(rows_of(piece)), stages_.row, piece, queries);
+      return true;
+    });
+    column_bounds += slice * tiling_.key_tiles * std::ssize(stages_.column.outputs);
+    for (int tile = 0; tile < tiling_.key_tiles; ++tile) {
+      for (const int index : stages_.column.outputs) ranges_[index] = *column_bounds++;
+      for (const int index : stages_.element) ranges_[index] = bound(graph_[index]);
+      Interval<bool> range = from_range<bool>(ranges_[mask_.program->result]);
+      if (!range.point()) range = evaluate(queries, keys_of(tile));
+      words[tile / kTilesPerWord].kept |= u32{range.high} << tile % kTilesPerWord;
+      words[tile / kTilesPerWord].full |= u32{range.low} << tile % kTilesPerWord;
+    }
+  }
+
+ private:
+  void enter_slice(i64 slice) {
+    batch_ = static_cast<int>(slice / tiling_.heads);
+    head_ = static_cast<int>(slice % tiling_.heads);
+  }
+  Span keys_of(int tile) const { return {tile * tiling_.tile_keys, tiling_.keys_in(tile)}; }
+  TileRows rows_of(Span queries) const { return {batch_, head_, 1, queries.first, queries.count, lanes_}; }
+
+  // Widens the ranges of a stage's outputs by the values that it has just computed.
+  void absorb(const Routine& routine, const Stage& stage, Span piece, Span whole) {
+    for (const int index : stage.outputs) {
+      with_stored_type(graph_[index].dtype, [&]<class Stored>() {
+        using T = Held<Stored>;
+        const auto* values = routine.values<Lane<T>>(index);
+        auto range = piece.first == whole.first ? Interval<T>::of(values[0]) : from_range<T>(ranges_[index]);
+        for (int i = 0; i < piece.count; ++i) range = hull(range, Interval<T>::of(values[i]));
+        ranges_[index] = to_range(range);
+      });
+    }
+  }
+
+  Range bound(const Node& node) const {
+    if (node.bound != nullptr) return node.bound(node.operands.data(), ranges_.data());
+    return with_stored_type(node.dtype, [&]<class Stored>() {
+      if (node.op != Op::kLoad) {
+        const Word word = node.op == Op::kConstant ? node.value : mask_.words[node.value];
+        return to_range(Interval<Held<Stored>>::of(from_word<Held<Stored>>(word)));
+      }
+      Interval<i64> box[kMaxRank];
+      std::ranges::transform(node.operands, box, [&](int position) { return from_range<i64>(ranges_[position]); });
+      const Word* tensor = &mask_.words[mask_.program->tensor_words[node.value]];
+      return to_range(bound_box(bit_cast<const Stored*>(tensor[0]), tensor + 1, box, static_cast<int>(node.operands.size())));
+    });
+  }
+
+  // Stops once it has seen both values.
+  Interval<bool> evaluate(Span queries, Span keys) {
+    constexpr int kKeysPerLook = 16;
+    int all = 1, any = 0;
+    each_piece(queries, kTileQueries, [&](Span some_queries) {
+      const TileRows rows = rows_of(some_queries);
+      function_.move_to(rows);
+      return each_piece(keys, kKeysPerLook, [&](Span some_keys) {
+        int kept[kKeysPerLook * kTileQueries];
+        function_.evaluate(some_keys.first, some_keys.count, nullptr, kept);
+        for (int i = 0; i < some_keys.count * rows.width; ++i) all &= kept[i], any |= kept[i];
+        return all == any;
+      });
+    });
+    return {all != 0, any != 0};
+  }
+
+  const BoundFunction& mask_;
+  const Graph& graph_;
+  const Tiling& tiling_;
+  int lanes_;
+  TileFunction function_;
+  const Stages& stages_;
+  std::vector<Range> ranges_;
+  int batch_ = 0, head_ = 0;
+};
+
+}  // namespace
+
+std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling, int threads) {
+  const i64 columns = tiling.slices() * tiling.key_tiles;
+  const i64 per_column = std::ssize(mask.program->stages.column.outputs);
+  std::vector<Range> column_bounds(columns * per_column);
+  share_items(threads, columns, [&] {
+    return [&, classifier = Classifier(kernels, mask, tiling)](i64 column) mutable {
+      classifier.bound_column(column, column_bounds.data() + column * per_column);
+    };
+  });
+  std::vector<TileWord> words(word_count(tiling));
+  share_items(threads, tiling.rows(), [&] {
+    return [&, classifier = Classifier(kernels, mask, tiling)](i64 row) mutable {
+      classifier.classify_row(row, column_bounds.data(), words.data() + row * tiling.words_per_row());
+    };
+  });
+  return words;
+}
+
+}  // namespace foveate::cpu

@@ -1,0 +1,128 @@
+// Built once for each instruction set, with FOVEATE_ISA naming it. Nothing here may call an inline
+// function that the linker could merge with another build's.
+#include "src/cpu/vector_kernels.h"
+
+#include <utility>
+
+#include "src/cpu/vector_math.h"
+#include "src/expr/operations.h"
+
+namespace foveate::cpu {
+namespace {
+
+constexpr int kBlockVectors = kVectorRegisters / 8;
+constexpr int kBlockLines = 6;
+
+template <int kLines, int kVectors>
+void multiply_block(const Product& product, int first_line, int first_lane) {
+  const i64 stride = product.width / kLanes, line_stride = product.line_stride;
+  auto* to = reinterpret_cast<Floats*>(product.to + first_lane) + first_line * stride;
+  const auto* lanes = reinterpret_cast<const Floats*>(product.lanes + first_lane);
+  const float* scalars = product.scalars + first_line * line_stride;
+  Floats sums[kLines][kVectors] = {};
+  for (int left = product.depth; left > 0; --left, lanes += stride, scalars += product.depth_stride) {
+#pragma GCC unroll 8
+    for (int line = 0; line < kLines; ++line) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) sums[line][i] += scalars[line * line_stride] * lanes[i];
+    }
+  }
+  const auto* carry = reinterpret_cast<const Floats*>(product.carry);
+#pragma GCC unroll 8
+  for (int line = 0; line < kLines; ++line) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      Floats& result = to[line * stride + i];
+      result = carry == nullptr ? sums[line][i] : result * carry[first_lane / kLanes + i] + sums[line][i];
+    }
+  }
+}
+
+template <int kLines, int kVectors>
+void multiply_lines(const Product& product, int line, int first_lane) {
+  for (; line + kLines <= product.lines; line += kLines) multiply_block<kLines, kVectors>(product, line, first_lane);
+  if constexpr (kLines > 1) multiply_lines<(kLines > 4 ? 4 : kLines / 2), kVectors>(product, line, first_lane);
+}
+
+template <int kVectors>
+void multiply_lanes(const Product& product, int lane) {
+  for (; lane + kVectors * kLanes <= product.width; lane += kVectors * kLanes) {
+    // A single vector needs more lines to keep enough sums in flight.
+    multiply_lines<(kVectors == 1 ? 8 : kBlockLines), kVectors>(product, 0, lane);
+  }
+  if constexpr (kVectors > 1) multiply_lanes<kVectors / 2>(product, lane);
+}
+
+void multiply(const Product& product) { multiply_lanes<kBlockVectors>(product, 0); }
+
+void softmax(float* scores, const int* kept, int keys, int width, float scale, SoftmaxState& state) {
+  const int stride = width / kLanes, count = keys * stride;
+  auto* lines = reinterpret_cast<Floats*>(scores);
+  if (kept != nullptr) {
+    const auto* keeps = reinterpret_cast<const Ints*>(kept);
+    for (int i = 0; i < count; ++i) lines[i] = keeps[i] != 0 ? lines[i] : splat(-infinity());
+  }
+  for (int vector = 0; vector < stride; ++vector) {
+    Floats& maximum = reinterpret_cast<Floats*>(state.maximum)[vector];
+    Floats top = maximum;
+    for (int i = vector; i < count; i += stride) top = lines[i] > top ? lines[i] : top;
+    const Floats rescale = exp2_of_negative((maximum - top) * scale);
+    Floats added{};
+    for (int i = vector; i < count; i += stride) added += lines[i] = exp2_of_negative((lines[i] - top) * scale);
+    Floats& sum = reinterpret_cast<Floats*>(state.sum)[vector];
+    sum = sum * rescale + added;
+    maximum = top;
+    reinterpret_cast<Floats*>(state.rescale)[vector] = rescale;
+  }
+}
+
+template <class Stored>
+void widen_from(float* __restrict to, const Stored* from, int rows, int columns, i64 row_stride, i64 column_stride) {
+  for (int row = 0; row < rows; ++row, to += columns, from += row_stride) {
+    if (column_stride == 1) {
+      for (int i = 0; i < columns; ++i) to[i] = decode(from[i]);
+    } else {
+      for (int i = 0; i < columns; ++i) to[i] = decode(from[i * column_stride]);
+    }
+  }
+}
+
+void widen(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride, i64 column_stride) {
+  with_float_type(dtype, [&]<class Stored>() {
+    widen_from(to, static_cast<const Stored*>(from), rows, columns, row_stride, column_stride);
+  });
+}
+
+template <class Operation, class... Types>
+void apply_each(void* to, const void* const* operands, int count) {
+  [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
+    using Result = decltype(op::apply(Operation{}, Types{}...));
+    [&](Lane<Result>* __restrict results, const Lane<Types>*... values) {
+#pragma omp simd
+      for (int i = 0; i < count; ++i) results[i] = op::apply(Operation{}, static_cast<Types>(values[i])...);
+    }(static_cast<Lane<Result>*>(to), static_cast<const Lane<Types>*>(operands[kAt])...);
+  }(std::index_sequence_for<Types...>{});
+}
+
+template <class Operation>
+void approximate_each(void* to, const void* const* operands, int count) {
+  const auto* values = static_cast<const Floats*>(operands[0]);
+  for (int i = 0; i * kLanes < count; ++i) static_cast<Floats*>(to)[i] = approximate(Operation{}, values[i]);
+}
+
+Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate) {
+  return with_operation<Elementwise>(op, dtype, operand, [&]<class Operation, class... Types>(Operation, Operands<Types...>) {
+    if constexpr (op::OneOf<Operation, op::Exp, op::Exp2, op::Sigmoid, op::Tanh> && (kSame<Types, float> && ...)) {
+      if (may_approximate) return Elementwise{approximate_each<Operation>};
+    }
+    return Elementwise{apply_each<Operation, Types...>};
+  });
+}
+
+}  // namespace
+
+#define FOVEATE_TABLE(isa) const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, widen, elementwise};
+#define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
+FOVEATE_TABLE_FOR(FOVEATE_ISA)
+
+}  // namespace foveate::cpu

@@ -1,0 +1,56 @@
+// The CPU's inner loops. They are built once for each instruction set.
+//
+// A tile lies transposed: one line of `width` lanes for each key or column, and one lane for each
+// query. The softmax then never works across lanes, and both matmuls are the same loop.
+#pragma once
+
+#include <span>
+
+#include "foveate/function.h"
+#include "kernels/base.h"
+
+namespace foveate::cpu {
+
+constexpr int kTileQueries = 64, kTileKeys = 64;
+constexpr int kVectorAlignment = 64;
+
+// The interpreter keeps a bool in a lane as wide as a float's.
+template <class T>
+using Lane = Choose<kSame<T, bool>, int, T>;
+
+// to[line][lane] = carry[lane] * to[line][lane] + sum over i of scalars(line, i) * lanes[i][lane]
+struct Product {
+  float* to;
+  const float* carry;  // If null, `to` is overwritten.
+  const float* scalars;
+  i64 line_stride, depth_stride;
+  const float* lanes;
+  int lines, depth, width;
+};
+
+struct SoftmaxState {
+  alignas(kVectorAlignment) float maximum[kTileQueries];
+  alignas(kVectorAlignment) float sum[kTileQueries];
+  alignas(kVectorAlignment) float rescale[kTileQueries];  // For the output so far.
+};
+
+// Buffers are aligned and padded to whole vectors, and `to` overlaps no operand.
+using Elementwise = void (*)(void* to, const void* const* operands, int count);
+
+struct VectorKernels {
+  const char* name;
+  int lanes;
+  void (*multiply)(const Product& product);
+  // Turns scores into weights, exp2(scale * (score - maximum)). `kept` may be null.
+  void (*softmax)(float* scores, const int* kept, int keys, int width, float scale, SoftmaxState& state);
+  // Copies a matrix of floats of any format into dense rows of fp32.
+  void (*widen)(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride, i64 column_stride);
+  Elementwise (*elementwise)(Op op, DType dtype, DType operand, bool approximate);
+};
+
+// Those that this processor can run, best first.
+std::span<const VectorKernels* const> supported_kernels();
+
+extern const VectorKernels avx512_kernels, avx2_kernels, baseline_kernels;
+
+}  // namespace foveate::cpu

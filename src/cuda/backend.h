@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "src/plan/backend.h"
+
+namespace foveate::cuda {
+
+std::unique_ptr<Backend> make_backend(const Context& context);
+
+// One that compiles for `arch` without a GPU. It can only `prepare` and `describe`.
+std::unique_ptr<Backend> make_compiler(const Context& context, const std::string& arch);
+
+}  // namespace foveate::cuda

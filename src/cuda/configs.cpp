@@ -1,0 +1,94 @@
+#include "src/cuda/configs.h"
+
+#include <algorithm>
+#include <span>
+
+#include "src/cuda/tensor_maps.h"
+
+namespace foveate::cuda {
+namespace {
+
+struct Config {
+  int warpgroups, tile_keys, stages;
+  bool query_in_registers;
+  int blocks_per_sm;
+};
+
+// Best first. A call takes the first that fits its head sizes.
+constexpr Config kForLongQueries[] = {
+    {2, 128, 2, true, 1}, {2, 128, 2, false, 1}, {2, 80, 2, false, 1}, {2, 64, 2, false, 1}, {2, 32, 2, false, 1}};
+constexpr Config kForShortQueries[] = {
+    {1, 128, 3, false, 1}, {1, 64, 3, false, 1}, {1, 64, 2, false, 1}, {1, 32, 2, false, 1}};
+constexpr Config kForSmallBlocks[] = {
+    {1, 64, 2, true, 2}, {1, 64, 2, false, 2}, {1, 64, 2, false, 1}, {1, 32, 2, false, 1}};
+
+ForwardShape shape_for(const Attention& call, Config config) {
+  const TensorView& out = call.results.out;
+  return {config.warpgroups, config.tile_keys, config.stages, config.query_in_registers, config.blocks_per_sm,
+          round_up(call.head_size(), 16), round_up(call.value_size(), 16),
+          tma_can_address(out) && call.value_size() % 8 == 0};
+}
+
+bool fits(const ForwardShape& shape) {
+  constexpr int kRegistersBesideTiles = 32;
+  return shape.essential_bytes() <= shape.shared_budget() &&
+         shape.tile_registers() + kRegistersBesideTiles <= shape.consumer_registers();
+}
+
+std::vector<ForwardShape> feasible_shapes(const Attention& call) {
+  std::vector<ForwardShape> shapes;
+  for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
+    for (const int keys : {128, 80, 64, 32}) {
+      for (const int stages : {2, 3}) {
+        for (const bool in_registers : {true, false}) {
+          const ForwardShape shape = shape_for(call, {warpgroups, keys, stages, in_registers, blocks});
+          if (fits(shape)) shapes.push_back(shape);
+        }
+      }
+    }
+  }
+  return shapes;
+}
+
+ForwardShape pinned_shape(const Attention& call) {
+  for (const ForwardShape& shape : feasible_shapes(call)) {
+    if (name_of(shape) == call.config) return shape;
+  }
+  throw unknown_config(call, feasible_configs(call));
+}
+
+std::span<const Config> preferences(const Attention& call, int multiprocessors) {
+  const MaskShape& shape = call.shape;
+  if (shape.queries <= kWarpgroupRows) return kForShortQueries;
+  if (call.block_queries > 0 && call.block_queries <= kWarpgroupRows) return kForSmallBlocks;
+  // Half-size tiles and split keys put idle multiprocessors to work.
+  const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
+  if (2 * tasks <= multiprocessors) return kForShortQueries;
+  return kForLongQueries;
+}
+
+}  // namespace
+
+std::string name_of(const ForwardShape& shape) {
+  using std::to_string;
+  return to_string(shape.tile_queries()) + "x" + to_string(shape.tile_keys) + "-s" + to_string(shape.stages) +
+         (shape.query_in_registers ? "-regs" : "-smem") +
+         (shape.blocks_per_sm > 1 ? "-b" + to_string(shape.blocks_per_sm) : "");
+}
+
+std::vector<std::string> feasible_configs(const Attention& call) {
+  std::vector<std::string> names;
+  for (const ForwardShape& shape : feasible_shapes(call)) names.push_back(name_of(shape));
+  return names;
+}
+
+std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocessors) {
+  if (!call.config.empty()) return {pinned_shape(call)};
+  std::vector<ForwardShape> shapes;
+  for (const Config config : preferences(call, multiprocessors)) {
+    if (const ForwardShape shape = shape_for(call, config); fits(shape)) shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+}  // namespace foveate::cuda

@@ -1,0 +1,41 @@
+// Each family of kernels: its generated source, compiled and loaded.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "src/jit/binary.h"
+#include "src/jit/driver.h"
+#include "src/plan/work.h"
+
+namespace foveate::cuda {
+
+// What to compile for. With `device` kCpu, nothing is loaded.
+struct Target {
+  std::string arch;
+  int device;
+  int multiprocessors;
+  i64 cache_bytes;
+};
+
+struct PlannerModule {
+  jit::Kernel bound, classify, order;
+};
+std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
+
+struct UtilityModule {
+  jit::Kernel tabulate, list, repack;
+};
+constexpr int kUtilityWarps = 8;
+std::shared_ptr<const UtilityModule> utility_module(const Target& target);
+
+struct ForwardModule {
+  ForwardShape shape;
+  std::string source;
+  jit::Resources resources;
+  jit::Kernel forward, combine;
+};
+// On a miss, it compiles whatever else the call may need at the same time.
+std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call);
+
+}  // namespace foveate::cuda

@@ -1,0 +1,49 @@
+#include "src/cuda/tensor_maps.h"
+
+#include "src/jit/driver.h"
+
+namespace foveate::cuda {
+namespace {
+
+constexpr int kElementBytes = 2;
+constexpr int kAlignment = 16;
+
+}  // namespace
+
+bool tma_can_address(const TensorView& tensor) {
+  constexpr i64 kStrideLimit = i64{1} << 40;
+  for (int axis = 0; axis < 3; ++axis) {
+    const i64 bytes = tensor.strides[axis] * kElementBytes;
+    if (tensor.sizes[axis] > 1 && (bytes % kAlignment != 0 || bytes < 0 || bytes >= kStrideLimit)) return false;
+  }
+  return reinterpret_cast<u64>(tensor.data) % kAlignment == 0 && (tensor.strides[3] == 1 || tensor.sizes[3] == 1);
+}
+
+TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
+  jit::TiledTensor tiled{tensor.data, {}, {}, {kSlabColumns, static_cast<u32>(rows), static_cast<u32>(heads), 1}};
+  for (int axis = 0; axis < 4; ++axis) tiled.sizes[3 - axis] = tensor.sizes[axis];
+  for (int axis = 0; axis < 3; ++axis) {
+    tiled.byte_strides[2 - axis] = tensor.sizes[axis] > 1 ? tensor.strides[axis] * kElementBytes : kAlignment;
+  }
+  TensorMap map;
+  jit::encode_tensor_map(&map, tiled);
+  return map;
+}
+
+Repacking repacking_of(const TensorView& tensor) {
+  const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / kElementBytes);
+  Repacking repacking{{static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride}, tensor, 1};
+  repacking.copy.data = nullptr;
+  repacking.copy.strides[3] = 1;
+  for (int axis = 3; axis >= 0; --axis) {
+    const bool broadcast = axis < 3 && tensor.strides[axis] == 0;
+    repacking.params.sizes[axis] = broadcast ? 1 : tensor.sizes[axis];
+    repacking.params.strides[axis] = tensor.strides[axis];
+    if (axis == 3) continue;
+    repacking.copy.strides[axis] = broadcast ? 0 : repacking.rows * row_stride;
+    repacking.rows *= repacking.params.sizes[axis];
+  }
+  return repacking;
+}
+
+}  // namespace foveate::cuda

@@ -1,0 +1,16 @@
+// From source to a module, through the caches in memory and on disk.
+#pragma once
+
+#include <string>
+
+#include "src/jit/binary.h"
+
+namespace foveate::jit {
+
+// Threads that ask for the same source share one compilation. The result lives for good.
+const Binary& compile(const std::string& source, const std::string& arch);
+
+// `device` must be current.
+void* module_of(const Binary& binary, int device);
+
+}  // namespace foveate::jit

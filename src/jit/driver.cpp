@@ -1,0 +1,174 @@
+#include "src/jit/driver.h"
+
+#include <limits>
+#include <map>
+#include <mutex>
+
+#include "foveate/error.h"
+#include "src/jit/library.h"
+
+namespace foveate::jit {
+namespace {
+
+// These mirror cuda.h.
+enum DeviceAttribute { kMultiprocessors = 16, kCacheBytes = 38, kMajor = 75, kMinor = 76 };
+constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  u32 grid[3], block[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  u32 attribute_count;
+};
+
+void* library() {
+  static void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
+  if (handle == nullptr) throw std::runtime_error("the NVIDIA driver (libcuda.so.1) was not found");
+  return handle;
+}
+
+template <class... Arguments>
+class Call {
+ public:
+  explicit Call(const char* name) : name_(name), function_(find_symbol<int(Arguments...)>(library(), name)) {}
+
+  int status(Arguments... arguments) const { return function_(arguments...); }
+
+  void operator()(Arguments... arguments) const {
+    const int error = status(arguments...);
+    if (error == 0) return;
+    const char* text = "unknown error";
+    find_symbol<int(int, const char**)>(library(), "cuGetErrorString")(error, &text);
+    throw std::runtime_error(concat("CUDA error ", error, " in ", name_, ": ", text == nullptr ? "" : text));
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Arguments...);
+};
+
+struct Driver {
+  Call<u32> init{"cuInit"};
+  Call<int*, int> get_device{"cuDeviceGet"};
+  Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
+  Call<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Call<void**> current_context{"cuCtxGetCurrent"};
+  Call<void*> push_context{"cuCtxPushCurrent_v2"};
+  Call<void**> pop_context{"cuCtxPopCurrent_v2"};
+  Call<void**, const void*> load_module{"cuModuleLoadData"};
+  Call<void**, void*, const char*> get_function{"cuModuleGetFunction"};
+  Call<void*, int, int> set_attribute{"cuFuncSetAttribute"};
+  Call<const LaunchConfig*, void*, const void**, void**> launch{"cuLaunchKernelEx"};
+  Call<void**, std::size_t> allocate{"cuMemAlloc_v2"};
+  Call<void*, u8, std::size_t, void*> fill{"cuMemsetD8Async"};
+  Call<void*, const void*, std::size_t, void*> copy_to_host{"cuMemcpyDtoHAsync_v2"};
+  Call<void*> synchronize{"cuStreamSynchronize"};
+  Call<void*, int*> capture_status{"cuStreamIsCapturing"};
+  Call<void*, u64*> stream_id{"cuStreamGetId"};
+  Call<void*, int, u32, void*, const u64*, const u64*, const u32*, const u32*, int, int, int, int>
+      encode_tiled{"cuTensorMapEncodeTiled"};
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+DeviceInfo query_device(int ordinal) {
+  int device = 0;
+  driver().init(0);
+  driver().get_device(&device, ordinal);
+  const auto attribute = [&](DeviceAttribute which) {
+    int value = 0;
+    driver().get_attribute(&value, which, device);
+    return value;
+  };
+  DeviceInfo info{attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors), attribute(kCacheBytes)};
+  driver().retain_context(&info.context, device);
+  return info;
+}
+
+}  // namespace
+
+const DeviceInfo& device_info(int device) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<int, DeviceInfo>;
+  const std::lock_guard lock(mutex);
+  const auto found = devices.find(device);
+  return found != devices.end() ? found->second : devices.emplace(device, query_device(device)).first->second;
+}
+
+DeviceScope::DeviceScope(int device) {
+  void* wanted = device_info(device).context;
+  void* current = nullptr;
+  driver().current_context(&current);
+  pushed_ = current != wanted;
+  if (pushed_) driver().push_context(wanted);
+}
+
+DeviceScope::~DeviceScope() {
+  void* popped = nullptr;
+  if (pushed_) driver().pop_context.status(&popped);
+}
+
+void* load_module(const std::string& cubin) {
+  void* module = nullptr;
+  driver().load_module(&module, cubin.data());
+  return module;
+}
+
+Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes) {
+  Kernel kernel{nullptr, threads, shared_bytes};
+  driver().get_function(&kernel.function, module, name);
+  if (shared_bytes > 0) driver().set_attribute(kernel.function, kMaxDynamicSharedBytes, shared_bytes);
+  return kernel;
+}
+
+void* allocate_for_good(std::size_t bytes) {
+  void* memory = nullptr;
+  return driver().allocate.status(&memory, bytes) == 0 ? memory : nullptr;
+}
+
+void Stream::launch_with(const Kernel& kernel, i64 blocks, const void** arguments) const {
+  if (blocks > std::numeric_limits<int>::max()) {
+    throw ValueError(concat("this call needs ", blocks, " thread blocks but must need fewer than 2^31"));
+  }
+  const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{{static_cast<u32>(blocks), 1, 1}, {static_cast<u32>(kernel.threads), 1, 1},
+                            static_cast<u32>(kernel.shared_bytes), handle_, &overlap, 1};
+  driver().launch(&config, kernel.function, arguments, nullptr);
+}
+
+void Stream::zero(void* memory, std::size_t bytes) const { driver().fill(memory, 0, bytes, handle_); }
+
+void Stream::read(void* to, const void* from, std::size_t bytes) const {
+  driver().copy_to_host(to, from, bytes, handle_);
+  driver().synchronize(handle_);
+}
+
+bool Stream::is_capturing() const {
+  int status = 0;
+  driver().capture_status(handle_, &status);
+  return status != 0;
+}
+
+u64 Stream::id() const {
+  u64 id = 0;
+  driver().stream_id(handle_, &id);
+  return id;
+}
+
+void encode_tensor_map(void* map, const TiledTensor& tensor) {
+  constexpr u32 kEveryElement[] = {1, 1, 1, 1};
+  driver().encode_tiled(map, kUInt16Elements, 4, tensor.data, tensor.sizes.data(), tensor.byte_strides.data(),
+                        tensor.box.data(), kEveryElement, kNotInterleaved, kSwizzle128, kPromote128, kFillZeros);
+}
+
+}  // namespace foveate::jit

@@ -1,0 +1,77 @@
+// The part of the CUDA driver that Foveate uses.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <string>
+
+#include "kernels/base.h"
+
+namespace foveate::jit {
+
+struct DeviceInfo {
+  int major = 0, minor = 0;
+  int multiprocessors = 0;
+  i64 cache_bytes = 0;
+  void* context = nullptr;  // The primary one, which PyTorch uses too.
+};
+const DeviceInfo& device_info(int device);
+
+// Makes a device current. All that follows in this file needs one.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+struct Kernel {
+  void* function = nullptr;
+  int threads = 0, shared_bytes = 0;
+};
+
+// Modules are never unloaded: a CUDA graph may still name their kernels.
+void* load_module(const std::string& cubin);
+Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes = 0);
+
+// Null if there is no room. The memory is never freed.
+void* allocate_for_good(std::size_t bytes);
+
+class Stream {
+ public:
+  explicit Stream(void* handle) : handle_(handle) {}
+
+  // The kernel may begin before the one ahead of it ends: it must call `await_earlier_kernels`.
+  template <class... Arguments>
+  void launch(const Kernel& kernel, i64 blocks, const Arguments*... arguments) const {
+    const void* pointers[] = {arguments...};
+    launch_with(kernel, blocks, pointers);
+  }
+
+  void zero(void* memory, std::size_t bytes) const;
+  // Waits for the device.
+  void read(void* to, const void* from, std::size_t bytes) const;
+
+  bool is_capturing() const;
+  u64 id() const;  // Unlike the handle, never used again.
+
+ private:
+  void launch_with(const Kernel& kernel, i64 blocks, const void** arguments) const;
+
+  void* handle_;
+};
+
+// A TMA descriptor for 16-bit elements in the 128-byte swizzle. Axes go from innermost outward.
+struct TiledTensor {
+  void* data;
+  std::array<u64, 4> sizes;
+  std::array<u64, 3> byte_strides;
+  std::array<u32, 4> box;
+};
+void encode_tensor_map(void* map, const TiledTensor& tensor);
+
+}  // namespace foveate::jit

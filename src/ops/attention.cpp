@@ -1,0 +1,122 @@
+#include "foveate/attention.h"
+
+#include <cmath>
+
+#include "foveate/error.h"
+#include "src/ops/backends.h"
+#include "src/ops/checks.h"
+#include "src/ops/index_faults.h"
+
+namespace foveate {
+namespace {
+
+const Function& keep_all() {
+  static const Function function{{{static_cast<i64>(Op::kConstant), {1, static_cast<i64>(DType::kBool)}}}, 0, {}, {}};
+  return function;
+}
+
+const Function& plain_score() {
+  static const Function function{{{static_cast<i64>(Op::kScore), {}}}, 0, {}, {}};
+  return function;
+}
+
+TensorView with_batches(TensorView tensor, i64 batches) {
+  if (tensor.sizes[0] != batches) tensor.sizes[0] = batches, tensor.strides[0] = 0;
+  return tensor;
+}
+
+// Checked arguments with at least one row, bound to their functions.
+class BoundCall {
+ public:
+  BoundCall(const Context& context, const AttentionArguments& arguments, const AttentionResults& results, MaskShape shape)
+      : context_(context),
+        scale_(static_cast<float>(arguments.scale.value_or(1 / std::sqrt(arguments.query.sizes[3])))) {
+    // Without keys there is no pair to evaluate, and what the functions read may be empty too.
+    if (shape.keys > 0) choose_functions(arguments, shape);
+    call_ = {arguments.query, with_batches(arguments.key, shape.batches), with_batches(arguments.value, shape.batches),
+             results, arguments.sinks ? &*arguments.sinks : nullptr, shape,
+             bind(*mask_, Role::kMask, shape), bind(*score_, Role::kScore, shape, scale_), false,
+             table_ ? table_->tiling.tile_queries : 0, table_ ? table_->tiling.tile_keys : 0, arguments.config};
+    call_.masked = !call_.mask.always_true;
+    const FunctionInUse mask{*mask_, call_.mask};
+    refuse_proven_faults(mask, Role::kMask, shape);
+    refuse_proven_faults({*score_, call_.score}, Role::kScore, shape, &mask);
+  }
+  BoundCall(const BoundCall&) = delete;
+  BoundCall& operator=(const BoundCall&) = delete;
+
+  void attend(Backend& backend) const {
+    backend.prepare(call_);
+    tabulate(backend);
+    if ((!call_.mask.unsure.empty() || !call_.score.unsure.empty()) && backend.checks_values()) {
+      const FunctionInUse mask{*mask_, call_.mask};
+      search_for_faults(backend, mask, Role::kMask, call_.shape);
+      search_for_faults(backend, {*score_, call_.score}, Role::kScore, call_.shape, &mask);
+      search_for_score_faults(backend, context_, *score_, call_, scale_);
+      backend.prepare(call_);
+    }
+    backend.attend(call_);
+  }
+
+  // `backend` counts the tiles that `target` would use.
+  Explanation explain(Backend& backend, Backend& target) const {
+    target.prepare(call_);
+    Explanation explanation = target.describe(call_);
+    const auto is_wide = [](const BoundFunction& bound) { return bound.program->offset_type == DType::kInt64; };
+    explanation.wide_integers = is_wide(call_.mask) || is_wide(call_.score);
+    const Tiling tiling = shared_tiling(call_.mask, call_.shape, explanation.tile_queries, explanation.tile_keys);
+    if (call_.masked) {
+      tabulate(backend);
+      explanation.tiles = count_tiles(backend.classify(call_.mask, tiling), tiling, call_.shape);
+    } else {
+      explanation.tiles.full = call_.shape.batches * call_.shape.heads * tiling.query_tiles * tiling.key_tiles;
+    }
+    return explanation;
+  }
+
+ private:
+  void choose_functions(const AttentionArguments& arguments, MaskShape shape) {
+    if (arguments.score_mod) score_ = &*arguments.score_mod;
+    if (arguments.mask_mod) mask_ = &*arguments.mask_mod;
+    if (!arguments.block_mask) return;
+    TabulateParams& table = table_.emplace(tabulation_of(*arguments.block_mask, shape));
+    table.table = static_cast<u8*>(context_.allocate(table.tiling.rows() * table.tiling.key_tiles));
+    joined_ = with_block_table(*mask_, table, context_.device);
+    mask_ = &joined_;
+  }
+
+  void tabulate(Backend& backend) const {
+    if (!table_ || backend.tabulate(*table_)) return;
+    throw ValueError(concat("block_mask has an entry out of range: each count must be from 0 to its list's width, "
+                            "and each listed index from 0 to ", table_->tiling.key_tiles - 1));
+  }
+
+  const Context& context_;
+  float scale_;
+  const Function* mask_ = &keep_all();
+  const Function* score_ = &plain_score();
+  std::optional<TabulateParams> table_;
+  Function joined_;
+  Attention call_{};
+};
+
+}  // namespace
+
+void flex_attention(const Context& context, const AttentionArguments& arguments, const AttentionResults& results) {
+  const MaskShape shape = check_attention(context, arguments);
+  check_results(arguments, results);
+  if (is_empty(arguments.query)) return;
+  BoundCall(context, arguments, results, shape).attend(*backend_for(context));
+}
+
+Explanation explain(const Context& context, const AttentionArguments& arguments, const std::string& arch) {
+  const MaskShape shape = check_attention(context, arguments);
+  if (is_empty(arguments.query)) return {.backend = "none"};
+  const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
+                                    {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});
+  const auto backend = backend_for(context);
+  const auto compiler = arch.empty() ? nullptr : cuda::make_compiler(context, arch);
+  return BoundCall(context, arguments, {out}, shape).explain(*backend, compiler ? *compiler : *backend);
+}
+
+}  // namespace foveate

@@ -1,0 +1,56 @@
+#include "foveate/block_mask.h"
+
+#include <vector>
+
+#include "foveate/error.h"
+#include "src/ops/backends.h"
+#include "src/ops/checks.h"
+#include "src/ops/index_faults.h"
+
+namespace foveate {
+namespace {
+
+int* checked_output(const TensorView& tensor, const TensorView& wanted) {
+  if (tensor.dtype != wanted.dtype || tensor.device != wanted.device || tensor.sizes != wanted.sizes ||
+      (tensor.strides != wanted.strides && !is_empty(wanted))) {
+    throw ValueError(concat("a list to fill must be a contiguous torch.int32 tensor of shape ", shape_of(wanted),
+                            " on the call's device"));
+  }
+  return static_cast<int*>(tensor.data);
+}
+
+}  // namespace
+
+void create_block_mask(const Context& context, const Function& mask, MaskShape shape, const BlockMask& by_query,
+                       const BlockMask& by_key) {
+  check_mask_shape(shape, by_query);
+  check_function(context, mask, Role::kMask);
+  const Tiling tiling = make_tiling(shape, by_query.block_queries, by_query.block_keys);
+  std::vector<ListParams> lists;
+  for (const BlockMask* side : {&by_query, &by_key}) {
+    for (const BlockList* list : {&side->partial, side->full ? &*side->full : nullptr}) {
+      if (list == nullptr) continue;
+      ListParams params{{tiling}, nullptr, nullptr, side == &by_key, list != &side->partial, side->full.has_value()};
+      const auto view = [&](std::initializer_list<i64> sizes) { return dense_view(nullptr, DType::kInt32, context.device, sizes); };
+      params.counts = checked_output(list->counts, view({shape.batches, shape.heads, params.lines()}));
+      params.indices = checked_output(list->indices, view({shape.batches, shape.heads, params.lines(), params.width()}));
+      lists.push_back(params);
+    }
+  }
+
+  const BoundFunction bound = bind(mask, Role::kMask, shape);
+  const auto backend = backend_for(context);
+  if (word_count(tiling) > 0) {
+    refuse_proven_faults({mask, bound}, Role::kMask, shape);
+    if (backend->checks_values()) search_for_faults(*backend, {mask, bound}, Role::kMask, shape);
+  }
+  backend->write_lists(bound, tiling, lists);
+}
+
+MaskInputs inputs_of(const Function& mask) {
+  const auto analysis = analyse(mask, Role::kMask);
+  const Dependence dependence = analysis->typed.graph[analysis->result].dependence;
+  return {(dependence & kOnBatch) != 0, (dependence & kOnHead) != 0};
+}
+
+}  // namespace foveate

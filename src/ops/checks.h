@@ -1,0 +1,14 @@
+// Argument checks. Each message names the argument, what it is and what it must be.
+#pragma once
+
+#include "foveate/attention.h"
+#include "src/expr/bind.h"
+
+namespace foveate {
+
+MaskShape check_attention(const Context& context, const AttentionArguments& arguments);
+void check_results(const AttentionArguments& arguments, const AttentionResults& results);
+void check_function(const Context& context, const Function& function, Role role);
+void check_mask_shape(MaskShape shape, const BlockMask& blocks);
+
+}  // namespace foveate
