@@ -155,6 +155,9 @@ void define(nb::module_& module) {
   module.attr("MAX_RANK") = kMaxRank;
 
   module.def("attend", attend);
+  module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {
+    check_arguments(context_from(context), arguments_from(arguments));
+  });
   module.def("explain", explain_call);
   module.def("fill_lists", fill_lists);
   module.def("result_dtype", [](nb::handle function) { return static_cast<int>(result_dtype(function_from(function))); });

@@ -28,6 +28,9 @@ struct AttentionResults {
   float* max_scores = nullptr;
 };
 
+// Throws what `flex_attention` would for these dtypes, shapes and devices.
+void check_arguments(const Context& context, const AttentionArguments& arguments);
+
 void flex_attention(const Context& context, const AttentionArguments& arguments,
                     const AttentionResults& results);
 

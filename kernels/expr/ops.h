@@ -122,7 +122,8 @@ FOVEATE_BINARY(FloorDivide, T) {
     if (b == 0) return a / b;
     // Taking the remainder off first keeps 1 // 0.1 from rounding up to 10.
     const T remainder = apply(TruncModulo{}, a, b);
-    return apply(Round{}, (a - remainder) / b) - (opposes(remainder, b) ? 1 : 0);
+    const T quotient = apply(Round{}, (a - remainder) / b) - (opposes(remainder, b) ? 1 : 0);
+    return quotient == 0 ? a / b * 0 : quotient;  // A zero has the true quotient's sign.
   } else {
 #ifdef __CUDACC_RTC__
     if (b > 0 && (b & (b - 1)) == 0) return a >> (__ffsll(b) - 1);

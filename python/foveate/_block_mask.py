@@ -17,7 +17,7 @@ from foveate._tensors import check_tensor
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _LONGEST = 2**31 - 1
-_COVERS_ANY_LENGTH = 2**30  # The block size of PyTorch's mask that masks nothing.
+COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
 
 
 class _ListedForFirst:
@@ -121,7 +121,7 @@ def read_block_mask(
     block_size = _block_size(block_mask.BLOCK_SIZE)
     lengths, made_for = (query.shape[2], key.shape[2]), block_mask.seq_lengths
     differs = made_for[0] != lengths[0] or made_for[1] != lengths[1]
-    if differs and block_size != (_COVERS_ANY_LENGTH, _COVERS_ANY_LENGTH):
+    if differs and block_size != COVERS_ANY_LENGTH:
         raise ValueError(
             f"block_mask is for lengths {tuple(made_for)} but must be for those of query and key, {lengths}"
         )

@@ -68,11 +68,16 @@ def empty_statistic(query: Tensor) -> Tensor:
 def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
     query, options = call.query, call.options
     arguments = call.describe()
-    out = empty_output(query, call.value)
+    context = context_of(query)
+    try:
+        out = empty_output(query, call.value)
+    except RuntimeError:
+        _core.check(context, arguments)  # A size past the limits explains more than lack of memory.
+        raise
     lse = empty_statistic(query) if options.lse else None
     max_scores = empty_statistic(query) if options.max_scores else None
     _core.attend(
-        context_of(query),
+        context,
         arguments,
         describe(out, "out"),
         0 if lse is None else lse.data_ptr(),

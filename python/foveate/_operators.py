@@ -40,6 +40,8 @@ def _flex_attention(
 
 @_flex_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if not query.device == key.device == value.device:  # One on "meta" is enough to end up here.
+        raise ValueError(f"key and value are on {key.device} and {value.device} but must be on {query.device}")
     lse = _launch.empty_statistic(query)
     max_scores = torch.empty_like(lse) if rest[-1] else lse.new_empty(0)
     return _launch.empty_output(query, value), lse, max_scores
@@ -83,12 +85,10 @@ def _is_observed(values: Sequence[Any]) -> bool:
         return True
     for value in values:
         if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN
-            or (value.requires_grad and torch.is_grad_enabled())
-            or value.is_meta
+            type(value) not in _PLAIN or (value.requires_grad and torch.is_grad_enabled())
         ):
             return True
-    return bool(torch._C._get_tracing_state())
+    return bool(values[0].is_meta or torch._C._get_tracing_state())
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -102,6 +102,8 @@ class BoundCall {
 
 }  // namespace
 
+void check_arguments(const Context& context, const AttentionArguments& arguments) { check_attention(context, arguments); }
+
 void flex_attention(const Context& context, const AttentionArguments& arguments, const AttentionResults& results) {
   const MaskShape shape = check_attention(context, arguments);
   check_results(arguments, results);

@@ -136,3 +136,7 @@ def _power(x: Any, exponent: Any) -> Any:
 @broadcasting
 def where(condition: Any, input: Any, other: Any) -> Any:
     return emit(Op.Select, condition, input, other)
+
+
+# PyTorch's own form, which rounds twice.
+elementwise("__rtruediv__ __rdiv__")(lambda x, other: x.reciprocal() * other)

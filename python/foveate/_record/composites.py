@@ -102,8 +102,8 @@ _EXACT: dict[str, Operation] = {
     "logaddexp": _logaddexp,
 }
 _ROUNDED_ONCE: dict[str, Operation] = {
-    "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / x.sqrt(),
+    "reciprocal": lambda x: emit(Op.Divide, 1, x),
+    "rsqrt": lambda x: emit(Op.Divide, 1, x.sqrt()),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "gelu": _gelu,

@@ -229,7 +229,8 @@ def _unsupported(name: str) -> TypeError:
 
 def _implementation_of(func: Any) -> Operation:
     qualified = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", "aten::")
-    if not qualified.startswith("aten::"):
+    # attn-gym's operator for the hardware's tanh, which scores get here anyway.
+    if not qualified.startswith("aten::") and qualified != "approx::tanh":
         # A user's custom operator is recorded through its Python body.
         definition = torch._library.custom_ops.OPDEFS.get(qualified)
         if definition is None:

@@ -1,0 +1,3 @@
+from foveate._cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""Runs the benchmarks that the command line asks for."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from typing import Any
+
+import torch
+from matplotlib.backend_bases import FigureCanvasBase
+from rich.console import Console
+from rich.progress import track
+
+from foveate import _core
+from foveate._bench import latency, report, throughput
+from foveate._bench.workloads import workloads
+
+
+def _hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.get_num_threads()} CPU threads ({_core.cpu_instruction_sets()[0]})"
+
+
+def _check(options: Namespace) -> None:
+    """Before minutes of timing, not after."""
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but PyTorch finds no GPU")
+    if options.rounds < 1:
+        raise ValueError(f"--rounds is {options.rounds} but must be at least 1")
+    for path in (options.chart, options.json):
+        if path is not None and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"{path} must name a file in a folder that exists")
+    if options.chart.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--chart is {options.chart} but must name a picture, such as chart.png")
+
+
+def run(options: Namespace) -> None:
+    _check(options)
+    device, known = options.device, workloads(options.device)
+    if unknown := [name for name in options.workloads if name not in known]:
+        raise ValueError(f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}")
+    console, hardware = Console(markup=False, highlight=False), _hardware(device)
+    rows = [
+        throughput.measure(name, known[name], device, options.rounds, options.peers)
+        for name in track(options.workloads or known, "Checking and timing", console=Console(stderr=True), auto_refresh=False)
+    ]
+    console.print(report.table(rows, hardware))
+    for row in rows:
+        for peer, reason in row.failures.items():
+            console.print(f"{peer} failed on {row.workload}: {reason}")
+    report.save_chart(rows, hardware, options.chart)
+    console.print(f"The chart is in {options.chart}")
+
+    results: dict[str, Any] = {"hardware": hardware, "torch": torch.__version__, "rows": [dataclasses.asdict(r) for r in rows]}
+    if device == "cuda" and not options.workloads:
+        host = results["host_seconds"] = latency.host_seconds(options.peers)
+        first = results["first_call_seconds"] = latency.first_call_seconds()
+        console.print("Host time per call:", "; ".join(f"{name} {s * 1e6:.0f} us" for name, s in host.items()))
+        console.print(f"First call with new functions and an empty cache: {first:.2f} s")
+    if options.json is not None:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,0 +1,63 @@
+"""The results as a table and as a chart."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from rich import box
+from rich.table import Table
+
+from foveate._bench.contenders import FLEX, FOVEATE, FROM_FUNCTION
+from foveate._bench.throughput import Row
+
+_COLOURS = {FOVEATE: "#0b63ce", FLEX: "#e69f00", "cuDNN": "#8c8c8c", "SDPA": "#8c8c8c"}
+
+
+def _contenders(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in (*row.seconds, *row.failures)))
+
+
+def _speedup(row: Row, peer: str) -> float:
+    return row.seconds[peer] / row.seconds[FOVEATE]
+
+
+def table(rows: Sequence[Row], hardware: str) -> Table:
+    names = sorted(_contenders(rows), key=lambda name: name not in (FOVEATE, FROM_FUNCTION))
+    result = Table("workload", "unit", title=f"Forward on {hardware}", box=box.SIMPLE_HEAD)
+    for name in names:
+        result.add_column(name.removeprefix(f"{FOVEATE}, "), justify="right")
+
+    def cell(row: Row, name: str) -> str:
+        if name not in row.seconds:
+            return "failed" if name in row.failures else ""
+        rate = f"{row.work / row.seconds[name]:,.0f}"
+        return rate if name in (FOVEATE, FROM_FUNCTION) else f"{rate} ({_speedup(row, name):.2f}x)"
+
+    for row in rows:
+        result.add_row(row.workload, row.unit, *[cell(row, name) for name in names])
+    if speedups := [_speedup(row, FLEX) for row in rows if row.in_geomean and FLEX in row.seconds]:
+        result.caption = (
+            f"In brackets, Foveate's speed over the peer's. Geomean over {FLEX} on "
+            f"{len(speedups)} rows: {statistics.geometric_mean(speedups):.2f}x"
+        )
+    return result
+
+
+def save_chart(rows: Sequence[Row], hardware: str, path: Path) -> None:
+    rows = [row for row in rows if row.unit == rows[0].unit]
+    names = [name for name in _contenders(rows) if name in _COLOURS]
+    figure = Figure(figsize=(max(5, 0.8 * len(rows)), 4), layout="constrained")
+    axes = figure.subplots()
+    width = 0.84 / len(names)
+    for place, name in enumerate(names):
+        timed = {at: row.work / row.seconds[name] for at, row in enumerate(rows) if name in row.seconds}
+        offset = (place - (len(names) - 1) / 2) * width
+        bars = axes.bar([at + offset for at in timed], list(timed.values()), width, label=name, color=_COLOURS[name])
+        axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
+    axes.set_xticks(range(len(rows)), [row.workload for row in rows], rotation=25, ha="right")
+    axes.set(ylabel=f"{rows[0].unit}, higher is better", title=f"Forward on {hardware}")
+    axes.margins(x=0.01, y=0.16)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=len(names), loc="upper right")
+    figure.savefig(path, dpi=130)

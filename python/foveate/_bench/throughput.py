@@ -1,0 +1,54 @@
+"""Checks and times each contender on a workload."""
+
+import statistics
+import time
+import timeit
+from dataclasses import dataclass, field
+
+from foveate._bench import reference
+from foveate._bench.contenders import FOVEATE, FROM_FUNCTION, Contender, contenders
+from foveate._bench.workloads import Workload
+
+
+@dataclass
+class Row:
+    workload: str
+    unit: str
+    work: float  # The rate, in that unit, if it took one second.
+    in_geomean: bool
+    seconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def _seconds(call: Contender, device: str) -> float:
+    if device == "cpu":
+        return min(timeit.repeat(call, number=1, repeat=5))
+    from triton.testing import do_bench  # type: ignore[import-untyped]
+
+    time.sleep(0.2)  # A card at its power limit slows down, and would pass that on to the next.
+    return float(do_bench(call, warmup=20, rep=80, return_mode="median")) / 1e3
+
+
+def measure(name: str, workload: Workload, device: str, rounds: int, with_peers: bool) -> Row:
+    inputs = workload.inputs(device)
+    if workload.q_len == 1:
+        row = Row(name, "GB/s", sum(t.nbytes for t in inputs) / 1e9, workload.in_geomean)
+    else:
+        unit, size = ("GFLOP/s", 1e9) if device == "cpu" else ("TFLOP/s", 1e12)
+        row = Row(name, unit, reference.flops(workload, device) / size, workload.in_geomean)
+
+    calls = contenders(workload, inputs, with_peers)
+    for contender, call in calls.items():
+        try:
+            reference.check(workload, inputs, call())
+        except Exception as error:
+            if contender in (FOVEATE, FROM_FUNCTION):
+                raise
+            row.failures[contender] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+    timings: dict[str, list[float]] = {c: [] for c in calls if c not in row.failures}
+    for turn in range(rounds):
+        for contender in reversed(timings) if turn % 2 else timings:
+            timings[contender].append(_seconds(calls[contender], device))
+    row.seconds = {contender: statistics.median(times) for contender, times in timings.items()}
+    return row

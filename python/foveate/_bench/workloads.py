@@ -1,0 +1,111 @@
+"""What is timed: shapes, masks and score functions, as a FlexAttention user would write them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveate._attention import ScoreMod
+from foveate._block_mask import MaskMod
+from foveate.masks import causal
+
+_DOCUMENT_LENGTHS = [
+    301, 4177, 90, 1533, 822, 2950, 47, 610, 5208, 1111, 233, 1890,
+    3405, 77, 968, 2164, 415, 1302, 159, 2731, 688, 1006, 520, 361,
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    q_heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    mask_mod: MaskMod | None = None
+    score_mod: ScoreMod | None = None
+    block_size: int = 128
+    mask_per_head: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+    def inputs(self, device: str) -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+        return [
+            torch.randn(self.batch, heads, length, self.head_dim, generator=generator, device=device, dtype=self.dtype)
+            for heads, length in [(self.q_heads, self.q_len), *2 * [(self.kv_heads, self.kv_len)]]
+        ]
+
+    @property
+    def in_geomean(self) -> bool:
+        """Decoding is bound by memory, and PyTorch cannot run small blocks with its default tiles."""
+        return self.q_len > 1 and self.block_size >= 128
+
+
+def _window(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    return (q >= kv) & (q - kv < 1024)
+
+
+def _prefix_lm(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    return (q >= kv) | (kv < 1024)
+
+
+def _neighbourhood(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    """A 13 x 13 window on a 128 x 128 image, moved inward at the borders."""
+    row, column = (q // 128).clamp(6, 121), (q % 128).clamp(6, 121)
+    return ((row - kv // 128).abs() <= 6) & ((column - kv % 128).abs() <= 6)
+
+
+def _softcap(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    return 30.0 * torch.tanh(score / 30.0)
+
+
+def _documents(device: str) -> MaskMod:
+    lengths = torch.tensor(_DOCUMENT_LENGTHS)
+    doc = torch.repeat_interleave(torch.arange(len(lengths)), lengths).int().to(device)
+    return lambda b, h, q, kv: (doc[q] == doc[kv]) & (q >= kv)
+
+
+def _alibi(heads: int, device: str) -> ScoreMod:
+    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1, device=device) / heads)
+    return lambda score, b, h, q, kv: score + slopes[h] * (kv - q)
+
+
+def _random_blocks(block: int, device: str) -> Workload:
+    """Each head keeps a tenth of the blocks, and the diagonal."""
+    heads, length = 16, 32768
+    n = length // block
+    keep = torch.rand(heads, n, n, generator=torch.Generator().manual_seed(0)) < 0.1
+    keep = (keep | torch.eye(n, dtype=torch.bool)).to(device)
+    mask_mod: MaskMod = lambda b, h, q, kv: keep[h, q // block, kv // block]
+    return Workload(1, heads, heads, length, length, 128, mask_mod, block_size=block, mask_per_head=True)
+
+
+def workloads(device: str) -> dict[str, Workload]:
+    if device != "cpu":
+        return gpu_workloads(device)
+    return {
+        "causal": Workload(1, 8, 8, 4096, 4096, 64, causal, dtype=torch.float32),
+        "window": Workload(1, 8, 8, 4096, 4096, 64, _window, dtype=torch.float32),
+    }
+
+
+def gpu_workloads(device: str) -> dict[str, Workload]:
+    usual = (4, 16, 16, 8192, 8192, 128)
+    return {
+        "dense": Workload(*usual),
+        "causal": Workload(*usual, causal),
+        "window": Workload(*usual, _window),
+        "prefix_lm": Workload(*usual, _prefix_lm),
+        "alibi": Workload(*usual, causal, _alibi(16, device)),
+        "softcap": Workload(*usual, causal, _softcap),
+        "documents": Workload(1, 16, 16, 32768, 32768, 128, _documents(device)),
+        "neighbourhood": Workload(2, 16, 16, 16384, 16384, 128, _neighbourhood),
+        "gqa": Workload(2, 32, 8, 8192, 8192, 128, causal),
+        "dim64": Workload(4, 32, 32, 8192, 8192, 64, causal),
+        "dim256": Workload(4, 8, 8, 8192, 8192, 256, causal),
+        "short": Workload(32, 16, 16, 1024, 1024, 128, causal),
+        "blocks128": _random_blocks(128, device),
+        "blocks64": _random_blocks(64, device),
+        "decode": Workload(32, 32, 8, 1, 8192, 128),
+    }

@@ -1,0 +1,76 @@
+"""Every kernel compiles, and compiles well. None of this needs a GPU."""
+
+import pytest
+import torch
+from random_functions import build, draw_mask, draw_score
+from reference import make_qkv
+
+import foveate
+from foveate import masks
+from foveate._bench.workloads import gpu_workloads
+
+WORKLOADS = gpu_workloads("cpu")
+
+
+def explain(B, H, Hkv, L, S, E, *args, dtype=torch.bfloat16, **options):
+    row = torch.empty(E, dtype=dtype)
+    q, kv = row.expand(B, H, L, E), row.expand(B, Hkv, S, E)
+    return foveate.explain(q, kv, kv, *args, enable_gqa=True, arch="sm_90a", **options)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_benchmark_kernels_neither_spill_nor_serialise(name):
+    w = WORKLOADS[name]
+    heads = w.q_heads if w.mask_per_head else None
+    blocks = w.mask_mod and foveate.create_block_mask(w.mask_mod, None, heads, w.q_len, w.kv_len, "cpu", w.block_size)
+    report = explain(w.batch, w.q_heads, w.kv_heads, w.q_len, w.kv_len, w.head_dim, w.score_mod, blocks)
+    assert (report.backend, report.spilled_bytes, report.serialized_matmuls) == ("hopper", 0, False)
+    assert 0 < report.registers <= 255
+    assert 0 < report.shared_bytes <= 227 * 1024
+
+
+@pytest.mark.parametrize("E", [8, 31, 96, 160, 192, 256])
+@pytest.mark.parametrize("L", [1, 4096])
+def test_head_sizes(E, L):
+    report = explain(8, 16, 4, L, 4096, E, dtype=torch.float16)
+    assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
+    assert report.packed_heads == (4 if L == 1 else 1)
+    assert (report.splits > 1) == (L == 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_functions(seed):
+    score_mod, mask_mod = build(draw_score(seed), "cpu"), build(draw_mask(seed), "cpu")
+    assert explain(2, 2, 2, 70, 150, 64, score_mod, mask_mod=mask_mod).registers > 0
+
+
+def test_new_lengths_numbers_and_tensors_compile_nothing():
+    def call(batch, length, width):
+        ids = torch.arange(length) // 300
+        mask_mod = lambda b, h, q, kv: (ids[q] == ids[kv]) & (q - kv < width)
+        return explain(batch, 16, 16, length, length, 64, foveate.scores.soft_cap(width / 3), mask_mod=mask_mod)
+
+    first, before = call(4, 2048, 100), foveate.stats()
+    assert all(call(4 + n, 2048 + 37 * n, 100 + n).source == first.source for n in range(9))
+    assert foveate.stats() == before
+
+
+def test_integers_are_wide_only_where_they_must_be():
+    def is_wide(factor):
+        return explain(1, 1, 1, 1, 3000, 16, mask_mod=lambda b, h, q, kv: kv * factor > q).wide_integers
+
+    assert (is_wide(700_000), is_wide(720_000)) == (False, True)
+
+
+def test_no_name_of_the_users_reaches_the_source():
+    def secret_mask(b, h, secret_q, kv):
+        return secret_q >= kv
+
+    assert "secret" not in explain(1, 1, 1, 1, 256, 16, mask_mod=secret_mask).source
+
+
+def test_bad_config_and_arch():
+    with pytest.raises(ValueError, match=r"must be one of: .*128x80-s2-smem"):
+        explain(1, 1, 1, 256, 256, 256, kernel_options={"config": "128x128-s2-regs"})
+    with pytest.raises(ValueError, match="sm_90a"):
+        foveate.explain(*make_qkv("cpu"), mask_mod=masks.causal, arch="sm_90a --help")

@@ -1,0 +1,42 @@
+"""A tile that the planner calls empty or full really is, and it misses none."""
+
+import random
+
+import pytest
+import torch
+from random_functions import SHAPE, build, draw_mask, eagerly
+
+import foveate
+
+
+def listed(counts, indices):
+    in_use = torch.arange(indices.shape[-1]) < counts.cpu()[..., None]
+    return torch.zeros_like(in_use).scatter(-1, indices.cpu().long(), in_use)
+
+
+@pytest.mark.parametrize("first_seed", range(1000, 1024))
+def test_classes_of_random_masks(device, first_seed):
+    for seed in range(first_seed, 1500 if device == "cpu" else 1024, 24):
+        source = draw_mask(seed, depth=1 + seed % 3)
+        keep, rng = eagerly(source), random.Random(seed)
+        for size in [(1, 1), (2, 3), (rng.randint(3, 20), rng.randint(3, 20)), (70, 75)]:
+            blocks = foveate.create_block_mask(build(source, device), *SHAPE, device, size)
+            padded = torch.nn.functional.pad(keep, (0, -SHAPE[3] % size[1], 0, -SHAPE[2] % size[0]))
+            tiles = padded.unflatten(3, (-1, size[1])).unflatten(2, (-1, size[0]))
+            some, full = tiles.any((3, 5)), tiles.all((3, 5))
+            assert torch.equal(listed(blocks.full_kv_num_blocks, blocks.full_kv_indices), full), source
+            assert torch.equal(listed(blocks.kv_num_blocks, blocks.kv_indices), some & ~full), source
+
+
+def test_one_pair_keeps_a_tile_from_being_empty_or_full(device):
+    table = torch.zeros(512, 512, dtype=torch.bool, device=device)
+    table[:256], table[77, 301], table[401, 99] = True, False, True
+    blocks = foveate.create_block_mask(lambda b, h, q, kv: table[q, kv], 1, 1, 512, 512, device)
+    assert listed(blocks.kv_num_blocks, blocks.kv_indices)[0, 0].nonzero().tolist() == [[0, 2], [3, 0]]
+    assert blocks.full_kv_num_blocks.flatten().tolist() == [3, 4, 0, 0]
+
+
+def test_rows_of_more_tiles_than_a_thread_block_has_threads(device):
+    blocks = foveate.create_block_mask(foveate.masks.causal, 1, 1, 1200, 1200, device, 2)
+    assert blocks.full_kv_num_blocks.flatten().tolist() == list(range(600))
+    assert blocks.kv_indices[0, 0, :, 0].tolist() == list(range(600))

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+import torch
+
+import foveate
+from foveate._bench import command, reference, report, throughput
+from foveate._bench.workloads import Workload
+from foveate._cli import main
+
+SMALL = Workload(1, 2, 2, 130, 130, 16, foveate.masks.causal, dtype=torch.float32)
+
+
+def test_info(capsys):
+    main(["info"])
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in (foveate.__version__, "baseline", "NVRTC", "Kernel cache"))
+
+
+def test_bench_writes_a_table_a_chart_and_the_timings(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(command, "workloads", lambda device: {"small": SMALL})
+    chart, timings = tmp_path / "a chart.png", tmp_path / "timings.json"
+    main(["bench", "--device=cpu", "--no-peers", f"--chart={chart}", f"--json={timings}"])
+    assert "small" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+    (row,) = json.loads(timings.read_text())["rows"]
+    assert row["work"] * 1e9 == pytest.approx(4 * 16 * 2 * (130 * 131 // 2))
+    assert set(row["seconds"]) == {"Foveate", "Foveate, mask_mod="}
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    monkeypatch.setattr(foveate, "flex_attention", lambda q, *_, **__: q)
+    with pytest.raises(reference.WrongResultError):
+        throughput.measure("small", SMALL, "cpu", 1, with_peers=False)
+
+
+def test_the_geomean_takes_only_its_rows():
+    rows = [
+        throughput.Row("row", "TFLOP/s", 1, counted, {"Foveate": 1, "FlexAttention": seconds})
+        for counted, seconds in ((True, 2), (True, 8), (False, 100))
+    ]
+    assert report.table(rows, "anything").caption.endswith("2 rows: 4.00x")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [("nonsense", "choose from causal"), ("--rounds=0", "at least 1"), ("--chart=no/such/folder.png", "folder that exists"), ("--chart=chart.txt", "picture")],
+)
+def test_bad_arguments(argument, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--device=cpu", argument])
+    assert message in capsys.readouterr().err

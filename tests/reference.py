@@ -1,0 +1,103 @@
+"""Attention in plain PyTorch, the accuracy rule, and ways to see what a function computed."""
+
+import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+import foveate
+
+FLOOR = {torch.float32: 3e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+INF = float("inf")
+
+
+def make_qkv(device, B=2, H=2, L=200, S=None, E=64, *, Hkv=None, Ev=None, dtype=torch.bfloat16):
+    S = L if S is None else S
+    shapes = (B, H, L, E), (B, Hkv or H, S, E), (B, Hkv or H, S, Ev or E)
+    return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+
+
+def on_grid(function, shape, device, *scores):
+    """A mask function, or a score function of `scores`, at every (b, h, q, kv)."""
+    for axis in reversed(range(4)):
+        mapped = [0 if other == axis else None for other in range(4)]
+        function = torch.vmap(function, in_dims=(*[0] * len(scores), *mapped))
+    with TransformGetItemToIndex():
+        return function(*scores, *[torch.arange(size, device=device) for size in shape])
+
+
+def matmul(a, b):
+    """As `a @ b`, which in 16 bits is very slow on most CPUs."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide) @ b.to(wide)).to(a.dtype)
+
+
+def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None):
+    """The output, lse and max_scores."""
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
+    scores = matmul(q, k.mT).to(torch.promote_types(q.dtype, torch.float32))
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if score_mod is not None:
+        scores = on_grid(score_mod, scores.shape, q.device, scores).to(scores.dtype)
+    if mask_mod is not None:
+        scores = scores.masked_fill(~on_grid(mask_mod, scores.shape, q.device), -INF)
+    lse = scores.logsumexp(-1, keepdim=True)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (lse - sinks[:, None, None]).sigmoid()
+    weights = weights.masked_fill(lse == -INF, 0)
+    return matmul(weights.to(v.dtype), v), lse.squeeze(-1), scores.amax(-1)
+
+
+def assert_close(actual, exact, plain, dtype):
+    """Twice as far from `exact` as plain PyTorch is, plus a floor for rounding."""
+    assert actual.shape == exact.shape
+    finite = exact.isfinite()
+    assert torch.equal(actual[~finite].double(), exact[~finite])
+    if finite.any():
+        actual, exact, plain = (t[finite].double() for t in (actual, exact, plain))
+        allowed = 2 * (plain - exact).abs().max() + FLOOR[dtype] * exact.abs().max().clamp(min=0.25)
+        assert (actual - exact).abs().max() <= allowed
+
+
+def check(qkv, score_mod=None, mask_mod=None, *, block_mask=None, config=None, max_scores=False, **options):
+    """With `block_mask`, `mask_mod` goes to the reference alone."""
+    out, aux = foveate.flex_attention(
+        *qkv,
+        score_mod,
+        block_mask,
+        enable_gqa=True,
+        kernel_options={"config": config},
+        return_aux=foveate.AuxRequest(lse=True, max_scores=max_scores),
+        mask_mod=mask_mod if block_mask is None else None,
+        **options,
+    )
+    assert (out.dtype, aux.lse.dtype) == (qkv[0].dtype, torch.float32)
+    exact = attention(*[t.double() for t in qkv], score_mod, mask_mod, **options)
+    plain = attention(*qkv, score_mod, mask_mod, **options)
+    for results in zip((out, *aux), exact, plain, strict=True):
+        if results[0] is not None:
+            assert_close(*results, out.dtype)
+
+
+def kept_by_kernel(mask_mod, shape, device, config=None):
+    """With equal scores and one-hot values, a row's output shows which keys it kept."""
+    batches, heads, queries, keys = shape
+    zeros = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16, device=device)
+    q, k = zeros.expand(batches, heads, queries, 16), zeros.expand(1, 1, keys, 16)
+    v = torch.eye(keys, dtype=torch.bfloat16, device=device)[None, None]
+    return foveate.flex_attention(q, k, v, enable_gqa=True, kernel_options={"config": config}, mask_mod=mask_mod) > 0
+
+
+def scores_by_kernel(score_mod, q, k, config=None):
+    """Each batch is repeated once for each key, keeps that key alone, and reports its score."""
+    batches, keys = q.shape[0], k.shape[2]
+    q, k = (t.repeat_interleave(keys, 0) for t in (q, k))
+    _, aux = foveate.flex_attention(
+        q, k, k,
+        lambda score, b, h, q, kv: score_mod(score, b // keys, h, q, kv),
+        scale=1.0,
+        kernel_options={"config": config},
+        return_aux=foveate.AuxRequest(lse=True, max_scores=True),
+        mask_mod=lambda b, h, q, kv: kv == b % keys,
+    )  # fmt: skip
+    is_nan = aux.lse.isnan() & (aux.max_scores != INF)
+    return aux.max_scores.masked_fill(is_nan, torch.nan).unflatten(0, (batches, keys)).permute(0, 2, 3, 1)
