@@ -26,9 +26,10 @@ struct ForwardShape {
   constexpr bool packs_and_splits() const { return warpgroups == 1; }
 
   constexpr int producer_registers() const { return warpgroups == 3 ? 32 : 40; }
+  constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
-    const int at_launch = 65536 / blocks_per_sm / threads() / 8 * 8;
-    return lesser(256, (at_launch * (warpgroups + 1) - producer_registers()) / warpgroups / 8 * 8);
+    const int left = registers_at_launch() * (warpgroups + 1) - producer_registers();
+    return lesser(256, left / warpgroups / 8 * 8);
   }
   // Output and scores in fp32; weights and query in 16 bits.
   constexpr int tile_registers() const {

@@ -31,7 +31,9 @@ ForwardShape shape_for(const Attention& call, Config config) {
 
 bool fits(const ForwardShape& shape) {
   constexpr int kRegistersBesideTiles = 32;
+  // ptxas wants each single matmul to fit the registers that a thread is launched with.
   return shape.essential_bytes() <= shape.shared_budget() &&
+         shape.value_size / 2 + kRegistersBesideTiles <= shape.registers_at_launch() &&
          shape.tile_registers() + kRegistersBesideTiles <= shape.consumer_registers();
 }
 
