@@ -60,7 +60,11 @@ if(FOVEATE_PYTHON)
 endif()
 
 if(FOVEATE_TESTS)
-  find_package(GTest REQUIRED)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2
+                       FIND_PACKAGE_ARGS)
+  FetchContent_MakeAvailable(GTest)
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(foveate_tests ${tests})
   target_link_libraries(foveate_tests PRIVATE foveate foveate_internal GTest::gtest_main)

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <exception>
+#include <utility>
 
 #include "foveate/attention.h"
 #include "foveate/error.h"
@@ -21,17 +22,18 @@ Integer integer(nb::handle value) { return nb::cast<Integer>(value); }
 
 template <class T = void>
 T* address(nb::handle value) {
-  return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));
 }
 
 // (address, dtype, device, sizes, strides, owner)
 TensorView tensor_from(nb::handle description) {
   const auto fields = nb::cast<nb::tuple>(description);
   const auto sizes = nb::cast<nb::tuple>(fields[3]), strides = nb::cast<nb::tuple>(fields[4]);
-  TensorView view{address(fields[0]), static_cast<DType>(integer(fields[1])), nb::cast<int>(fields[2]),
-                  static_cast<int>(sizes.size())};
+  TensorView view{address(fields[0]), static_cast<DType>(integer(fields[1])),
+                  nb::cast<int>(fields[2]), static_cast<int>(sizes.size())};
   if (view.rank > kMaxRank) {
-    throw ValueError("a tensor has " + std::to_string(view.rank) + " axes but must have at most " + std::to_string(kMaxRank));
+    throw ValueError("a tensor has " + std::to_string(view.rank) + " axes but must have at most " +
+                     std::to_string(kMaxRank));
   }
   for (int axis = 0; axis < view.rank; ++axis) {
     view.sizes[axis] = integer(sizes[axis]);
@@ -54,18 +56,24 @@ Function function_from(nb::handle description) {
   Function function;
   function.code.reserve(code.size() / 4);
   for (std::size_t at = 0; at + 4 <= code.size(); at += 4) {
-    function.code.push_back({integer(code[at]), {integer(code[at + 1]), integer(code[at + 2]), integer(code[at + 3])}});
+    function.code.push_back(
+        {integer(code[at]), {integer(code[at + 1]), integer(code[at + 2]), integer(code[at + 3])}});
   }
   function.result = nb::cast<int>(fields[1]);
-  for (const nb::handle number : nb::cast<nb::list>(fields[2])) function.numbers.push_back(number_from(number));
-  for (const nb::handle tensor : nb::cast<nb::list>(fields[3])) function.tensors.push_back(tensor_from(tensor));
+  for (const nb::handle number : nb::cast<nb::list>(fields[2])) {
+    function.numbers.push_back(number_from(number));
+  }
+  for (const nb::handle tensor : nb::cast<nb::list>(fields[3])) {
+    function.tensors.push_back(tensor_from(tensor));
+  }
   return function;
 }
 
 // (block queries, block keys, counts, indices), then perhaps the full counts and indices.
 BlockMask block_mask_from(nb::handle description) {
   const auto fields = nb::cast<nb::tuple>(description);
-  BlockMask blocks{integer(fields[0]), integer(fields[1]), {tensor_from(fields[2]), tensor_from(fields[3])}, {}};
+  BlockMask blocks{
+      integer(fields[0]), integer(fields[1]), {tensor_from(fields[2]), tensor_from(fields[3])}, {}};
   if (fields.size() > 4) blocks.full = {tensor_from(fields[4]), tensor_from(fields[5])};
   return blocks;
 }
@@ -75,24 +83,47 @@ std::optional<T> unless_none(T (*convert)(nb::handle), nb::handle value) {
   return value.is_none() ? std::nullopt : std::optional(convert(value));
 }
 
+// A trip to PyTorch's allocator takes as long as a launch, so small requests share one.
+struct Scratch {
+  nb::handle allocate;
+  std::byte* next = nullptr;
+  std::size_t left = 0;
+
+  void* operator()(std::size_t bytes) {
+    constexpr std::size_t kAlignment = 256, kLeastTaken = 64 << 10;
+    bytes = (bytes / kAlignment + 1) * kAlignment;
+    if (bytes > left) {
+      const nb::gil_scoped_acquire gil;
+      if (bytes > kLeastTaken) return address(allocate(bytes));
+      next = address<std::byte>(allocate(left = kLeastTaken));
+    }
+    left -= bytes;
+    return std::exchange(next, next + bytes);
+  }
+};
+
 // (device, stream, threads, allocate). The caller keeps the tuple alive.
 Context context_from(const nb::tuple& fields) {
   return {nb::cast<int>(fields[0]), address(fields[1]), nb::cast<int>(fields[2]),
-          [allocate = nb::handle(fields[3])](std::size_t bytes) {
-            const nb::gil_scoped_acquire gil;
-            return address(allocate(bytes));
-          }};
+          Scratch{fields[3]}};
 }
 
 // In the order of AttentionArguments.
 AttentionArguments arguments_from(const nb::tuple& fields) {
-  return {tensor_from(fields[0]), tensor_from(fields[1]), tensor_from(fields[2]),
-          unless_none(function_from, fields[3]), unless_none(function_from, fields[4]),
-          unless_none(block_mask_from, fields[5]), unless_none(tensor_from, fields[6]),
-          nb::cast<std::optional<double>>(fields[7]), nb::cast<bool>(fields[8]), nb::cast<std::string>(fields[9])};
+  return {tensor_from(fields[0]),
+          tensor_from(fields[1]),
+          tensor_from(fields[2]),
+          unless_none(function_from, fields[3]),
+          unless_none(function_from, fields[4]),
+          unless_none(block_mask_from, fields[5]),
+          unless_none(tensor_from, fields[6]),
+          nb::cast<std::optional<double>>(fields[7]),
+          nb::cast<bool>(fields[8]),
+          nb::cast<std::string>(fields[9])};
 }
 
-void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse, nb::handle max_scores) {
+void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
+            nb::handle max_scores) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const AttentionResults results{tensor_from(out), address<float>(lse), address<float>(max_scores)};
@@ -100,7 +131,8 @@ void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out
   flex_attention(borrowed, inputs, results);
 }
 
-nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch) {
+nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments,
+                      const std::string& arch) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const Explanation found = [&] {
@@ -126,7 +158,8 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
   return fields;
 }
 
-void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shape, nb::handle by_query, nb::handle by_key) {
+void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shape,
+                nb::handle by_query, nb::handle by_key) {
   const Context borrowed = context_from(context);
   const Function function = function_from(mask);
   const MaskShape sizes{integer(shape[0]), integer(shape[1]), integer(shape[2]), integer(shape[3])};
@@ -149,7 +182,8 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate);
 #define FOVEATE_OP_NAME(Name, ...) #Name,
 #define FOVEATE_DTYPE_NAME(Name, Type, text) text,
-  module.attr("OPERATIONS") = std::vector<std::string>{FOVEATE_STRUCTURE(FOVEATE_OP_NAME) FOVEATE_OPERATIONS(FOVEATE_OP_NAME)};
+  module.attr("OPERATIONS") = std::vector<std::string>{FOVEATE_STRUCTURE(FOVEATE_OP_NAME)
+                                                           FOVEATE_OPERATIONS(FOVEATE_OP_NAME)};
   module.attr("DTYPES") = std::vector<std::string>{FOVEATE_DTYPES(FOVEATE_DTYPE_NAME)};
   module.attr("MAX_OPERATIONS") = kMaxOperations;
   module.attr("MAX_RANK") = kMaxRank;
@@ -160,7 +194,9 @@ void define(nb::module_& module) {
   });
   module.def("explain", explain_call);
   module.def("fill_lists", fill_lists);
-  module.def("result_dtype", [](nb::handle function) { return static_cast<int>(result_dtype(function_from(function))); });
+  module.def("result_dtype", [](nb::handle function) {
+    return static_cast<int>(result_dtype(function_from(function)));
+  });
   module.def("inputs_of", [](nb::handle mask) {
     const MaskInputs inputs = inputs_of(function_from(mask));
     return std::pair(inputs.batch, inputs.head);

@@ -123,4 +123,6 @@ def build(source, device):
 def eagerly(source, shape=SHAPE, *scores):
     """On whole CPU tensors of positions."""
     positions = torch.meshgrid(*[torch.arange(size) for size in shape], indexing="ij")
-    return build(source.replace("grid[h][", "grid[h, ").replace("torch.dot(", "torch.linalg.vecdot("), "cpu")(*scores, *positions)
+    return build(
+        source.replace("grid[h][", "grid[h, ").replace("torch.dot(", "torch.linalg.vecdot("), "cpu"
+    )(*scores, *positions)

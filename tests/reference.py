@@ -58,7 +58,9 @@ def assert_close(actual, exact, plain, dtype):
         assert (actual - exact).abs().max() <= allowed
 
 
-def check(qkv, score_mod=None, mask_mod=None, *, block_mask=None, config=None, max_scores=False, **options):
+def check(
+    qkv, score_mod=None, mask_mod=None, *, block_mask=None, config=None, max_scores=False, **options
+):
     """With `block_mask`, `mask_mod` goes to the reference alone."""
     out, aux = foveate.flex_attention(
         *qkv,
@@ -84,7 +86,12 @@ def kept_by_kernel(mask_mod, shape, device, config=None):
     zeros = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16, device=device)
     q, k = zeros.expand(batches, heads, queries, 16), zeros.expand(1, 1, keys, 16)
     v = torch.eye(keys, dtype=torch.bfloat16, device=device)[None, None]
-    return foveate.flex_attention(q, k, v, enable_gqa=True, kernel_options={"config": config}, mask_mod=mask_mod) > 0
+    return (
+        foveate.flex_attention(
+            q, k, v, enable_gqa=True, kernel_options={"config": config}, mask_mod=mask_mod
+        )
+        > 0
+    )
 
 
 def scores_by_kernel(score_mod, q, k, config=None):
@@ -100,4 +107,8 @@ def scores_by_kernel(score_mod, q, k, config=None):
         mask_mod=lambda b, h, q, kv: kv == b % keys,
     )  # fmt: skip
     is_nan = aux.lse.isnan() & (aux.max_scores != INF)
-    return aux.max_scores.masked_fill(is_nan, torch.nan).unflatten(0, (batches, keys)).permute(0, 2, 3, 1)
+    return (
+        aux.max_scores.masked_fill(is_nan, torch.nan)
+        .unflatten(0, (batches, keys))
+        .permute(0, 2, 3, 1)
+    )

@@ -9,6 +9,7 @@
 
 namespace foveate {
 
+// clang-format off
 // Name, number of operands, and the family that decides an operation's types.
 #define FOVEATE_OPERATIONS(X) \
   X(Add, 2, Arithmetic) X(Subtract, 2, Arithmetic) X(Multiply, 2, Arithmetic) \
@@ -34,13 +35,18 @@ namespace foveate {
   X(Subscript) /* Tensor or subscript, index. */ \
   X(Cast)      /* Operand, dtype. */ \
   X(Select)    /* Condition, value if true, value if false. */
+// clang-format on
 
 enum class Op : std::uint8_t {
 #define FOVEATE_ENUMERATE(Name, ...) k##Name,
   FOVEATE_STRUCTURE(FOVEATE_ENUMERATE) FOVEATE_OPERATIONS(FOVEATE_ENUMERATE)
 #undef FOVEATE_ENUMERATE
   // Only the library's own passes make these.
-  kScale, kSize, kPosition, kLoad, kParameter,
+  kScale,
+  kSize,
+  kPosition,
+  kLoad,
+  kParameter,
 };
 
 // Operands are the numbers of earlier instructions.

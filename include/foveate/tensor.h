@@ -6,6 +6,7 @@
 
 namespace foveate {
 
+// clang-format off
 // Name, the C++ type of an element, and PyTorch's name.
 #define FOVEATE_DTYPES(X) \
   X(Bool, bool, "bool") X(UInt8, u8, "uint8") X(Int8, i8, "int8") X(Int16, i16, "int16") \
@@ -17,6 +18,7 @@ namespace foveate {
 #define FOVEATE_READ_ONLY_DTYPES(X) \
   X(UInt16, u16, "uint16") X(UInt32, u32, "uint32") X(UInt64, u64, "uint64") \
   X(Float8E4M3, Float8E4M3, "float8_e4m3fn") X(Float8E5M2, Float8E5M2, "float8_e5m2")
+// clang-format on
 
 enum class DType : std::uint8_t {
 #define FOVEATE_ENUMERATE(Name, Type, text) k##Name,

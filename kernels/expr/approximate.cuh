@@ -5,7 +5,7 @@
 
 namespace foveate::op {
 
-#define FOVEATE_FROM_HARDWARE(Name, instruction)  \
+#define FOVEATE_FROM_HARDWARE(Name, instruction)    \
   FOVEATE_INLINE float approximate(Name, float x) { \
     asm(instruction " %0, %0;" : "+f"(x));          \
     return x;                                       \

@@ -1,6 +1,6 @@
-// Interval arithmetic: `bound(op, ...)` contains `apply(op, ...)` for all operands in its intervals.
-// Float bounds are computed in the operation's own precision, and rounding is monotonic, so they
-// need no padding.
+// Interval arithmetic: `bound(op, ...)` contains `apply(op, ...)` for all operands in its
+// intervals. Float bounds are computed in the operation's own precision, and rounding is monotonic,
+// so they need no padding.
 #pragma once
 
 #include "kernels/expr/ops.h"

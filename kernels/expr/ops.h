@@ -7,8 +7,11 @@
 #ifdef __CUDACC_RTC__
 #define FOVEATE_LIBM(name, T, ...) ::name(__VA_ARGS__)
 #else
-#define FOVEATE_LIBM(name, T, ...) \
-  (kSame<T, float> ? T(__builtin_##name##f(__VA_ARGS__)) : T(__builtin_##name(__VA_ARGS__)))
+#define FOVEATE_LIBM(name, T, ...)                                          \
+  [&]() __attribute__((always_inline)) {                                    \
+    if constexpr (kSame<T, float>) return __builtin_##name##f(__VA_ARGS__); \
+    if constexpr (!kSame<T, float>) return __builtin_##name(__VA_ARGS__);   \
+  }()
 #endif
 
 namespace foveate::op {

@@ -1,6 +1,6 @@
-// The attention loop. Each step starts its own Q K^T and the P V of the step before, and runs its
-// softmax beside that second matmul. The loop runs on across tasks, so one task's last matmul and
-// epilogue overlap the next one's start.
+// The attention loop. Each step starts its own Q K^T and the P V of the step before; its mask and
+// score function run beside those, and its softmax beside another warpgroup's. The loop runs on
+// across tasks, so one task's last matmul and epilogue overlap the next one's start.
 #pragma once
 
 #include "kernels/forward/epilogue.cuh"
@@ -47,12 +47,13 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   bool accumulate = false;
 
   turns.begin();
-  for (;; at.advance()) {
-    storage.key_ring.await(at);
-    Step step = storage.steps[at.stage];
-    step.flags = uniform(step.flags);
-    if (step.is(Step::kStop)) break;
+  storage.key_ring.await(at);
+  for (Step step = storage.first_step.for_warp(); !step.is(Step::kStop); at.advance()) {
     const bool first = step.is(Step::kFirstOfTask);
+    KeptBits<kShape.tile_keys> kept{};
+    if (step.is(Step::kStoredBits)) {
+      kept.load(params.stored_bits.of_tile(step.slot(), kShape.tile_queries()), threadIdx.x - 128);
+    }
     if (first) {
       storage.query_ring.await(query_at);
       if constexpr (kShape.query_in_registers) {
@@ -60,6 +61,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       }
     }
 
+    storage.key_ring.await(at);
     turns.take();
     if constexpr (kShape.query_in_registers) {
       start_times_transposed(scores, query, storage.key[at.stage]);
@@ -68,22 +70,22 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
                              storage.query[query_at.stage].by_columns(turns.group * kWarpgroupRows),
                              storage.key[at.stage]);
     }
+    // The next matmul cannot start before this one ends, so a little work is free here.
+    const Step next = storage.next_steps[at.stage].for_warp();
+    float normalisers[kThreadRows] = {};
+    if (first && tasks_begun > 0) epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
     storage.value_ring.await(at);
     start_times(out, weights, storage.value[at.stage], accumulate);
     turns.pass();
 
-    // What needs no scores is done while the tensor cores make them.
-    float normalisers[kThreadRows] = {};
     if (first) {
-      if (tasks_begun > 0) epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
       softmax.reset();
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         score_rows.move_to(score, row, epilogue.position(task(tasks_begun), row));
       }
       ++tasks_begun;
     }
-    KeptBits<kShape.tile_keys> kept{};
-    if (step.is(Step::kPartial)) {
+    if (step.is(Step::kEvaluateMask)) {
       OnRows<Mask> mask_rows;
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         mask_rows.move_to(mask, row, epilogue.position(task(tasks_begun - 1), row));
@@ -98,21 +100,20 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       query_at.advance();
     }
     modify_scores(scores, score, score_rows, step.first_key);
-    if (step.is(Step::kPartial)) kept.apply(scores);
-    softmax.update(scores, params.exponent_scale, params.maximum_slack);
-
-    // Passes at once. Its loop keeps ptxas from moving the next wait above the softmax.
-    storage.value_ring.await(at);
+    if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
+    scores.pin();  // Or the compiler would sink that work below the wait that it hides behind.
     await_matmul<0>(out);
     storage.value_ring.release_for_warp(at);
-    weights.round_from(scores);
+
+    softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr);
     if (first) {
       out.scale_rows(normalisers);
       if (tasks_begun > 1) epilogue.store_output(task(tasks_begun - 2), out);
-    } else if (softmax.grew) {
+    } else if (softmax.searched) {
       out.scale_rows(softmax.rescale);
     }
     accumulate = !first;
+    step = next;
   }
 
   storage.value_ring.await(at);

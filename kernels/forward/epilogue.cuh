@@ -30,18 +30,24 @@ struct Epilogue {
   // can run beside the task's last matmul.
   FOVEATE_INLINE void finish_rows(const Task& task, const OnlineSoftmax& softmax,
                                   float (&factors)[kThreadRows]) const {
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const RowPosition at = position(task, row);
-      const float sum = sum_lanes<kQuad>(softmax.sum[row]);
-      const bool write = threadIdx.x % kQuad == 0 && is_real(at);
-      if (is_split()) {
-        float2* statistics = reinterpret_cast<float2*>(params.results.split_statistics);
-        if (write) statistics[split_row(task, at)] = {softmax.maximum[row], sum};
-        factors[row] = 1;
-      } else {
-        factors[row] = finish_row(params, at, softmax.maximum[row], sum, write);
-      }
+    // The even lanes of a quad take the first row, and the odd lanes the second.
+    const bool odd = threadIdx.x % 2 != 0;
+    float sum = odd ? softmax.sum[1] : softmax.sum[0];
+    sum += __shfl_xor_sync(kAllLanes, odd ? softmax.sum[0] : softmax.sum[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    const float maximum = odd ? softmax.maximum[1] : softmax.maximum[0];
+    const RowPosition at = position(task, odd);
+    const bool write = threadIdx.x % kQuad < kThreadRows && is_real(at);
+    float mine = 1;
+    if (is_split()) {
+      float2* statistics = reinterpret_cast<float2*>(params.results.split_statistics);
+      if (write) statistics[split_row(task, at)] = {maximum, sum};
+    } else {
+      mine = finish_row(params, at, maximum, sum, write);
     }
+    const float other = __shfl_xor_sync(kAllLanes, mine, 1);
+    factors[0] = odd ? other : mine;
+    factors[1] = odd ? mine : other;
   }
 
   FOVEATE_INLINE void store_output(const Task& task, Output& out) const {

@@ -13,28 +13,22 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
   Cursor<kShape.query_stages()> query_at;
   Coordinates keys_at{};
   u32 tasks = 0;
-  for (Cursor<kShape.stages> at;; at.advance(), queue_at.advance()) {
+  const auto pop = [&](Task& task, Step& step) {
     storage.queue_ring.await(queue_at);
-    const Task task = storage.queued_tasks[queue_at.stage];
-    const Step step = storage.queued_steps[queue_at.stage];
+    task = storage.queued_tasks[queue_at.stage];
+    step = storage.queued_steps[queue_at.stage];
     storage.queue_ring.release(queue_at);
+    queue_at.advance();
+  };
+  Task next_task;
+  Step next_step;
+  pop(next_task, next_step);
+  storage.first_step = next_step;
 
-    const Coordinates values_at = keys_at;
-    keys_at.row = step.first_key;
-    if (step.is(Step::kFirstOfTask)) {
-      keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
-      keys_at.batch = task.batch;
-    }
-
-    Barrier& keys_loaded = storage.key_ring.claim(at);
-    storage.steps[at.stage] = step;
-    if (step.is(Step::kStop)) {
-      keys_loaded.arrive();
-    } else {
-      storage.key[at.stage].load(params.key, keys_at, keys_loaded);
-    }
-
-    const auto load_values = [&, any = tasks > 0] {
+  for (Cursor<kShape.stages> at;; at.advance()) {
+    const Task task = next_task;
+    const Step step = next_step;
+    const auto load_values = [&, any = tasks > 0, values_at = keys_at] {
       Barrier& loaded = storage.value_ring.claim(at);
       if (any) {
         storage.value[at.stage].load(params.value, values_at, loaded);
@@ -42,6 +36,18 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
         loaded.arrive();
       }
     };
+    if (step.is(Step::kStop)) return load_values();
+
+    keys_at.row = step.first_key;
+    if (step.is(Step::kFirstOfTask)) {
+      keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
+      keys_at.batch = task.batch;
+    }
+    pop(next_task, next_step);
+    Barrier& keys_loaded = storage.key_ring.claim(at);
+    storage.next_steps[at.stage] = next_step;
+    storage.key[at.stage].load(params.key, keys_at, keys_loaded);
+
     // The values go first only if the query must wait for the last task to be done with its own.
     constexpr bool kValuesFirst = !kShape.query_in_registers && kShape.query_stages() == 1;
     if (kValuesFirst) load_values();
@@ -54,7 +60,6 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
       query_at.advance();
     }
     if (!kValuesFirst) load_values();
-    if (step.is(Step::kStop)) return;
   }
 }
 

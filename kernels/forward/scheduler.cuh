@@ -35,11 +35,13 @@ class Scheduler {
     const Schedule& schedule = params_.schedule;
     const u32 splits = kShape.packs_and_splits() ? schedule.splits : 1;
     const u32 streams_per_batch = schedule.heads / packed_heads();
-    const u32 per_group = schedule.streams_per_group * schedule.query_tiles;
-    const u32 first_stream = ticket / splits / per_group * schedule.streams_per_group;
-    const u32 within = ticket / splits % per_group;
-    const u32 streams =
-        min(schedule.streams_per_group, schedule.batches * streams_per_batch - first_stream);
+    const u32 number = ticket / splits, its_stream = number / schedule.query_tiles;
+    const bool last = its_stream >= schedule.last_group;
+    const u32 first_stream =
+        last ? schedule.last_group : its_stream - its_stream % schedule.streams_per_group;
+    const u32 streams = last ? schedule.batches * streams_per_batch - first_stream
+                             : min(schedule.streams_per_group, schedule.last_group - first_stream);
+    const u32 within = number - first_stream * schedule.query_tiles;
     const u32 stream = first_stream + within % streams, rank = within / streams;
 
     Task task;
@@ -47,9 +49,10 @@ class Scheduler {
     task.first_head = stream % streams_per_batch * packed_heads();
     task.split = ticket % splits;
     const Plan& plan = params_.plan;
-    const int query_tile = plan.order == nullptr
-                               ? schedule.query_tiles - 1 - rank
-                               : plan.order[plan.tiling.first_row(task.batch, task.first_head) + rank];
+    const int query_tile =
+        plan.order == nullptr
+            ? schedule.query_tiles - 1 - rank
+            : plan.order[plan.tiling.first_row(task.batch, task.first_head) + rank];
     task.first_query = query_tile * kShape.tile_queries();
     if (elected()) {
       Storage::QueryTile::prefetch(params_.query, {task.first_query, task.first_head, task.batch});
@@ -61,7 +64,11 @@ class Scheduler {
   FOVEATE_INLINE void queue_steps(const Task& task, int query_tile) {
     const int keys = params_.schedule.keys;
     // A task without tiles takes one step past the last key, which yields its zeros.
-    Step held{keys, Step::kFirstOfTask | Step::kPartial};
+    Step held{keys, Step::kFirstOfTask | Step::kEvaluateMask};
+    const StoredBits& stored = params_.stored_bits;
+    int slot = (params_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) *
+               stored.tiles_per_row;
+    const int slots_end = slot + stored.tiles_per_row;
     int others_to_pass = task.split;
     for (int top = params_.plan.tiling.words_per_row() - 1; top >= 0; top -= kWarpSize) {
       const TileWord mine = read_word(task, query_tile, top - lane_index());
@@ -71,15 +78,17 @@ class Scheduler {
         for (u32 kept = __shfl_sync(kAllLanes, mine.kept, lane); kept != 0;) {
           const int bit = highest_bit(kept);
           kept ^= 1U << bit;
+          const int first_key = ((top - lane) * kTilesPerWord + bit) * kShape.tile_keys;
+          const bool partial = (full >> bit & 1) == 0;
+          int masking = partial || keys - first_key < kShape.tile_keys ? Step::kEvaluateMask : 0;
+          if (partial && slot < slots_end) masking = Step::kStoredBits | slot++ << Step::kFlagBits;
           if constexpr (kShape.packs_and_splits()) {  // Splits take the kept tiles in turn.
             if (others_to_pass-- > 0) continue;
             others_to_pass = params_.schedule.splits - 1;
           }
           const bool first = held.first_key == keys;
           if (!first) push(task, held);
-          held.first_key = ((top - lane) * kTilesPerWord + bit) * kShape.tile_keys;
-          const bool partial = (full >> bit & 1) == 0 || keys - held.first_key < kShape.tile_keys;
-          held.flags = (first ? Step::kFirstOfTask : 0) | (partial ? Step::kPartial : 0);
+          held = {first_key, (first ? Step::kFirstOfTask : 0) | masking};
         }
       }
     }

@@ -14,10 +14,14 @@ struct alignas(16) Task {
 
 // One tile of keys.
 struct alignas(8) Step {
-  enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kPartial = 4, kStop = 8 };
+  // A partial tile has either stored bits or a mask to evaluate.
+  enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kStoredBits = 4, kEvaluateMask = 8, kStop = 16 };
+  static constexpr int kFlagBits = 5;  // Above them lies the slot of the stored bits.
   int first_key, flags;
 
-  FOVEATE_INLINE bool is(Flag flag) const { return (flags & flag) != 0; }
+  FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }
+  FOVEATE_INLINE int slot() const { return flags >> kFlagBits; }
+  FOVEATE_INLINE Step for_warp() const { return {first_key, uniform(flags)}; }
 };
 
 constexpr int kQueueLength = 4;
@@ -38,8 +42,9 @@ struct ForwardStorage {
 
   Task queued_tasks[kQueueLength];
   Step queued_steps[kQueueLength];
-  Task tasks[kTaskSlots];     // Published with the query.
-  Step steps[kShape.stages];  // Published with the keys.
+  Task tasks[kTaskSlots];  // Published with the query.
+  // Published with the keys, one step early, so that no consumer waits to learn what comes next.
+  Step first_step, next_steps[kShape.stages];
 
   Ring<kQueueLength> queue_ring;
   Ring<kShape.query_stages()> query_ring;

@@ -16,7 +16,9 @@ struct MatrixDescriptor {
 };
 
 FOVEATE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FOVEATE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FOVEATE_INLINE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kStillRunning>
 FOVEATE_INLINE void wgmma_wait() {
@@ -24,7 +26,9 @@ FOVEATE_INLINE void wgmma_wait() {
 }
 
 // Inline PTX takes no lists of variable length, so each N has its own operands and their numbers.
-#define FOVEATE_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FOVEATE_EIGHT(i)                                                                      \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
 #define FOVEATE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FOVEATE_NAMES_32 FOVEATE_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FOVEATE_NAMES_48 FOVEATE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -58,19 +62,30 @@ FOVEATE_INLINE void wgmma_wait() {
 #define FOVEATE_VALUES_240 FOVEATE_VALUES_224, FOVEATE_EIGHT(112)
 #define FOVEATE_VALUES_256 FOVEATE_VALUES_240, FOVEATE_EIGHT(120)
 
-#define FOVEATE_TYPED(N, type, flag, operands, ...) \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" FOVEATE_NAMES_##N "}, " operands ";}" : FOVEATE_VALUES_##N : "r"(u32{accumulate}), "l"(b.bits), "n"(int{kTransposeB}), __VA_ARGS__)
+#define FOVEATE_TYPED(N, type, flag, operands, ...)                                                \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
+               "k16.f32." type "." type " {" FOVEATE_NAMES_##N "}, " operands ";}"                 \
+               : FOVEATE_VALUES_##N                                                                \
+               : "r"(u32{accumulate}), "l"(b.bits), "n"(int{kTransposeB}), __VA_ARGS__)
 
-#define FOVEATE_EITHER_TYPE(N, ...) \
-  if constexpr (kSame<Element, Half>) { FOVEATE_TYPED(N, "f16", __VA_ARGS__); } else { FOVEATE_TYPED(N, "bf16", __VA_ARGS__); }
+#define FOVEATE_EITHER_TYPE(N, ...)        \
+  if constexpr (kSame<Element, Half>) {    \
+    FOVEATE_TYPED(N, "f16", __VA_ARGS__);  \
+  } else {                                 \
+    FOVEATE_TYPED(N, "bf16", __VA_ARGS__); \
+  }
 
-#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3) \
-  template <class Element, bool kTransposeB> \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32 (&a)[4], MatrixDescriptor b, bool accumulate) { \
-    FOVEATE_EITHER_TYPE(N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])) \
-  } \
-  template <class Element, bool kTransposeB> \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b, bool accumulate) { \
+#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3)                                 \
+  template <class Element, bool kTransposeB>                                                      \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,              \
+                            bool accumulate) {                                                    \
+    FOVEATE_EITHER_TYPE(                                                                          \
+        N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose,    \
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                               \
+  }                                                                                               \
+  template <class Element, bool kTransposeB>                                                      \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,            \
+                            bool accumulate) {                                                    \
     FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, 0, %" #transpose, "l"(a.bits)) \
   }
 

@@ -30,11 +30,6 @@ FOVEATE_INLINE T reduce_lanes(T value, Combine combine) {
 }
 
 template <int kLanes>
-FOVEATE_INLINE float sum_lanes(float value) {
-  return reduce_lanes<kLanes>(value, [](float a, float b) { return a + b; });
-}
-
-template <int kLanes>
 FOVEATE_INLINE float max_lanes(float value) {
   return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }

@@ -25,7 +25,9 @@ struct ForwardShape {
   // With one warpgroup, a tile can hold several heads and a task a share of the keys.
   constexpr bool packs_and_splits() const { return warpgroups == 1; }
 
-  constexpr int producer_registers() const { return warpgroups == 3 ? 32 : 40; }
+  constexpr int producer_registers() const {
+    return warpgroups == 3 ? 32 : (warpgroups == 2 ? 40 : 56);
+  }
   constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
     const int left = registers_at_launch() * (warpgroups + 1) - producer_registers();
@@ -75,6 +77,7 @@ struct Schedule {
   int packed_heads, packed_queries;  // A tile's rows: this many heads of this many queries.
   int query_tiles, splits;
   int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
+  int last_group;         // Its first stream. It takes all that are left.
   u32 tasks;
 };
 
@@ -84,7 +87,7 @@ struct Results {
   void* out;
   i64 out_strides[3];
   int value_size;
-  float* lse;            // This and `max_scores` may be null.
+  float* lse;  // This and `max_scores` may be null.
   float* max_scores;
   const void* sinks;
   i64 sink_stride;
@@ -100,10 +103,10 @@ struct ForwardParams {
   TensorMap query, key, value, out;
   Schedule schedule;
   Plan plan;
+  StoredBits stored_bits;
   u32* tickets;  // Zero before and after a launch. Null if each block has one task.
   Results results;
   float exponent_scale;  // score_factor in base 2.
-  float maximum_slack;   // By how much, in base 2, a score may pass the running maximum.
 };
 
 constexpr int kCombineThreads = 128;

@@ -65,11 +65,26 @@ struct Plan {
   }
 };
 
+// The masks of each row's last partial tiles, evaluated once for all the heads and batches that
+// share them. A tile has four words for each query, in the order that the kernel's threads hold
+// them.
+struct StoredBits {
+  static constexpr int kWordsPerQuery = 4;
+  u32* words = nullptr;  // [slice][query tile][slot][word]
+  int tiles_per_row = 0;
+
+  FOVEATE_INLINE u32* of_tile(int slot, int tile_queries) const {
+    return words + slot * tile_queries * kWordsPerQuery;
+  }
+};
+
 struct PlannerParams {
   Plan plan;
   int* kept_tiles;      // [slice][query tile]
   void* row_bounds;     // [slice][query tile]
   void* column_bounds;  // [slice][key tile]
+  StoredBits stored_bits;
+  int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
 };
 constexpr int kPlannerThreads = 256;
 constexpr int kBytesPerBound = 16;

@@ -1,9 +1,11 @@
-// The planner: bound the hoisted values, classify the tiles, order the rows. The generated source
-// defines Mask in namespace `instance`, and then includes this file.
+// The planner: bound the hoisted values, classify the tiles, then order the rows and store the bits
+// of partial tiles. The generated source defines Mask in namespace `instance`, and then includes
+// this file.
 #pragma once
 
 #include "kernels/params/plan.h"
 #include "kernels/plan/bounds.cuh"
+#include "kernels/tile/register_tile.cuh"
 
 namespace foveate::instance {
 
@@ -101,8 +103,8 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     if (!range.point()) undecided[atomicAdd(&undecided_count, 1)] = threadIdx.x;
     __syncthreads();
     for (int i = threadIdx.x / kWarpSize; i < undecided_count; i += kWarps) {
-      const auto exact = evaluate_tile(mask, tiling, Slice(tiling, slice),
-                                       row % tiling.query_tiles, first + undecided[i]);
+      const auto exact = evaluate_tile(mask, tiling, Slice(tiling, slice), row % tiling.query_tiles,
+                                       first + undecided[i]);
       if (lane_index() == 0) ranges[undecided[i]] = exact;
     }
     __syncthreads();
@@ -118,10 +120,8 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
 
 // One block sorts each run of kPlannerThreads rows by their work. Longer slices need no more:
 // only the last few tasks of a launch decide its balance.
-extern "C" __global__ void __launch_bounds__(kPlannerThreads)
-    foveate_order(const __grid_constant__ PlannerParams params) {
+FOVEATE_INLINE void order_rows(const PlannerParams& params) {
   __shared__ int work[kPlannerThreads];
-  await_earlier_kernels();
   const int tiles = params.plan.tiling.query_tiles;
   const u32 runs = ceil_div(tiles, kPlannerThreads);
   const u32 first_row = blockIdx.x / runs * tiles;
@@ -135,6 +135,54 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     rank += work[other] > work[mine] || (work[other] == work[mine] && other > mine);
   }
   params.plan.order[first_row + rank] = first_tile + mine;
+}
+
+FOVEATE_INLINE void store_tile(const Mask& mask, const Tiling& tiling, u32 row, int key_tile,
+                               u32* words) {
+  const Slice at(tiling, row / tiling.query_tiles);
+  const int slots = slots_before(tiling.keys_in(key_tile));
+  for (int warp = threadIdx.x / kWarpSize; warp * 16 < tiling.tile_queries; warp += kWarps) {
+    const u32 first_query = row % tiling.query_tiles * tiling.tile_queries + warp * 16;
+    const auto upper = mask.row(at.batch, at.head, first_query + row_in_warp(0));
+    const auto lower = mask.row(at.batch, at.head, first_query + row_in_warp(1));
+    uint2 bits{};
+#pragma unroll(Mask::kUnroll ? 8 : 1)
+    for (int slot = 0; slot < slots; ++slot) {
+      const Key<1> key{key_tile * tiling.tile_keys + column_in_tile(slot), 0};
+      const auto column = mask.column(at.batch, at.head, key);
+      bits.x |= u32{mask.element(upper, column, 0)} << slot;
+      bits.y |= u32{mask.element(lower, column, 0)} << slot;
+    }
+    reinterpret_cast<uint2*>(words)[warp * kWarpSize + lane_index()] = bits;
+  }
+}
+
+// A row's blocks take its partial tiles in turn, from the last, which is how the kernel meets them.
+FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u32 block) {
+  const Tiling& tiling = params.plan.tiling;
+  const StoredBits& stored = params.stored_bits;
+  const u32 row = block / params.blocks_per_row;
+  int met = 0, mine = block % params.blocks_per_row;
+  for (int index = tiling.words_per_row() - 1; index >= 0; --index) {
+    const TileWord word = params.plan.words[i64{row} * tiling.words_per_row() + index];
+    for (u32 partial = word.kept & ~word.full; partial != 0;
+         partial ^= 1U << highest_bit(partial)) {
+      if (mine >= stored.tiles_per_row) return;
+      if (met++ != mine) continue;
+      store_tile(mask, tiling, row, index * kTilesPerWord + highest_bit(partial),
+                 stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
+      mine += params.blocks_per_row;
+    }
+  }
+}
+
+// Two independent jobs in one launch.
+extern "C" __global__ void __launch_bounds__(kPlannerThreads)
+    foveate_refine(const __grid_constant__ PlannerParams params,
+                   const __grid_constant__ Mask mask) {
+  await_earlier_kernels();
+  if (blockIdx.x < params.ordering_blocks) return order_rows(params);
+  store_bits(params, mask, blockIdx.x - params.ordering_blocks);
 }
 
 }  // namespace foveate::instance

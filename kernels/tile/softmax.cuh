@@ -7,10 +7,10 @@
 namespace foveate {
 
 struct OnlineSoftmax {
-  float maximum[kThreadRows];  // Within the slack of the true one.
+  float maximum[kThreadRows];  // Of the tiles that were searched.
   float sum[kThreadRows];      // Of this thread's columns.
-  float rescale[kThreadRows];  // What earlier output must be multiplied by, if `grew`.
-  bool grew;
+  float rescale[kThreadRows];  // What earlier output must be multiplied by, if `searched`.
+  bool searched;
   bool far_from_zero;
 
   FOVEATE_INLINE void reset() {
@@ -21,30 +21,27 @@ struct OnlineSoftmax {
     far_from_zero = true;
   }
 
-  // Turns scores into weights, exp2(scale * (score - maximum)). While no weight in the warp would
-  // pass 2^slack the maximum stays as it is, which saves rescaling the output.
-  template <int kColumns>
-  FOVEATE_INLINE void update(Accumulator<kColumns>& scores, float scale, float slack) {
-    float top[kThreadRows] = {maximum[0], maximum[1]};
-    scores.for_each([&](float score, int row, int) { top[row] = fmaxf(top[row], score); });
-    grew = __any_sync(kAllLanes, fmaxf(top[0] - maximum[0], top[1] - maximum[1]) * scale > slack);
-    if (grew) raise_maximum(top, scale);
-
-    float offset[kThreadRows] = {-maximum[0] * scale, -maximum[1] * scale};
-    if (far_from_zero) {
-      scores.for_each([&](float& score, int row, int) { score -= maximum[row]; });
-      offset[0] = offset[1] = 0;
+  // Makes the weights, exp2(scale * (score - maximum)). Any maximum will do that keeps them in
+  // range, so after a row's first tile it is searched for only if their sum shows it to be too low.
+  template <class Element, int kColumns>
+  FOVEATE_INLINE void update(Accumulator<kColumns>& scores,
+                             RegisterTile<Element, kColumns>& weights, float scale,
+                             bool always_search) {
+    constexpr float kLargestSum = kSame<Element, Half> ? 0x1p15F : 0x1p30F;
+    float added[kThreadRows];
+    for (searched = always_search || far_from_zero;; searched = true) {
+      if (searched) raise_maximum(scores, scale);
+      weigh(scores, weights, scale, added);
+      if (searched || __all_sync(kAllLanes, added[0] + added[1] < kLargestSum)) break;
     }
-    scores.for_each([&](float& score, int row, int) {
-      score = approximate(op::Exp2{}, fmaf(score, scale, offset[row]));
-      sum[row] += score;
-    });
-    // The compiler must not sink this work below the wait for the matmul that it hides behind.
-    asm volatile("" : "+f"(sum[0]), "+f"(sum[1])::"memory");
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) sum[row] += added[row];
   }
 
  private:
-  FOVEATE_INLINE void raise_maximum(float (&top)[kThreadRows], float scale) {
+  template <int kColumns>
+  FOVEATE_INLINE void raise_maximum(Accumulator<kColumns>& scores, float scale) {
+    float top[kThreadRows] = {maximum[0], maximum[1]};
+    scores.for_each([&](float score, int row, int) { top[row] = fmaxf(top[row], score); });
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       top[row] = max_lanes<kQuad>(top[row]);
       rescale[row] = approximate(op::Exp2{}, (maximum[row] - top[row]) * scale);
@@ -53,6 +50,19 @@ struct OnlineSoftmax {
     }
     // Out here, the rounding of `maximum * scale` would show in the weights.
     far_from_zero = __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) * scale > 512.F);
+    if (far_from_zero) scores.for_each([&](float& score, int row, int) { score -= top[row]; });
+  }
+
+  template <class Element, int kColumns>
+  FOVEATE_INLINE void weigh(Accumulator<kColumns>& scores, RegisterTile<Element, kColumns>& weights,
+                            float scale, float (&added)[kThreadRows]) const {
+    Accumulator<kColumns> powers;
+    powers.for_each([&](float& power, int row, int slot) {
+      const float offset = far_from_zero ? 0 : -maximum[row] * scale;
+      power = approximate(op::Exp2{}, fmaf(scores.at(row, slot), scale, offset));
+      added[row] = slot == 0 ? power : added[row] + power;
+    });
+    weights.round_from(powers);
   }
 };
 

@@ -39,18 +39,30 @@ struct KeptBits {
   template <class Mask>
   FOVEATE_INLINE void evaluate(const Mask& mask, const OnRows<Mask>& on, int first_key, int keys) {
     rows[0] = rows[1] = 0;
-#pragma unroll(Mask::kUnroll ? kSlots : 2)
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const Key<kColumns> key{first_key, column_in_tile(slot)};
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        if (on.evaluate(mask, row, key, 0)) rows[row] |= 1U << slot;
+    // All slots at once would need more registers than the widest tiles leave.
+    constexpr int kAtOnce = Mask::kUnroll ? kSlots / 2 : 2;
+#pragma unroll 1
+    for (int first = 0; first < kSlots; first += kAtOnce) {
+      u32 some[kThreadRows] = {};
+      FOVEATE_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const Key<kColumns> key{first_key, first * kQuad + column_in_tile(i)};
+        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+          if (on.evaluate(mask, row, key, 0)) some[row] |= 1U << i;
+        }
       }
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) rows[row] |= some[row] << first;
     }
     const u32 real = lowest_bits(slots_before(min(keys - first_key, kColumns)));
     FOVEATE_UNROLL for (u32& bits : rows) {
       bits &= real;
       asm volatile("" : "+r"(bits));
     }
+  }
+
+  FOVEATE_INLINE void load(const u32* tile, int thread) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(rows[0]), "=r"(rows[1])
+                 : "l"(tile + thread * kThreadRows));
   }
 
   FOVEATE_INLINE void apply(Accumulator<kColumns>& scores) const {

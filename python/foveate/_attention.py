@@ -68,7 +68,9 @@ def flex_attention(
     else:
         out, lse, max_scores = record_and_attend(*arguments)
     if return_aux is not None:
-        return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+        return out, AuxOutput(
+            lse if return_aux.lse else None, max_scores if return_aux.max_scores else None
+        )
     return (out, lse) if return_lse else out
 
 
@@ -145,7 +147,9 @@ def _real(number: Any, name: str) -> float:
 def _refuse_dropout(probability: float) -> None:
     if not 0 <= probability <= 1:
         raise ValueError(f"dropout_p is {probability} but must be from 0 to 1")
-    raise NotImplementedError(f"dropout_p is {probability}, but Foveate has no dropout: it must be 0")
+    raise NotImplementedError(
+        f"dropout_p is {probability}, but Foveate has no dropout: it must be 0"
+    )
 
 
 def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:

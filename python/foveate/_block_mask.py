@@ -94,7 +94,9 @@ def create_block_mask(
     if torch.compiler.is_dynamo_compiling():
         from foveate._dynamo import trace
 
-        lists = trace("list", device, None, mask_mod, device, shape, block_size, separate_full_blocks)
+        lists = trace(
+            "list", device, None, mask_mod, device, shape, block_size, separate_full_blocks
+        )
         uses_batch = uses_head = True  # Known only later, when `check_listed_axes` looks again.
     else:
         mask = record_mask(mask_mod, device)
@@ -123,7 +125,8 @@ def read_block_mask(
     differs = made_for[0] != lengths[0] or made_for[1] != lengths[1]
     if differs and block_size != COVERS_ANY_LENGTH:
         raise ValueError(
-            f"block_mask is for lengths {tuple(made_for)} but must be for those of query and key, {lengths}"
+            f"block_mask is for lengths {tuple(made_for)} "
+            f"but must be for those of query and key, {lengths}"
         )
     lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
     if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
@@ -131,7 +134,11 @@ def read_block_mask(
     for tensor in lists:
         check_tensor(tensor, "a list of block_mask")
     mask_mod = block_mask.mask_mod
-    return lists, block_size, mask_mod.axes if isinstance(mask_mod, _ListedForFirst) else (False, False)
+    return (
+        lists,
+        block_size,
+        mask_mod.axes if isinstance(mask_mod, _ListedForFirst) else (False, False),
+    )
 
 
 def check_listed_axes(mask: Tape, were_none: Sequence[bool], query: Tensor) -> None:

@@ -17,11 +17,12 @@ def _info(_: argparse.Namespace) -> None:
         nvrtc = str(error)
     print(f"Foveate       {foveate.__version__}")
     print(f"PyTorch       {torch.__version__}")
-    print(f"CPU           {torch.get_num_threads()} threads; {', '.join(_core.cpu_instruction_sets())}")
+    instruction_sets = ", ".join(_core.cpu_instruction_sets())
+    print(f"CPU           {torch.get_num_threads()} threads; {instruction_sets}")
     for index in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(index)
-        support = "supported" if (major, minor) == (9, 0) else "not supported: Foveate needs 9.0"
-        print(f"GPU {index:<10}{torch.cuda.get_device_name(index)}, capability {major}.{minor}, {support}")
+        gpu = torch.cuda.get_device_properties(index)
+        support = "supported" if (gpu.major, gpu.minor) == (9, 0) else "but Foveate needs 9.0"
+        print(f"GPU {index:<10}{gpu.name}, capability {gpu.major}.{gpu.minor}, {support}")
     if not torch.cuda.is_available():
         print("GPU           none")
     print(f"NVRTC         {nvrtc}")
@@ -38,14 +39,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="foveate", description=foveate.__doc__)
     parser.add_argument("--version", action="version", version=foveate.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("info", help="show what Foveate finds on this machine").set_defaults(run=_info)
+    commands.add_parser("info", help="show what Foveate finds on this machine").set_defaults(
+        run=_info
+    )
     bench = commands.add_parser("bench", help="check and time Foveate beside PyTorch's attention")
     bench.set_defaults(run=_bench)
     bench.add_argument("workloads", nargs="*", help="such as causal or window (default: all)")
-    bench.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    bench.add_argument("--rounds", type=int, default=3, help="timings to take the median of (default: 3)")
+    bench.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    bench.add_argument(
+        "--rounds", type=int, default=3, help="timings to take the median of (default: 3)"
+    )
     bench.add_argument("--no-peers", dest="peers", action="store_false", help="time Foveate alone")
-    bench.add_argument("--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s")
+    bench.add_argument(
+        "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"
+    )
     bench.add_argument("--json", type=Path, help="also write the timings to this file")
     return parser
 

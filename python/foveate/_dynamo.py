@@ -1,4 +1,4 @@
-"""Lets `torch.compile` through. It is imported only while Dynamo traces, and uses its private parts.
+"""Lets `torch.compile` through. Only Dynamo imports this, and it uses private parts of Dynamo.
 
 Dynamo cannot trace the recorder, nor pass it a closure. But it knows how to turn the functions of
 PyTorch's FlexAttention operator into graphs with explicit captures, so ours poses as that one.
@@ -17,14 +17,15 @@ from torch.nn.attention.flex_attention import noop_mask
 from foveate._attention import record_and_attend
 from foveate._block_mask import record_and_list
 
+_NAME = "foveate_with_functions"
 _TARGETS: dict[str, Callable[..., Any]] = {"attend": record_and_attend, "list": record_and_list}
 
 
 class _WithFunctions(HigherOrderOperator):
     def __init__(self) -> None:
-        super().__init__("foveate_with_functions")
+        super().__init__(_NAME)  # type: ignore[no-untyped-call]
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         probe: Tensor,
         target: str,
@@ -44,7 +45,7 @@ class _WithFunctions(HigherOrderOperator):
 
 
 _with_functions = _WithFunctions()
-higher_order_ops._hop_name_to_variable_class[_with_functions.name()] = (
+higher_order_ops._hop_name_to_variable_class[_NAME] = (
     higher_order_ops.FlexAttentionHigherOrderVariable
 )
 

@@ -53,9 +53,9 @@ def _describe_lists(block_size: Sequence[int], lists: Sequence[Tensor]) -> Field
 
 
 def empty_output(query: Tensor, value: Tensor) -> Tensor:
+    if query.is_contiguous() and query.shape[3] == value.shape[3]:
+        return torch.empty_like(query)  # The quickest to call.
     shape = (*query.shape[:3], value.shape[3])
-    if query.is_contiguous():
-        return query.new_empty(shape)
     strides = query.stride()
     order = sorted(range(3), key=lambda axis: -strides[axis])
     return torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
@@ -105,5 +105,7 @@ def make_lists(
     lists = empty_lists(shape, block_size, separate_full, mask.device)
     half = len(lists) // 2
     by_query, by_key = (_describe_lists(block_size, side) for side in (lists[:half], lists[half:]))
-    _core.fill_lists(context_of(lists[0]), mask.describe(), tuple(shape), by_query or (), by_key or ())
+    _core.fill_lists(
+        context_of(lists[0]), mask.describe(), tuple(shape), by_query or (), by_key or ()
+    )
     return lists

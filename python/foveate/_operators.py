@@ -41,7 +41,9 @@ def _flex_attention(
 @_flex_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     if not query.device == key.device == value.device:  # One on "meta" is enough to end up here.
-        raise ValueError(f"key and value are on {key.device} and {value.device} but must be on {query.device}")
+        raise ValueError(
+            f"key and value are on {key.device} and {value.device} but must be on {query.device}"
+        )
     lse = _launch.empty_statistic(query)
     max_scores = torch.empty_like(lse) if rest[-1] else lse.new_empty(0)
     return _launch.empty_output(query, value), lse, max_scores

@@ -31,11 +31,13 @@ def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
         return [kind, len(values) - 1]
 
     def spell(op: int, a: int, b: int, c: int) -> list[Any]:
-        return [Op(op).name, a, _core.DTYPES[b] if op in _WITH_DTYPE else b, c]
+        return [_core.OPERATIONS[op], a, _core.DTYPES[b] if op in _WITH_DTYPE else b, c]
 
     functions = {
         tape.name: {
-            "code": [spell(*tape.code[at : at + FIELDS]) for at in range(0, len(tape.code), FIELDS)],
+            "code": [
+                spell(*tape.code[at : at + FIELDS]) for at in range(0, len(tape.code), FIELDS)
+            ],
             "result": tape.result,
             "numbers": [refer(number) for number in tape.numbers],
             "tensors": [refer(tensor) for tensor in tape.tensors],
@@ -69,6 +71,11 @@ def _parse(text: str) -> dict[str, Any]:
         function["code"] = [
             field
             for op, a, b, c in function["code"]
-            for field in (int(Op[op]), a, _core.DTYPES.index(b) if type(b) is str else b, c)
+            for field in (
+                _core.OPERATIONS.index(op),
+                a,
+                _core.DTYPES.index(b) if type(b) is str else b,
+                c,
+            )
         ]
     return functions

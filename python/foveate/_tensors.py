@@ -19,7 +19,7 @@ _CPU = -1
 _core.set_nvrtc_folders(
     [
         str(Path(packages, "nvidia", package, "lib"))
-        for packages in (Path(torch.__file__).parents[1], *sys.path)
+        for packages in (str(Path(torch.__file__).parents[1]), *sys.path)
         for package in ("cu13", "cuda_nvrtc")
     ]
 )

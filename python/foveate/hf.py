@@ -34,7 +34,7 @@ def _mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> BlockMask:
-    """The mask function, in the only wrapper that `generate` passes on: a BlockMask of one block."""
+    """The mask function, as a BlockMask of one block: `generate` passes on nothing else."""
     # A static cache advances its offset in place, before the layers run.
     q_start, kv_start = (x.clone() if isinstance(x, Tensor) else x for x in (q_offset, kv_offset))
     unpadded = None if attention_mask is None else attention_mask.bool()
@@ -50,13 +50,25 @@ def _mask(
     count = torch.ones(1, 1, 1, dtype=torch.int32, device=device).expand(batch_size, 1, 1)
     first = count.new_zeros(1, 1, 1, 1).expand(batch_size, 1, 1, 1)
     return BlockMask(
-        (q_length, kv_length), count, first, None, None, count, first, None, None, COVERS_ANY_LENGTH, mask_mod
+        (q_length, kv_length),
+        count,
+        first,
+        None,
+        None,
+        count,
+        first,
+        None,
+        None,
+        COVERS_ANY_LENGTH,
+        mask_mod,
     )
 
 
 def _broadcast_at(tensor: Tensor, *position: Tensor) -> Tensor:
     """The entry at `position`, where an axis of size 1 serves every index."""
-    return tensor[tuple(i * 0 if size == 1 else i for i, size in zip(position, tensor.shape, strict=True))]
+    return tensor[
+        tuple(i * 0 if size == 1 else i for i, size in zip(position, tensor.shape, strict=True))
+    ]
 
 
 def _score_mod(softcap: float | None, biases: list[Tensor]) -> ScoreMod | None:
@@ -103,10 +115,12 @@ def _attention(
             block_mask = attention_mask
     elif attention_mask is None:
         # The rule of Transformers' SDPA path, which models that build no mask rely on.
-        if query.shape[2] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        if query.shape[2] > 1 and (
+            getattr(module, "is_causal", True) if is_causal is None else is_causal
+        ):
             mask_mod = masks.causal
     elif attention_mask.dim() != 4:
-        raise ValueError(f"attention_mask has shape {list(attention_mask.shape)} but must have 4 axes here")
+        raise ValueError(f"attention_mask has {attention_mask.dim()} axes but must have 4")
     elif attention_mask.is_floating_point():
         biases.append(attention_mask)
     else:
@@ -114,6 +128,7 @@ def _attention(
 
     out = flex_attention(
         query, key, value, _score_mod(softcap, biases), block_mask, scaling, enable_gqa=True,
-        kernel_options=options.get("kernel_options"), mask_mod=mask_mod, sinks=s_aux, dropout_p=dropout,
+        kernel_options=options.get("kernel_options"), mask_mod=mask_mod, sinks=s_aux,
+        dropout_p=dropout,
     )  # fmt: skip
     return out.transpose(1, 2).contiguous(), None

@@ -8,7 +8,15 @@ from torch import Tensor
 from foveate._block_mask import MaskMod
 from foveate._tensors import check_tensor
 
-__all__ = ["causal", "documents", "neighbourhood", "prefix_lm", "shifted", "sliding_window", "streaming"]
+__all__ = [
+    "causal",
+    "documents",
+    "neighbourhood",
+    "prefix_lm",
+    "shifted",
+    "sliding_window",
+    "streaming",
+]
 
 
 def _check_at_least(least: int, **values: int) -> None:
@@ -22,7 +30,7 @@ def _of_batch(value: int | Tensor, b: Tensor) -> int | Tensor:
 
 
 def causal(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-    """Each query sees the keys up to its own position. For a cache of earlier keys, see `shifted`."""
+    """Each query sees the keys up to its own position. With cached keys, see `shifted`."""
     return q >= kv
 
 
@@ -83,8 +91,12 @@ def documents(
 def _document_ids(cu_seqlens: Tensor, length: int | None) -> Tensor:
     check_tensor(cu_seqlens, "cu_seqlens")
     if cu_seqlens.dim() != 1 or len(cu_seqlens) == 0:
-        raise ValueError(f"cu_seqlens has shape {list(cu_seqlens.shape)} but must be [documents + 1]")
-    positions = torch.arange(int(cu_seqlens[-1]) if length is None else length, device=cu_seqlens.device)
+        raise ValueError(
+            f"cu_seqlens has shape {list(cu_seqlens.shape)} but must be [documents + 1]"
+        )
+    positions = torch.arange(
+        int(cu_seqlens[-1]) if length is None else length, device=cu_seqlens.device
+    )
     return torch.searchsorted(cu_seqlens.contiguous(), positions, right=True, out_int32=True)
 
 
@@ -93,8 +105,14 @@ def neighbourhood(grid: Sequence[int], window: Sequence[int]) -> MaskMod:
 
     `grid` and `window` have one size for each axis. At the borders the window moves inward.
     """
-    if not grid or len(grid) != len(window) or not all(1 <= w <= g for g, w in zip(grid, window, strict=True)):
-        raise ValueError(f"window is {window} but must have a size from 1 to the grid's, {grid}, on each axis")
+    if (
+        not grid
+        or len(grid) != len(window)
+        or not all(1 <= w <= g for g, w in zip(grid, window, strict=True))
+    ):
+        raise ValueError(
+            f"window is {window} but must have a size from 1 to the grid's, {grid}, on each axis"
+        )
 
     def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         keep = q.new_ones((), dtype=torch.bool)

@@ -13,13 +13,27 @@ int cost_of(const Graph& graph, const Node& node) {
   const DType operand = graph[node.operands.back()].type();
   const int width = size_of(operand) == 8 ? 2 : 1;
   switch (node.op) {
-    case Op::kFloorDivide: case Op::kTruncDivide: case Op::kModulo: case Op::kTruncModulo:
+    case Op::kFloorDivide:
+    case Op::kTruncDivide:
+    case Op::kModulo:
+    case Op::kTruncModulo:
       return (graph[node.operands[1]].op == Op::kConstant && !is_real(operand) ? 4 : 50) * width;
     case Op::kPower: return 50 * width;
-    case Op::kExp: case Op::kExp2: case Op::kLog: case Op::kLog2: case Op::kLog10: case Op::kTanh:
-    case Op::kSqrt: case Op::kSigmoid: case Op::kDivide: case Op::kSin: case Op::kCos:
-      return node.approximate ? 4 : 50 * width;
-    case Op::kErf: case Op::kErfc: case Op::kLog1p: case Op::kExpm1: return 25 * width;
+    case Op::kExp:
+    case Op::kExp2:
+    case Op::kLog:
+    case Op::kLog2:
+    case Op::kLog10:
+    case Op::kTanh:
+    case Op::kSqrt:
+    case Op::kSigmoid:
+    case Op::kDivide:
+    case Op::kSin:
+    case Op::kCos: return node.approximate ? 4 : 50 * width;
+    case Op::kErf:
+    case Op::kErfc:
+    case Op::kLog1p:
+    case Op::kExpm1: return 25 * width;
     default: return (info_of(node.op).family == Family::kReal ? 50 : 1) * width;
   }
 }
@@ -28,8 +42,12 @@ int cost_of(const Graph& graph, const Node& node) {
 bool is_short(const Program& program) {
   constexpr int kLongest = 40;
   int twice_cost = 0;
-  for (const int index : program.stages.element) twice_cost += 2 * cost_of(program.graph, program.graph[index]);
-  for (const int index : program.stages.column.nodes) twice_cost += cost_of(program.graph, program.graph[index]);
+  for (const int index : program.stages.element) {
+    twice_cost += 2 * cost_of(program.graph, program.graph[index]);
+  }
+  for (const int index : program.stages.column.nodes) {
+    twice_cost += cost_of(program.graph, program.graph[index]);
+  }
   return twice_cost <= 2 * kLongest;
 }
 
@@ -41,15 +59,20 @@ class Emitter {
     const Stages& stages = program_.stages;
     const std::string result = cuda_type(graph_[program_.result].type());
     std::string text = concat(
-        "struct ", name, " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
-        ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row), record("Column", stages.column),
+        "struct ", name,
+        " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
+        ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row),
+        record("Column", stages.column),
         "\n  FOVEATE_INLINE Row<Plain> row(int b, int h, int q) const {\n", hoisted(stages.row),
-        "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> key) const {\n",
+        "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> "
+        "key) const {\n",
         hoisted(stages.column), "\n  FOVEATE_INLINE ", result,
-        " element(const Row<Plain>& row, const Column<Plain>& column, float score) const {\n", element(false));
+        " element(const Row<Plain>& row, const Column<Plain>& column, float score) const {\n",
+        element(false));
     if (bounds) {
       text += concat("\n  FOVEATE_INLINE Interval<", result,
-                     "> bound(const Row<Interval>& row, const Column<Interval>& column) const {\n", element(true));
+                     "> bound(const Row<Interval>& row, const Column<Interval>& column) const {\n",
+                     element(true));
     }
     return text + "};\n";
   }
@@ -74,7 +97,8 @@ class Emitter {
       visits += concat(" visit(", variable(index), ", other.", variable(index), ");");
     }
     return concat("\n  template <template <class> class Of>\n  struct ", name, " {\n", fields,
-                  "    FOVEATE_INLINE void zip(const auto& other, auto visit) {", visits, " }\n  };\n");
+                  "    FOVEATE_INLINE void zip(const auto& other, auto visit) {", visits,
+                  " }\n  };\n");
   }
 
   std::string hoisted(const Stage& stage) const {
@@ -85,9 +109,15 @@ class Emitter {
 
   std::string element(bool on_intervals) const {
     std::string text;
-    for (const int index : program_.stages.row.outputs) text += define(index, "row." + variable(index));
-    for (const int index : program_.stages.column.outputs) text += define(index, "column." + variable(index));
-    for (const int index : program_.stages.element) text += define(index, expression(graph_[index], on_intervals));
+    for (const int index : program_.stages.row.outputs) {
+      text += define(index, "row." + variable(index));
+    }
+    for (const int index : program_.stages.column.outputs) {
+      text += define(index, "column." + variable(index));
+    }
+    for (const int index : program_.stages.element) {
+      text += define(index, expression(graph_[index], on_intervals));
+    }
     return concat(text, "    return ", variable(program_.result), ";\n  }\n");
   }
 
@@ -106,20 +136,24 @@ class Emitter {
       case Op::kQuery: return "q";
       case Op::kKey: return "key.index()";
       case Op::kScore: return "score";
-      case Op::kConstant: case Op::kParameter: return number(node, on_intervals);
+      case Op::kConstant:
+      case Op::kParameter: return number(node, on_intervals);
       case Op::kLoad:
         return concat(on_intervals ? "bound_load<" : "load<", cuda_type(node.dtype), ", ",
-                      cuda_type(program_.offset_type), ">(words + ", program_.tensor_words[node.value],
-                      node.operands.empty() ? "" : ", ", variables(node.operands), ")");
+                      cuda_type(program_.offset_type), ">(words + ",
+                      program_.tensor_words[node.value], node.operands.empty() ? "" : ", ",
+                      variables(node.operands), ")");
       default: break;
     }
-    const std::string tag = concat("op::", info_of(node.op).name,
-                                   node.op == Op::kCast ? concat("<", cuda_type(node.dtype), ">") : "", "{}");
+    const std::string tag =
+        concat("op::", info_of(node.op).name,
+               node.op == Op::kCast ? concat("<", cuda_type(node.dtype), ">") : "", "{}");
     const bool divides_key = (node.op == Op::kFloorDivide || node.op == Op::kModulo) &&
                              graph_[node.operands[0]].op == Op::kKey &&
                              graph_[node.operands[1]].op == Op::kConstant;
     if (divides_key) return concat("key.apply(", tag, ", ", variable(node.operands[1]), ")");
-    const char* function = on_intervals ? "op::bound" : (node.approximate ? "op::approximate" : "op::apply");
+    const char* function =
+        on_intervals ? "op::bound" : (node.approximate ? "op::approximate" : "op::apply");
     return concat(function, "(", tag, ", ", variables(node.operands), ")");
   }
 

@@ -34,7 +34,8 @@ FOVEATE_INLINE auto with_float_type(DType dtype, Visit visit) {
 template <class T>
 constexpr DType kDTypeOf = DType::kBool;
 #define FOVEATE_SPECIALIZE(Name, Type, text) \
-  template <> inline constexpr DType kDTypeOf<Type> = DType::k##Name;
+  template <>                                \
+  inline constexpr DType kDTypeOf<Type> = DType::k##Name;
 FOVEATE_DTYPES(FOVEATE_SPECIALIZE)
 #undef FOVEATE_SPECIALIZE
 
@@ -72,11 +73,14 @@ inline std::string shape_of(const TensorView& tensor) {
   return concat("[", join(sizes_of(tensor), ", "), "]");
 }
 
-inline TensorView dense_view(void* data, DType dtype, int device, std::initializer_list<i64> sizes) {
+inline TensorView dense_view(void* data, DType dtype, int device,
+                             std::initializer_list<i64> sizes) {
   TensorView view{data, dtype, device, static_cast<int>(sizes.size())};
   std::ranges::copy(sizes, view.sizes.begin());
   i64 stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; stride *= view.sizes[axis--]) view.strides[axis] = stride;
+  for (int axis = view.rank - 1; axis >= 0; stride *= view.sizes[axis--]) {
+    view.strides[axis] = stride;
+  }
   return view;
 }
 

@@ -29,7 +29,9 @@ class CpuBackend final : public Backend {
 
   bool checks_values() const override { return true; }
 
-  void read(void* to, const void* from, std::size_t bytes) override { std::memcpy(to, from, bytes); }
+  void read(void* to, const void* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
 
   bool tabulate(TabulateParams params) override {
     std::fill_n(params.table, params.tiling.rows() * params.tiling.key_tiles, kUnlisted);
@@ -44,11 +46,13 @@ class CpuBackend final : public Backend {
     return cpu::classify(*kernels_, mask, tiling, threads_);
   }
 
-  void write_lists(const BoundFunction& mask, const Tiling& tiling, std::span<ListParams> lists) override {
+  void write_lists(const BoundFunction& mask, const Tiling& tiling,
+                   std::span<ListParams> lists) override {
     std::vector<TileWord> words = classify(mask, tiling);
     for (ListParams& list : lists) {
       list.plan = {tiling, words.data()};
-      share_items(threads_, tiling.slices() * list.lines(), [&] { return [&](i64 line) { write_line(list, line); }; });
+      share_items(threads_, tiling.slices() * list.lines(),
+                  [&] { return [&](i64 line) { write_line(list, line); }; });
     }
   }
 
@@ -63,9 +67,14 @@ class CpuBackend final : public Backend {
   void attend(const Attention& call) override { run_forward(*kernels_, call, threads_); }
 
   Explanation describe(const Attention& call) override {
-    return {.backend = "cpu", .config = kernels_->name, .configs = cpu_instruction_sets(),
-            .tile_queries = kTileQueries, .tile_keys = kTileKeys, .packed_heads = packable_heads(call, kTileQueries),
-            .source = emit_functor(*call.mask.program, "Mask", false) + "\n" + emit_functor(*call.score.program, "Score", false)};
+    return {.backend = "cpu",
+            .config = kernels_->name,
+            .configs = cpu_instruction_sets(),
+            .tile_queries = kTileQueries,
+            .tile_keys = kTileKeys,
+            .packed_heads = packable_heads(call, kTileQueries),
+            .source = emit_functor(*call.mask.program, "Mask", false) + "\n" +
+                      emit_functor(*call.score.program, "Score", false)};
   }
 
  private:
@@ -75,6 +84,8 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const Context& context) { return std::make_unique<CpuBackend>(context.threads); }
+std::unique_ptr<Backend> make_backend(const Context& context) {
+  return std::make_unique<CpuBackend>(context.threads);
+}
 
 }  // namespace foveate::cpu

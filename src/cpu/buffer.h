@@ -12,7 +12,8 @@ namespace foveate::cpu {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(std::size_t count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+  explicit Buffer(std::size_t count)
+      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
 
   T* data() const { return data_.get(); }
   T& operator[](std::size_t index) const { return data()[index]; }

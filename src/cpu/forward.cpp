@@ -15,17 +15,23 @@ namespace {
 template <class T>
 T* row_of(const TensorView& tensor, i64 batch, i64 head, i64 row) {
   const i64 offset = batch * tensor.strides[0] + head * tensor.strides[1] + row * tensor.strides[2];
-  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + offset * size_of(tensor.dtype));
+  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) +
+                              offset * size_of(tensor.dtype));
 }
 
 // Takes one tile of queries at a time through its keys.
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const Plan& plan, int packed_heads)
-      : kernels_(kernels), call_(call), plan_(plan), packed_heads_(packed_heads),
+      : kernels_(kernels),
+        call_(call),
+        plan_(plan),
+        packed_heads_(packed_heads),
         modifies_scores_(call.score.program->graph[call.score.program->result].op != Op::kScore),
-        mask_(kernels, call.mask, packed_heads > 1), score_(kernels, call.score, packed_heads > 1),
-        query_(i64{kTileQueries} * call.head_size()), out_(i64{kTileQueries} * call.value_size()),
+        mask_(kernels, call.mask, packed_heads > 1),
+        score_(kernels, call.score, packed_heads > 1),
+        query_(i64{kTileQueries} * call.head_size()),
+        out_(i64{kTileQueries} * call.value_size()),
         widened_(i64{kTileKeys} * std::max(call.head_size(), call.value_size())) {}
 
   // Later queries first: under most masks they have the most keys.
@@ -33,8 +39,10 @@ class Worker {
     const Tiling& tiling = plan_.tiling;
     const int query_tile = tiling.query_tiles - 1 - static_cast<int>(task % tiling.query_tiles);
     const i64 stream = task / tiling.query_tiles * packed_heads_;
-    const int batch = static_cast<int>(stream / call_.shape.heads), head = static_cast<int>(stream % call_.shape.heads);
-    begin({batch, head, packed_heads_, query_tile * kTileQueries, tiling.queries_in(query_tile), kernels_.lanes});
+    const int batch = static_cast<int>(stream / call_.shape.heads),
+              head = static_cast<int>(stream % call_.shape.heads);
+    begin({batch, head, packed_heads_, query_tile * kTileQueries, tiling.queries_in(query_tile),
+           kernels_.lanes});
     for (int index = 0; index < tiling.words_per_row(); ++index) {
       const TileWord word = plan_.word(batch, head, packed_heads_, query_tile, index);
       for (u32 kept = word.kept; kept != 0; kept &= kept - 1) {
@@ -55,29 +63,37 @@ class Worker {
     std::fill_n(out_.data(), call_.value_size() * rows.width, 0);
     with_float_type(call_.query.dtype, [&]<class Stored>() {
       for (int lane = 0; lane < rows.width; ++lane) {
-        const Stored* from = row_of<Stored>(call_.query, rows.batch, rows.heads[lane], rows.queries[lane]);
-        for (int i = 0; i < call_.head_size(); ++i) query_[i * rows.width + lane] = decode(from[i * call_.query.strides[3]]);
+        const Stored* from =
+            row_of<Stored>(call_.query, rows.batch, rows.heads[lane], rows.queries[lane]);
+        for (int i = 0; i < call_.head_size(); ++i) {
+          query_[i * rows.width + lane] = decode(from[i * call_.query.strides[3]]);
+        }
       }
     });
   }
 
   void step(int first_key, int keys, bool partial) {
     const int width = rows_.width;
-    kernels_.multiply({scores_.data(), nullptr, dense_rows(call_.key, first_key, keys), call_.head_size(), 1,
-                       query_.data(), keys, call_.head_size(), width});
+    kernels_.multiply({scores_.data(), nullptr, dense_rows(call_.key, first_key, keys),
+                       call_.head_size(), 1, query_.data(), keys, call_.head_size(), width});
     if (modifies_scores_) score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
-    kernels_.softmax(scores_.data(), partial ? kept_.data() : nullptr, keys, width, call_.score.factor * kLog2E, softmax_);
-    kernels_.multiply({out_.data(), softmax_.rescale, dense_rows(call_.value, first_key, keys), 1, call_.value_size(),
-                       scores_.data(), call_.value_size(), keys, width});
+    kernels_.softmax(scores_.data(), partial ? kept_.data() : nullptr, keys, width,
+                     call_.score.factor * kLog2E, softmax_);
+    kernels_.multiply({out_.data(), softmax_.rescale, dense_rows(call_.value, first_key, keys), 1,
+                       call_.value_size(), scores_.data(), call_.value_size(), keys, width});
   }
 
   // Rows that lie apart are copied too: at a large stride they would evict each other.
   const float* dense_rows(const TensorView& tensor, int first, int count) {
-    const auto* from = row_of<float>(tensor, rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first);
+    const auto* from =
+        row_of<float>(tensor, rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first);
     const int columns = static_cast<int>(tensor.sizes[3]);
-    if (tensor.dtype == DType::kFloat32 && tensor.strides[3] == 1 && tensor.strides[2] == columns) return from;
-    kernels_.widen(widened_.data(), from, tensor.dtype, count, columns, tensor.strides[2], tensor.strides[3]);
+    if (tensor.dtype == DType::kFloat32 && tensor.strides[3] == 1 && tensor.strides[2] == columns) {
+      return from;
+    }
+    kernels_.widen(widened_.data(), from, tensor.dtype, count, columns, tensor.strides[2],
+                   tensor.strides[3]);
     return widened_.data();
   }
 
@@ -99,7 +115,9 @@ class Worker {
     const float factor = sum == 0 ? 0 : 1 / total;
     with_float_type(results.out.dtype, [&]<class Stored>() {
       auto* to = row_of<Stored>(results.out, rows_.batch, head, query);
-      for (int i = 0; i < call_.value_size(); ++i) to[i] = encode<Stored>(out_[i * rows_.width + lane] * factor);
+      for (int i = 0; i < call_.value_size(); ++i) {
+        to[i] = encode<Stored>(out_[i * rows_.width + lane] * factor);
+      }
     });
   }
 

@@ -13,7 +13,9 @@ std::vector<const cpu::VectorKernels*> detect() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back(&cpu::avx512_kernels);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&cpu::avx2_kernels);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back(&cpu::avx2_kernels);
+  }
 #endif
   found.push_back(&cpu::baseline_kernels);
   return found;
@@ -28,7 +30,9 @@ std::span<const cpu::VectorKernels* const> cpu::supported_kernels() {
 
 std::vector<std::string> cpu_instruction_sets() {
   std::vector<std::string> names;
-  for (const cpu::VectorKernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);
+  for (const cpu::VectorKernels* kernels : cpu::supported_kernels()) {
+    names.emplace_back(kernels->name);
+  }
   return names;
 }
 

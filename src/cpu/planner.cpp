@@ -27,18 +27,25 @@ bool each_piece(Span span, int size, Visit visit) {
 class Classifier {
  public:
   Classifier(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling)
-      : mask_(mask), graph_(mask.program->graph), tiling_(tiling), lanes_(kernels.lanes),
-        function_(kernels, mask, false), stages_(function_.stages()), ranges_(graph_.size()) {}
+      : mask_(mask),
+        graph_(mask.program->graph),
+        tiling_(tiling),
+        lanes_(kernels.lanes),
+        function_(kernels, mask, false),
+        stages_(function_.stages()),
+        ranges_(graph_.size()) {}
 
   // Writes one range for each output of the column stage.
   void bound_column(i64 column, Range* bounds) {
     enter_slice(column / tiling_.key_tiles);
     const Span keys = keys_of(static_cast<int>(column % tiling_.key_tiles));
     each_piece(keys, kTileKeys, [&](Span piece) {
-      absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column, piece, keys);
+      absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column, piece,
+             keys);
       return true;
     });
-    std::ranges::transform(stages_.column.outputs, bounds, [&](int index) { return ranges_[index]; });
+    std::ranges::transform(stages_.column.outputs, bounds,
+                           [&](int index) { return ranges_[index]; });
   }
 
   void classify_row(i64 row, const Range* column_bounds, TileWord* words) {
@@ -67,7 +74,9 @@ class Classifier {
     head_ = static_cast<int>(slice % tiling_.heads);
   }
   Span keys_of(int tile) const { return {tile * tiling_.tile_keys, tiling_.keys_in(tile)}; }
-  TileRows rows_of(Span queries) const { return {batch_, head_, 1, queries.first, queries.count, lanes_}; }
+  TileRows rows_of(Span queries) const {
+    return {batch_, head_, 1, queries.first, queries.count, lanes_};
+  }
 
   // Widens the ranges of a stage's outputs by the values that it has just computed.
   void absorb(const Routine& routine, const Stage& stage, Span piece, Span whole) {
@@ -75,7 +84,8 @@ class Classifier {
       with_stored_type(graph_[index].dtype, [&]<class Stored>() {
         using T = Held<Stored>;
         const auto* values = routine.values<Lane<T>>(index);
-        auto range = piece.first == whole.first ? Interval<T>::of(values[0]) : from_range<T>(ranges_[index]);
+        auto range =
+            piece.first == whole.first ? Interval<T>::of(values[0]) : from_range<T>(ranges_[index]);
         for (int i = 0; i < piece.count; ++i) range = hull(range, Interval<T>::of(values[i]));
         ranges_[index] = to_range(range);
       });
@@ -90,9 +100,11 @@ class Classifier {
         return to_range(Interval<Held<Stored>>::of(from_word<Held<Stored>>(word)));
       }
       Interval<i64> box[kMaxRank];
-      std::ranges::transform(node.operands, box, [&](int position) { return from_range<i64>(ranges_[position]); });
+      std::ranges::transform(node.operands, box,
+                             [&](int position) { return from_range<i64>(ranges_[position]); });
       const Word* tensor = &mask_.words[mask_.program->tensor_words[node.value]];
-      return to_range(bound_box(bit_cast<const Stored*>(tensor[0]), tensor + 1, box, static_cast<int>(node.operands.size())));
+      return to_range(bound_box(reinterpret_cast<const Stored*>(tensor[0]), tensor + 1, box,
+                                static_cast<int>(node.operands.size())));
     });
   }
 
@@ -125,7 +137,8 @@ class Classifier {
 
 }  // namespace
 
-std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling, int threads) {
+std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
+                               const Tiling& tiling, int threads) {
   const i64 columns = tiling.slices() * tiling.key_tiles;
   const i64 per_column = std::ssize(mask.program->stages.column.outputs);
   std::vector<Range> column_bounds(columns * per_column);
@@ -137,7 +150,8 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
   std::vector<TileWord> words(word_count(tiling));
   share_items(threads, tiling.rows(), [&] {
     return [&, classifier = Classifier(kernels, mask, tiling)](i64 row) mutable {
-      classifier.classify_row(row, column_bounds.data(), words.data() + row * tiling.words_per_row());
+      classifier.classify_row(row, column_bounds.data(),
+                              words.data() + row * tiling.words_per_row());
     };
   });
   return words;

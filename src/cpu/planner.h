@@ -9,6 +9,7 @@
 namespace foveate::cpu {
 
 // Bounds decide most tiles; the others are evaluated. So every class is exact.
-std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling, int threads);
+std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
+                               const Tiling& tiling, int threads);
 
 }  // namespace foveate::cpu

@@ -10,7 +10,7 @@ bool is_computed(const Node& node) { return !node.operands.empty() || node.op ==
 template <class Stored, class Index>
 void gather(void* to, const Word* tensor, const void* const* positions, int rank, int count) {
   constexpr int kChunk = 64;
-  const auto* data = bit_cast<const Stored*>(tensor[0]);
+  const auto* data = reinterpret_cast<const Stored*>(tensor[0]);
   for (int first = 0; first < count; first += kChunk) {
     const int size = std::min(kChunk, count - first);
     Index offsets[kChunk] = {};
@@ -26,15 +26,17 @@ void gather(void* to, const Word* tensor, const void* const* positions, int rank
 
 }  // namespace
 
-Routine::Routine(const VectorKernels& kernels, const BoundFunction& function, std::span<const int> nodes,
-                 std::span<const int> outputs, int capacity)
+Routine::Routine(const VectorKernels& kernels, const BoundFunction& function,
+                 std::span<const int> nodes, std::span<const int> outputs, int capacity)
     : capacity_(capacity),
       slots_(function.program->graph.size(), -1),
-      memory_(static_cast<std::size_t>(assign_slots(function.program->graph, nodes, outputs)) * capacity) {
+      memory_(static_cast<std::size_t>(assign_slots(function.program->graph, nodes, outputs)) *
+              capacity) {
   for (const int index : nodes) add(kernels, function, index);
 }
 
-int Routine::assign_slots(const Graph& graph, std::span<const int> nodes, std::span<const int> outputs) {
+int Routine::assign_slots(const Graph& graph, std::span<const int> nodes,
+                          std::span<const int> outputs) {
   constexpr int kForGood = -1;
   std::vector<int> last_user(graph.size(), kForGood);
   std::vector<bool> computed(graph.size());
@@ -86,14 +88,16 @@ void Routine::add(const VectorKernels& kernels, const BoundFunction& function, i
     return;
   }
   Step step{nullptr, nullptr, nullptr, slots_[index], static_cast<int>(node.operands.size()), {}};
-  std::ranges::transform(node.operands, step.operands.begin(), [&](int operand) { return slots_[operand]; });
+  std::ranges::transform(node.operands, step.operands.begin(),
+                         [&](int operand) { return slots_[operand]; });
   if (node.op == Op::kLoad) {
     step.tensor = &function.words[program.tensor_words[node.value]];
     step.gather = with_stored_type(node.dtype, [&]<class Stored>() -> Gather {
       return program.offset_type == DType::kInt64 ? gather<Stored, i64> : gather<Stored, int>;
     });
   } else {
-    step.apply = kernels.elementwise(node.op, node.dtype, program.graph[node.operands.back()].type(), node.approximate);
+    step.apply = kernels.elementwise(node.op, node.dtype,
+                                     program.graph[node.operands.back()].type(), node.approximate);
   }
   steps_.push_back(step);
 }

@@ -31,7 +31,8 @@ class Routine {
   void run(int count) const;
 
  private:
-  using Gather = void (*)(void* to, const Word* tensor, const void* const* positions, int rank, int count);
+  using Gather = void (*)(void* to, const Word* tensor, const void* const* positions, int rank,
+                          int count);
 
   struct Step {
     Elementwise apply;
@@ -44,7 +45,9 @@ class Routine {
   // Returns how many buffers are needed.
   int assign_slots(const Graph& graph, std::span<const int> nodes, std::span<const int> outputs);
   void add(const VectorKernels& kernels, const BoundFunction& function, int index);
-  void* buffer(int slot) const { return memory_.data() + static_cast<std::size_t>(slot) * capacity_; }
+  void* buffer(int slot) const {
+    return memory_.data() + static_cast<std::size_t>(slot) * capacity_;
+  }
 
   int capacity_;
   std::vector<int> slots_;

@@ -14,12 +14,14 @@ void fill_input(const Routine& routine, Op leaf, int count, Value value) {
 
 template <class Visit>
 void with_lane_type(const Node& node, Visit visit) {
-  with_stored_type(node.dtype, [&]<class Stored>() { visit.template operator()<Lane<Held<Stored>>>(); });
+  with_stored_type(node.dtype,
+                   [&]<class Stored>() { visit.template operator()<Lane<Held<Stored>>>(); });
 }
 
 }  // namespace
 
-TileRows::TileRows(int batch_index, int first_head, int head_count, int first_query, int query_count, int lanes)
+TileRows::TileRows(int batch_index, int first_head, int head_count, int first_query,
+                   int query_count, int lanes)
     : batch(batch_index), count(head_count * query_count), width(round_up(count, lanes)) {
   for (int lane = 0, head = 0, query = 0; lane < width; ++lane) {
     heads[lane] = first_head + head;
@@ -61,7 +63,9 @@ void TileFunction::spread_rows() {
   const int width = rows_->width;
   for (const int index : stages_.row.outputs) {
     with_lane_type(program_.graph[index], [&]<class T>() {
-      for (int at = 0; at + width <= kStrip; at += width) std::copy_n(row_.values<T>(index), width, element_.values<T>(index) + at);
+      for (int at = 0; at + width <= kStrip; at += width) {
+        std::copy_n(row_.values<T>(index), width, element_.values<T>(index) + at);
+      }
     });
   }
   rows_are_spread_ = true;
@@ -72,7 +76,8 @@ void TileFunction::evaluate(int first_key, int keys, const float* scores, void* 
   run_columns(rows_->batch, rows_->heads[0], first_key, keys);
   const int width = rows_->width, keys_per_strip = kStrip / width;
   for (int first = 0; first < keys; first += keys_per_strip) {
-    const int lines = std::min(keys_per_strip, keys - first), start = first * width, count = lines * width;
+    const int lines = std::min(keys_per_strip, keys - first), start = first * width,
+              count = lines * width;
     for (const int index : stages_.column.outputs) {
       with_lane_type(program_.graph[index], [&]<class T>() {
         const T* from = column_.values<T>(index) + first;
@@ -82,7 +87,8 @@ void TileFunction::evaluate(int first_key, int keys, const float* scores, void* 
     }
     if (auto* score = element_.input<float>(Op::kScore)) std::copy_n(scores + start, count, score);
     element_.run(count);
-    std::memcpy(static_cast<u32*>(results) + start, element_.values(program_.result), count * sizeof(u32));
+    std::memcpy(static_cast<u32*>(results) + start, element_.values(program_.result),
+                count * sizeof(u32));
   }
 }
 

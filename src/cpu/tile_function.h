@@ -11,7 +11,8 @@ struct TileRows {
   int heads[kTileQueries] = {}, queries[kTileQueries] = {};
 
   TileRows() = default;
-  TileRows(int batch_index, int first_head, int head_count, int first_query, int query_count, int lanes);
+  TileRows(int batch_index, int first_head, int head_count, int first_query, int query_count,
+           int lanes);
 };
 
 class TileFunction {

@@ -20,7 +20,8 @@ void multiply_block(const Product& product, int first_line, int first_lane) {
   const auto* lanes = reinterpret_cast<const Floats*>(product.lanes + first_lane);
   const float* scalars = product.scalars + first_line * line_stride;
   Floats sums[kLines][kVectors] = {};
-  for (int left = product.depth; left > 0; --left, lanes += stride, scalars += product.depth_stride) {
+  for (int left = product.depth; left > 0;
+       --left, lanes += stride, scalars += product.depth_stride) {
 #pragma GCC unroll 8
     for (int line = 0; line < kLines; ++line) {
 #pragma GCC unroll 8
@@ -33,15 +34,20 @@ void multiply_block(const Product& product, int first_line, int first_lane) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
       Floats& result = to[line * stride + i];
-      result = carry == nullptr ? sums[line][i] : result * carry[first_lane / kLanes + i] + sums[line][i];
+      result = carry == nullptr ? sums[line][i]
+                                : result * carry[first_lane / kLanes + i] + sums[line][i];
     }
   }
 }
 
 template <int kLines, int kVectors>
 void multiply_lines(const Product& product, int line, int first_lane) {
-  for (; line + kLines <= product.lines; line += kLines) multiply_block<kLines, kVectors>(product, line, first_lane);
-  if constexpr (kLines > 1) multiply_lines<(kLines > 4 ? 4 : kLines / 2), kVectors>(product, line, first_lane);
+  for (; line + kLines <= product.lines; line += kLines) {
+    multiply_block<kLines, kVectors>(product, line, first_lane);
+  }
+  if constexpr (kLines > 1) {
+    multiply_lines<(kLines > 4 ? 4 : kLines / 2), kVectors>(product, line, first_lane);
+  }
 }
 
 template <int kVectors>
@@ -55,7 +61,8 @@ void multiply_lanes(const Product& product, int lane) {
 
 void multiply(const Product& product) { multiply_lanes<kBlockVectors>(product, 0); }
 
-void softmax(float* scores, const int* kept, int keys, int width, float scale, SoftmaxState& state) {
+void softmax(float* scores, const int* kept, int keys, int width, float scale,
+             SoftmaxState& state) {
   const int stride = width / kLanes, count = keys * stride;
   auto* lines = reinterpret_cast<Floats*>(scores);
   if (kept != nullptr) {
@@ -68,7 +75,9 @@ void softmax(float* scores, const int* kept, int keys, int width, float scale, S
     for (int i = vector; i < count; i += stride) top = lines[i] > top ? lines[i] : top;
     const Floats rescale = exp2_of_negative((maximum - top) * scale);
     Floats added{};
-    for (int i = vector; i < count; i += stride) added += lines[i] = exp2_of_negative((lines[i] - top) * scale);
+    for (int i = vector; i < count; i += stride) {
+      added += lines[i] = exp2_of_negative((lines[i] - top) * scale);
+    }
     Floats& sum = reinterpret_cast<Floats*>(state.sum)[vector];
     sum = sum * rescale + added;
     maximum = top;
@@ -77,7 +86,8 @@ void softmax(float* scores, const int* kept, int keys, int width, float scale, S
 }
 
 template <class Stored>
-void widen_from(float* __restrict to, const Stored* from, int rows, int columns, i64 row_stride, i64 column_stride) {
+void widen_from(float* __restrict to, const Stored* from, int rows, int columns, i64 row_stride,
+                i64 column_stride) {
   for (int row = 0; row < rows; ++row, to += columns, from += row_stride) {
     if (column_stride == 1) {
       for (int i = 0; i < columns; ++i) to[i] = decode(from[i]);
@@ -87,7 +97,8 @@ void widen_from(float* __restrict to, const Stored* from, int rows, int columns,
   }
 }
 
-void widen(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride, i64 column_stride) {
+void widen(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride,
+           i64 column_stride) {
   with_float_type(dtype, [&]<class Stored>() {
     widen_from(to, static_cast<const Stored*>(from), rows, columns, row_stride, column_stride);
   });
@@ -99,7 +110,9 @@ void apply_each(void* to, const void* const* operands, int count) {
     using Result = decltype(op::apply(Operation{}, Types{}...));
     [&](Lane<Result>* __restrict results, const Lane<Types>*... values) {
 #pragma omp simd
-      for (int i = 0; i < count; ++i) results[i] = op::apply(Operation{}, static_cast<Types>(values[i])...);
+      for (int i = 0; i < count; ++i) {
+        results[i] = op::apply(Operation{}, static_cast<Types>(values[i])...);
+      }
     }(static_cast<Lane<Result>*>(to), static_cast<const Lane<Types>*>(operands[kAt])...);
   }(std::index_sequence_for<Types...>{});
 }
@@ -107,21 +120,26 @@ void apply_each(void* to, const void* const* operands, int count) {
 template <class Operation>
 void approximate_each(void* to, const void* const* operands, int count) {
   const auto* values = static_cast<const Floats*>(operands[0]);
-  for (int i = 0; i * kLanes < count; ++i) static_cast<Floats*>(to)[i] = approximate(Operation{}, values[i]);
+  for (int i = 0; i * kLanes < count; ++i) {
+    static_cast<Floats*>(to)[i] = approximate(Operation{}, values[i]);
+  }
 }
 
 Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate) {
-  return with_operation<Elementwise>(op, dtype, operand, [&]<class Operation, class... Types>(Operation, Operands<Types...>) {
-    if constexpr (op::OneOf<Operation, op::Exp, op::Exp2, op::Sigmoid, op::Tanh> && (kSame<Types, float> && ...)) {
-      if (may_approximate) return Elementwise{approximate_each<Operation>};
-    }
-    return Elementwise{apply_each<Operation, Types...>};
-  });
+  return with_operation<Elementwise>(
+      op, dtype, operand, [&]<class Operation, class... Types>(Operation, Operands<Types...>) {
+        if constexpr (op::OneOf<Operation, op::Exp, op::Exp2, op::Sigmoid, op::Tanh> &&
+                      (kSame<Types, float> && ...)) {
+          if (may_approximate) return Elementwise{approximate_each<Operation>};
+        }
+        return Elementwise{apply_each<Operation, Types...>};
+      });
 }
 
 }  // namespace
 
-#define FOVEATE_TABLE(isa) const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, widen, elementwise};
+#define FOVEATE_TABLE(isa) \
+  const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, widen, elementwise};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

@@ -42,9 +42,11 @@ struct VectorKernels {
   int lanes;
   void (*multiply)(const Product& product);
   // Turns scores into weights, exp2(scale * (score - maximum)). `kept` may be null.
-  void (*softmax)(float* scores, const int* kept, int keys, int width, float scale, SoftmaxState& state);
+  void (*softmax)(float* scores, const int* kept, int keys, int width, float scale,
+                  SoftmaxState& state);
   // Copies a matrix of floats of any format into dense rows of fp32.
-  void (*widen)(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride, i64 column_stride);
+  void (*widen)(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride,
+                i64 column_stride);
   Elementwise (*elementwise)(Op op, DType dtype, DType operand, bool approximate);
 };
 

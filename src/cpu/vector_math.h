@@ -20,18 +20,23 @@ FOVEATE_INLINE Floats splat(float x) { return x - Floats{}; }
 
 // 2^x for x in [-0.5, 0.5]: a minimax polynomial.
 FOVEATE_INLINE Floats exp2_of_fraction(Floats x) {
-  return 1 + x * (0.693146978F + x * (0.240222421F + x * (0.0555073375F + x * (0.00967151286F + x * 0.00132647271F))));
+  return 1 +
+         x * (0.693146978F +
+              x * (0.240222421F + x * (0.0555073375F + x * (0.00967151286F + x * 0.00132647271F))));
 }
 
 // Adding this leaves a small float's nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23F;
 
-FOVEATE_INLINE Floats power_of_two(Ints exponent) { return bit_cast<Floats>((exponent + 127) << 23); }
+FOVEATE_INLINE Floats power_of_two(Ints exponent) {
+  return bit_cast<Floats>((exponent + 127) << 23);
+}
 
 // For x <= 0. Tiny results become 0, since subnormal weights would slow the matmul many times over.
 FOVEATE_INLINE Floats exp2_of_negative(Floats x) {
   const Floats shifted = x + kRounder;
-  const Floats result = exp2_of_fraction(x - (shifted - kRounder)) * power_of_two(bit_cast<Ints>(shifted));
+  const Floats result =
+      exp2_of_fraction(x - (shifted - kRounder)) * power_of_two(bit_cast<Ints>(shifted));
   return x < -100 ? Floats{} : result;
 }
 
@@ -43,11 +48,13 @@ FOVEATE_INLINE Floats exponential(Floats x, float to_base_two, Fraction fraction
   const Floats shifted = x * to_base_two + kRounder;
   const Ints whole = bit_cast<Ints>(shifted) - bit_cast<int>(kRounder);
   // In two steps, to reach both infinity and the subnormals.
-  return exp2_of_fraction(fraction(x, shifted - kRounder)) * power_of_two(whole >> 1) * power_of_two(whole - (whole >> 1));
+  return exp2_of_fraction(fraction(x, shifted - kRounder)) * power_of_two(whole >> 1) *
+         power_of_two(whole - (whole >> 1));
 }
 
 FOVEATE_INLINE Floats approximate(op::Exp2, Floats x) {
-  return exponential(x, 1, [](Floats y, Floats whole) __attribute__((always_inline)) { return y - whole; });
+  return exponential(
+      x, 1, [](Floats y, Floats whole) __attribute__((always_inline)) { return y - whole; });
 }
 
 FOVEATE_INLINE Floats approximate(op::Exp, Floats x) {
@@ -57,11 +64,16 @@ FOVEATE_INLINE Floats approximate(op::Exp, Floats x) {
   });
 }
 
-FOVEATE_INLINE Floats approximate(op::Sigmoid, Floats x) { return 1 / (1 + approximate(op::Exp{}, -x)); }
+FOVEATE_INLINE Floats approximate(op::Sigmoid, Floats x) {
+  return 1 / (1 + approximate(op::Exp{}, -x));
+}
 
 FOVEATE_INLINE Floats approximate(op::Tanh, Floats x) {
   const Floats square = x * x;
-  const Floats series = -1.F / 3 + square * (2.F / 15 + square * (-17.F / 315 + square * (62.F / 2835 - square * (1382.F / 155925))));
+  const Floats series =
+      -1.F / 3 +
+      square *
+          (2.F / 15 + square * (-17.F / 315 + square * (62.F / 2835 - square * (1382.F / 155925))));
   const Floats decay = exp2_of_negative((x < 0 ? x : -x) * (2 * kLog2E));
   const Floats magnitude = (1 - decay) / (1 + decay);
   return square < 0.16F ? x + x * square * series : (x < 0 ? -magnitude : magnitude);

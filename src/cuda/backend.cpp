@@ -21,9 +21,13 @@ class HopperBackend final : public Backend {
     if (queue_.target.device != kCpu) scope_.emplace(queue_.target.device);
   }
 
-  bool checks_values() const override { return switched_on("FOVEATE_DEBUG") && !queue_.stream.is_capturing(); }
+  bool checks_values() const override {
+    return switched_on("FOVEATE_DEBUG") && !queue_.stream.is_capturing();
+  }
 
-  void read(void* to, const void* from, std::size_t bytes) override { queue_.stream.read(to, from, bytes); }
+  void read(void* to, const void* from, std::size_t bytes) override {
+    queue_.stream.read(to, from, bytes);
+  }
 
   bool tabulate(TabulateParams params) override {
     int bad_entry = 0;
@@ -42,7 +46,8 @@ class HopperBackend final : public Backend {
     return words;
   }
 
-  void write_lists(const BoundFunction& mask, const Tiling& tiling, std::span<ListParams> lists) override {
+  void write_lists(const BoundFunction& mask, const Tiling& tiling,
+                   std::span<ListParams> lists) override {
     const Plan plan = word_count(tiling) > 0 ? build_plan(mask, tiling) : Plan{tiling};
     for (ListParams& list : lists) {
       list.plan = plan;
@@ -53,12 +58,13 @@ class HopperBackend final : public Backend {
   void prepare(const Attention& call) override {
     if (call.query.dtype == DType::kFloat32) {
       throw NotImplementedError(
-          "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast it, or use "
+          "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
+          "it, or use "
           "torch.autocast");
     }
     if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
-      throw NotImplementedError(
-          concat("the head size is ", size, ", but on a GPU it must be at most ", kLargestHeadSize));
+      throw NotImplementedError(concat("the head size is ", size,
+                                       ", but on a GPU it must be at most ", kLargestHeadSize));
     }
     module_ = forward_module(queue_.target, call);
   }
@@ -69,19 +75,26 @@ class HopperBackend final : public Backend {
     const ForwardShape& shape = module_->shape;
     const Schedule schedule = schedule_for(queue_.target, call, shape);
     const bool trades_registers = shape.consumer_registers() < 256;
-    return {.backend = "hopper", .config = name_of(shape), .configs = feasible_configs(call),
-            .tile_queries = shape.tile_queries(), .tile_keys = shape.tile_keys,
-            .packed_heads = schedule.packed_heads, .splits = schedule.splits,
-            .registers = trades_registers ? shape.consumer_registers() : module_->resources.registers,
-            .spilled_bytes = module_->resources.spilled_bytes, .shared_bytes = shape.shared_bytes(),
-            .serialized_matmuls = module_->resources.serialized_matmuls, .source = module_->source};
+    return {
+        .backend = "hopper",
+        .config = name_of(shape),
+        .configs = feasible_configs(call),
+        .tile_queries = shape.tile_queries(),
+        .tile_keys = shape.tile_keys,
+        .packed_heads = schedule.packed_heads,
+        .splits = schedule.splits,
+        .registers = trades_registers ? shape.consumer_registers() : module_->resources.registers,
+        .spilled_bytes = module_->resources.spilled_bytes,
+        .shared_bytes = shape.shared_bytes(),
+        .serialized_matmuls = module_->resources.serialized_matmuls,
+        .source = module_->source};
   }
 
  private:
   Plan build_plan(const BoundFunction& mask, const Tiling& tiling) const {
-    const Planner planner(mask, tiling, false);
+    const Planner planner(mask, tiling);
     auto* memory = queue_.allocate<std::byte>(planner.bytes());
-    planner.build(queue_.target, queue_.stream, memory);
+    planner.build(queue_, memory);
     return planner.plan_in(memory);
   }
 
@@ -95,17 +108,22 @@ class HopperBackend final : public Backend {
 std::unique_ptr<Backend> make_backend(const Context& context) {
   const jit::DeviceInfo& info = jit::device_info(context.device);
   if (info.major != 9 || info.minor != 0) {
-    throw NotImplementedError(concat("cuda:", context.device, " has compute capability ", info.major, ".", info.minor,
+    throw NotImplementedError(concat("cuda:", context.device, " has compute capability ",
+                                     info.major, ".", info.minor,
                                      " but must have 9.0 (Hopper: H100, H200). The CPU works too"));
   }
-  return std::make_unique<HopperBackend>(context, Target{kHopper, context.device, info.multiprocessors, info.cache_bytes});
+  return std::make_unique<HopperBackend>(
+      context, Target{kHopper, context.device, info.multiprocessors, info.cache_bytes});
 }
 
 std::unique_ptr<Backend> make_compiler(const Context& context, const std::string& arch) {
-  if (arch != kHopper) throw ValueError(concat("arch is \"", arch, "\" but must be \"", kHopper, "\""));
+  if (arch != kHopper) {
+    throw ValueError(concat("arch is \"", arch, "\" but must be \"", kHopper, "\""));
+  }
   constexpr int kH100Multiprocessors = 132;
   constexpr i64 kH100CacheBytes = 50 << 20;
-  return std::make_unique<HopperBackend>(context, Target{kHopper, kCpu, kH100Multiprocessors, kH100CacheBytes});
+  return std::make_unique<HopperBackend>(
+      context, Target{kHopper, kCpu, kH100Multiprocessors, kH100CacheBytes});
 }
 
 }  // namespace foveate::cuda

@@ -15,17 +15,25 @@ struct Config {
 };
 
 // Best first. A call takes the first that fits its head sizes.
-constexpr Config kForLongQueries[] = {
-    {2, 128, 2, true, 1}, {2, 128, 2, false, 1}, {2, 80, 2, false, 1}, {2, 64, 2, false, 1}, {2, 32, 2, false, 1}};
-constexpr Config kForShortQueries[] = {
-    {1, 128, 3, false, 1}, {1, 64, 3, false, 1}, {1, 64, 2, false, 1}, {1, 32, 2, false, 1}};
-constexpr Config kForSmallBlocks[] = {
-    {1, 64, 2, true, 2}, {1, 64, 2, false, 2}, {1, 64, 2, false, 1}, {1, 32, 2, false, 1}};
+constexpr Config kForLongQueries[] = {{3, 128, 2, false, 1}, {2, 128, 2, true, 1},
+                                      {2, 128, 2, false, 1}, {2, 80, 2, false, 1},
+                                      {2, 64, 2, false, 1},  {2, 32, 2, false, 1}};
+// For short queries and small blocks.
+constexpr Config kForFewRows[] = {{1, 64, 2, true, 2},
+                                  {1, 64, 2, false, 2},
+                                  {1, 64, 3, false, 1},
+                                  {1, 64, 2, false, 1},
+                                  {1, 32, 2, false, 1}};
 
 ForwardShape shape_for(const Attention& call, Config config) {
   const TensorView& out = call.results.out;
-  return {config.warpgroups, config.tile_keys, config.stages, config.query_in_registers, config.blocks_per_sm,
-          round_up(call.head_size(), 16), round_up(call.value_size(), 16),
+  return {config.warpgroups,
+          config.tile_keys,
+          config.stages,
+          config.query_in_registers,
+          config.blocks_per_sm,
+          round_up(call.head_size(), 16),
+          round_up(call.value_size(), 16),
           tma_can_address(out) && call.value_size() % 8 == 0};
 }
 
@@ -43,7 +51,8 @@ std::vector<ForwardShape> feasible_shapes(const Attention& call) {
     for (const int keys : {128, 80, 64, 32}) {
       for (const int stages : {2, 3}) {
         for (const bool in_registers : {true, false}) {
-          const ForwardShape shape = shape_for(call, {warpgroups, keys, stages, in_registers, blocks});
+          const ForwardShape shape =
+              shape_for(call, {warpgroups, keys, stages, in_registers, blocks});
           if (fits(shape)) shapes.push_back(shape);
         }
       }
@@ -61,20 +70,23 @@ ForwardShape pinned_shape(const Attention& call) {
 
 std::span<const Config> preferences(const Attention& call, int multiprocessors) {
   const MaskShape& shape = call.shape;
-  if (shape.queries <= kWarpgroupRows) return kForShortQueries;
-  if (call.block_queries > 0 && call.block_queries <= kWarpgroupRows) return kForSmallBlocks;
+  if (shape.queries <= kWarpgroupRows) return kForFewRows;
+  if (call.scattered_block > 0 && call.scattered_block <= kWarpgroupRows) return kForFewRows;
   // Half-size tiles and split keys put idle multiprocessors to work.
   const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
-  if (2 * tasks <= multiprocessors) return kForShortQueries;
-  return kForLongQueries;
+  if (2 * tasks <= multiprocessors) return kForFewRows;
+  // The tallest tile wastes too much on padding or on blocks that it does not line up with.
+  constexpr i64 kQueriesForTallest = 1024;
+  const bool tallest = shape.queries >= kQueriesForTallest && call.scattered_block == 0;
+  return std::span(kForLongQueries).subspan(tallest ? 0 : 1);
 }
 
 }  // namespace
 
 std::string name_of(const ForwardShape& shape) {
   using std::to_string;
-  return to_string(shape.tile_queries()) + "x" + to_string(shape.tile_keys) + "-s" + to_string(shape.stages) +
-         (shape.query_in_registers ? "-regs" : "-smem") +
+  return to_string(shape.tile_queries()) + "x" + to_string(shape.tile_keys) + "-s" +
+         to_string(shape.stages) + (shape.query_in_registers ? "-regs" : "-smem") +
          (shape.blocks_per_sm > 1 ? "-b" + to_string(shape.blocks_per_sm) : "");
 }
 

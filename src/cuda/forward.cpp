@@ -22,7 +22,8 @@ TensorView addressable(const Queue& queue, const TensorView& tensor) {
   if (tensor.sizes[2] == 0) return zero_row_like(queue, tensor);
   if (tma_can_address(tensor)) return tensor;
   Repacking repacking = repacking_of(tensor);
-  repacking.copy.data = repacking.params.to = queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
+  repacking.copy.data = repacking.params.to =
+      queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
   queue.launch_utility(&UtilityModule::repack, repacking.rows, repacking.params);
   return repacking.copy;
 }
@@ -35,11 +36,17 @@ SinkFormat format_of(const TensorView* sinks) {
 
 Results results_of(const Queue& queue, const Attention& call, int splits) {
   const TensorView& out = call.results.out;
-  Results results{out.data, {out.strides[0], out.strides[1], out.strides[2]}, call.value_size(),
-                  call.results.lse, call.results.max_scores,
+  Results results{out.data,
+                  {out.strides[0], out.strides[1], out.strides[2]},
+                  call.value_size(),
+                  call.results.lse,
+                  call.results.max_scores,
                   call.sinks == nullptr ? nullptr : call.sinks->data,
-                  call.sinks == nullptr ? 0 : call.sinks->strides[0], format_of(call.sinks),
-                  call.score.factor, nullptr, nullptr};
+                  call.sinks == nullptr ? 0 : call.sinks->strides[0],
+                  format_of(call.sinks),
+                  call.score.factor,
+                  nullptr,
+                  nullptr};
   if (splits > 1) {
     const i64 parts = call.rows() * splits;
     results.split_statistics = queue.allocate<float>(parts * (2 + call.value_size()));
@@ -48,19 +55,32 @@ Results results_of(const Queue& queue, const Attention& call, int splits) {
   return results;
 }
 
-Plan plan_for(const Queue& queue, const Attention& call, const ForwardShape& shape, bool ordered,
-              StreamMemory* lasting) {
+std::pair<Plan, StoredBits> plan_for(const Queue& queue, const Attention& call,
+                                     const ForwardShape& shape, const Schedule& schedule,
+                                     bool several_waves, StreamMemory* lasting) {
+  // With fewer steps than this in a launch, skipping some saves less than planning costs.
+  constexpr int kStepsWorthPlanning = 3;
+  // With fewer users of a tile than this, each may as well evaluate it.
+  constexpr int kUsersWorthStoring = 4;
   const Tiling tiling = shared_tiling(call.mask, call.shape, shape.tile_queries(), shape.tile_keys);
-  // With one tile of keys there is nothing to skip.
-  if (!call.masked || tiling.key_tiles <= 1) return {tiling, nullptr, nullptr, call.masked};
-  const Planner planner(call.mask, tiling, ordered && tiling.query_tiles > 1);
-  const auto build = [&](std::byte* memory) { planner.build(queue.target, queue.stream, memory); };
-  if (lasting != nullptr && (call.mask.varies & kOnMemory) == 0 && planner.bytes() <= StreamMemory::kLargestPlan) {
-    return planner.plan_in(lasting->plan(planner.key(), planner.bytes(), build));
+  const bool brief =
+      !several_waves && ceil_div(tiling.key_tiles, schedule.splits) < kStepsWorthPlanning;
+  if (!call.masked || brief || tiling.key_tiles == 0) {
+    return {{tiling, nullptr, nullptr, call.masked}, {}};
   }
-  auto* memory = queue.allocate<std::byte>(planner.bytes());
-  build(memory);
-  return planner.plan_in(memory);
+
+  const Planner planner(call.mask, tiling);
+  const auto build = [&](std::byte* memory) { planner.build(queue, memory); };
+  std::byte* memory = nullptr;
+  if (lasting != nullptr && (call.mask.varies & kOnMemory) == 0 &&
+      planner.bytes() <= StreamMemory::kLargestPlan) {
+    memory = lasting->plan(planner.key(), planner.bytes(), build);
+  } else {
+    build(memory = queue.allocate<std::byte>(planner.bytes()));
+  }
+  if (!several_waves || schedule.packed_heads > 1) return {planner.plan_in(memory), {}};
+  const i64 users = call.shape.batches * call.shape.heads / tiling.slices();
+  return planner.refine(queue, memory, users >= kUsersWorthStoring);
 }
 
 u32* zeroed_counter(const Queue& queue) {
@@ -72,31 +92,35 @@ u32* zeroed_counter(const Queue& queue) {
 }  // namespace
 
 Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape) {
-  // Each half of the L2 cache keeps its own copy of what its multiprocessors read.
-  return schedule_tasks(call, shape, target.multiprocessors * shape.blocks_per_sm, target.cache_bytes / 3);
+  return schedule_tasks(call, shape, target.multiprocessors * shape.blocks_per_sm,
+                        target.cache_bytes);
 }
 
 void launch_forward(const Queue& queue, const ForwardModule& module, const Attention& call) {
-  constexpr float kMaximumSlack = 8;
   const ForwardShape& shape = module.shape;
   ForwardParams params{};
   const Schedule& schedule = params.schedule = schedule_for(queue.target, call, shape);
-  params.query = tensor_map(addressable(queue, call.query), schedule.packed_queries, schedule.packed_heads);
+  params.query =
+      tensor_map(addressable(queue, call.query), schedule.packed_queries, schedule.packed_heads);
   params.key = tensor_map(addressable(queue, call.key), shape.tile_keys);
   params.value = tensor_map(addressable(queue, call.value), shape.tile_keys);
   if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
   params.results = results_of(queue, call, schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
-  params.maximum_slack = call.results.max_scores == nullptr ? kMaximumSlack : 0;
 
-  const u32 blocks = std::min<u32>(schedule.tasks, queue.target.multiprocessors * shape.blocks_per_sm);
+  const u32 blocks =
+      std::min<u32>(schedule.tasks, queue.target.multiprocessors * shape.blocks_per_sm);
   const bool draws_tickets = blocks < schedule.tasks;
   StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
-  if (draws_tickets) params.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+  if (draws_tickets) {
+    params.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+  }
   const auto lock = lasting != nullptr ? lasting->lock() : std::unique_lock<std::mutex>();
-  params.plan = plan_for(queue, call, shape, draws_tickets, lasting);
+  std::tie(params.plan, params.stored_bits) =
+      plan_for(queue, call, shape, schedule, draws_tickets, lasting);
 
-  queue.stream.launch(module.forward, blocks, &params, call.mask.words.data(), call.score.words.data());
+  queue.stream.launch(module.forward, blocks, &params, call.mask.words.data(),
+                      call.score.words.data());
   if (schedule.splits > 1) {
     queue.stream.launch(module.combine, ceil_div<i64>(call.rows(), kCombineThreads / 32), &params);
   }

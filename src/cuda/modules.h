@@ -19,7 +19,7 @@ struct Target {
 };
 
 struct PlannerModule {
-  jit::Kernel bound, classify, order;
+  jit::Kernel bound, classify, refine;
 };
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 

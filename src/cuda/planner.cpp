@@ -8,8 +8,7 @@
 
 namespace foveate::cuda {
 
-Planner::Planner(const BoundFunction& mask, const Tiling& tiling, bool ordered)
-    : mask_(mask), tiling_(tiling), ordered_(ordered) {
+Planner::Planner(const BoundFunction& mask, const Tiling& tiling) : mask_(mask), tiling_(tiling) {
   const i64 columns = tiling.slices() * tiling.key_tiles;
   if (tiling.rows() + columns > std::numeric_limits<int>::max()) {
     throw ValueError(concat("the mask has ", tiling.rows() + columns,
@@ -22,7 +21,6 @@ Planner::Planner(const BoundFunction& mask, const Tiling& tiling, bool ordered)
     return std::max<std::size_t>(stage.outputs.size(), 1) * kBytesPerBound;
   };
   reserve(word_count(tiling) * sizeof(TileWord));
-  order_at_ = reserve(ordered ? tiling.rows() * sizeof(int) : 0);
   kept_tiles_at_ = reserve(tiling.rows() * sizeof(int));
   row_bounds_at_ = reserve(tiling.rows() * bounds_bytes(mask.program->stages.row));
   column_bounds_at_ = reserve(columns * bounds_bytes(mask.program->stages.column));
@@ -32,27 +30,52 @@ std::string Planner::key() const {
   std::string key;
   append_bytes(key, &mask_.program->id);
   append_bytes(key, &tiling_);
-  append_bytes(key, &ordered_);
   append_bytes(key, mask_.words.data(), mask_.words.size());
   return key;
 }
 
 Plan Planner::plan_in(std::byte* memory) const {
-  return {tiling_, reinterpret_cast<TileWord*>(memory),
-          ordered_ ? reinterpret_cast<int*>(memory + order_at_) : nullptr};
+  return {tiling_, reinterpret_cast<TileWord*>(memory)};
 }
 
-void Planner::build(const Target& target, const jit::Stream& stream, std::byte* memory) const {
+PlannerParams Planner::params_in(std::byte* memory) const {
+  return {plan_in(memory),
+          reinterpret_cast<int*>(memory + kept_tiles_at_),
+          memory + row_bounds_at_,
+          memory + column_bounds_at_,
+          {},
+          0,
+          0};
+}
+
+void Planner::build(const Queue& queue, std::byte* memory) const {
   constexpr i64 kWarps = kPlannerThreads / 32;
-  const auto module = planner_module(target, *mask_.program);
-  const PlannerParams params{plan_in(memory), reinterpret_cast<int*>(memory + kept_tiles_at_),
-                             memory + row_bounds_at_, memory + column_bounds_at_};
+  const auto module = planner_module(queue.target, *mask_.program);
+  const PlannerParams params = params_in(memory);
   const i64 lines = tiling_.rows() + tiling_.slices() * tiling_.key_tiles;
-  stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask_.words.data());
-  stream.launch(module->classify, tiling_.rows(), &params, mask_.words.data());
-  if (ordered_) {
-    stream.launch(module->order, tiling_.slices() * ceil_div(tiling_.query_tiles, kPlannerThreads), &params);
-  }
+  queue.stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask_.words.data());
+  queue.stream.launch(module->classify, tiling_.rows(), &params, mask_.words.data());
+}
+
+std::pair<Plan, StoredBits> Planner::refine(const Queue& queue, std::byte* memory,
+                                            bool store_bits) const {
+  constexpr i64 kMostWords = 4 << 20;
+  constexpr i64 kBlocksPerMultiprocessor = 8;
+  PlannerParams params = params_in(memory);
+  const i64 rows = tiling_.rows(),
+            words_per_slot = rows * tiling_.tile_queries * StoredBits::kWordsPerQuery;
+  const i64 slots = store_bits ? std::min<i64>(tiling_.key_tiles, kMostWords / words_per_slot) : 0;
+  u32* scratch = queue.allocate<u32>(slots * words_per_slot + rows);
+  params.stored_bits = {scratch, static_cast<int>(slots)};
+  params.plan.order = reinterpret_cast<int*>(scratch + slots * words_per_slot);
+  params.ordering_blocks =
+      static_cast<int>(tiling_.slices() * ceil_div(tiling_.query_tiles, kPlannerThreads));
+  params.blocks_per_row = static_cast<int>(
+      std::min(slots, ceil_div(kBlocksPerMultiprocessor * queue.target.multiprocessors, rows)));
+  queue.stream.launch(planner_module(queue.target, *mask_.program)->refine,
+                      params.ordering_blocks + rows * params.blocks_per_row, &params,
+                      mask_.words.data());
+  return {params.plan, params.stored_bits};
 }
 
 }  // namespace foveate::cuda

@@ -2,15 +2,15 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
-#include "src/cuda/modules.h"
+#include "src/cuda/queue.h"
 
 namespace foveate::cuda {
 
 class Planner {
  public:
-  // With `ordered`, the plan also ranks its rows by their work.
-  Planner(const BoundFunction& mask, const Tiling& tiling, bool ordered);
+  Planner(const BoundFunction& mask, const Tiling& tiling);
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
@@ -18,13 +18,18 @@ class Planner {
   std::string key() const;
 
   Plan plan_in(std::byte* memory) const;
-  void build(const Target& target, const jit::Stream& stream, std::byte* memory) const;
+  void build(const Queue& queue, std::byte* memory) const;
+
+  // For a long launch: ranks the rows of a built plan by their work and, with `store_bits`,
+  // evaluates partial tiles. Both go to scratch memory.
+  std::pair<Plan, StoredBits> refine(const Queue& queue, std::byte* memory, bool store_bits) const;
 
  private:
+  PlannerParams params_in(std::byte* memory) const;
+
   const BoundFunction& mask_;
   Tiling tiling_;
-  bool ordered_;
-  std::size_t order_at_, kept_tiles_at_, row_bounds_at_, column_bounds_at_, bytes_ = 0;
+  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, bytes_ = 0;
 };
 
 }  // namespace foveate::cuda

@@ -19,7 +19,7 @@ struct Queue {
 
   // A utility kernel gives each item a warp, and loops over those that the grid does not cover.
   template <class Params>
-  void launch_utility(jit::Kernel UtilityModule::*kernel, i64 items, const Params& params) const {
+  void launch_utility(jit::Kernel UtilityModule::* kernel, i64 items, const Params& params) const {
     constexpr i64 kMostBlocks = 1 << 16;
     const i64 blocks = std::min(ceil_div<i64>(items, kUtilityWarps), kMostBlocks);
     if (blocks > 0) stream.launch((*utility_module(target)).*kernel, blocks, &params);

@@ -14,16 +14,21 @@ bool tma_can_address(const TensorView& tensor) {
   constexpr i64 kStrideLimit = i64{1} << 40;
   for (int axis = 0; axis < 3; ++axis) {
     const i64 bytes = tensor.strides[axis] * kElementBytes;
-    if (tensor.sizes[axis] > 1 && (bytes % kAlignment != 0 || bytes < 0 || bytes >= kStrideLimit)) return false;
+    if (tensor.sizes[axis] > 1 && (bytes % kAlignment != 0 || bytes < 0 || bytes >= kStrideLimit)) {
+      return false;
+    }
   }
-  return reinterpret_cast<u64>(tensor.data) % kAlignment == 0 && (tensor.strides[3] == 1 || tensor.sizes[3] == 1);
+  return reinterpret_cast<u64>(tensor.data) % kAlignment == 0 &&
+         (tensor.strides[3] == 1 || tensor.sizes[3] == 1);
 }
 
 TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
-  jit::TiledTensor tiled{tensor.data, {}, {}, {kSlabColumns, static_cast<u32>(rows), static_cast<u32>(heads), 1}};
+  jit::TiledTensor tiled{
+      tensor.data, {}, {}, {kSlabColumns, static_cast<u32>(rows), static_cast<u32>(heads), 1}};
   for (int axis = 0; axis < 4; ++axis) tiled.sizes[3 - axis] = tensor.sizes[axis];
   for (int axis = 0; axis < 3; ++axis) {
-    tiled.byte_strides[2 - axis] = tensor.sizes[axis] > 1 ? tensor.strides[axis] * kElementBytes : kAlignment;
+    tiled.byte_strides[2 - axis] =
+        tensor.sizes[axis] > 1 ? tensor.strides[axis] * kElementBytes : kAlignment;
   }
   TensorMap map;
   jit::encode_tensor_map(&map, tiled);
@@ -32,7 +37,8 @@ TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
 
 Repacking repacking_of(const TensorView& tensor) {
   const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / kElementBytes);
-  Repacking repacking{{static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride}, tensor, 1};
+  Repacking repacking{
+      {static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride}, tensor, 1};
   repacking.copy.data = nullptr;
   repacking.copy.strides[3] = 1;
   for (int axis = 3; axis >= 0; --axis) {

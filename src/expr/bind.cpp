@@ -11,6 +11,21 @@
 namespace foveate {
 namespace {
 
+i64 table_block_of(const Graph& graph, int result) {
+  constexpr Dependence kOnBoth = kOnQuery | kOnKey;
+  for (const int index : graph.needed_by({&result, 1})) {
+    if (graph[index].op != Op::kLoad || (graph[index].dependence & kOnBoth) != kOnBoth) continue;
+    for (const int source : graph.needed_by(graph[index].operands)) {
+      const Node& node = graph[source];
+      if (node.op == Op::kFloorDivide && (node.dependence & kOnBoth) == kOnQuery &&
+          graph[node.operands[1]].op == Op::kConstant && !is_real(node.dtype)) {
+        return graph[node.operands[1]].value;
+      }
+    }
+  }
+  return 0;
+}
+
 std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role) {
   auto analysis = std::make_shared<Analysis>();
   analysis->typed = assign_types(function);
@@ -28,6 +43,7 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
                                  : RelaxedScore{result, result, graph.constant(1, DType::kFloat32)};
   analysis->result = roots.score;
   analysis->factor = roots.factor;
+  analysis->table_block = table_block_of(graph, result);
 
   const std::vector<Range> least = bound_nodes_for_small_inputs(graph);
   std::vector<bool> narrow(graph.size());
@@ -69,7 +85,8 @@ Dependence variation(const Graph& graph, const std::vector<Range>& ranges, int r
 std::vector<Word> words_for(const Program& program, const Function& function,
                             const std::vector<Range>& ranges) {
   std::vector<Word> words(program.word_count);
-  std::ranges::transform(program.parameters, words.begin(), [&](int node) { return ranges[node].low; });
+  std::ranges::transform(program.parameters, words.begin(),
+                         [&](int node) { return ranges[node].low; });
   for (std::size_t slot = 0; slot < program.tensor_words.size(); ++slot) {
     if (program.tensor_words[slot] < 0) continue;
     const TensorView& tensor = function.tensors[slot];
@@ -115,9 +132,9 @@ BoundFunction bind(const Function& function, Role role, MaskShape shape, float s
   const Box box{below(shape.batches), below(shape.heads), below(shape.queries), below(shape.keys)};
   const std::vector<Range> ranges = bound_nodes(graph, box, function, scale);
 
-  const bool narrow =
-      std::ranges::all_of(analysis.assumed_narrow, [&](int node) { return fits_32_bits(ranges[node]); }) &&
-      std::ranges::all_of(function.tensors, offsets_fit_32_bits);
+  const bool narrow = std::ranges::all_of(analysis.assumed_narrow,
+                                          [&](int node) { return fits_32_bits(ranges[node]); }) &&
+                      std::ranges::all_of(function.tensors, offsets_fit_32_bits);
   const auto factor = from_word<float>(ranges[analysis.factor].low);
   // Far from 1, the factor or the core could overflow where their product would not.
   const bool factored = factor > 0x1p-40F && factor < 0x1p40F;

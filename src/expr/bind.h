@@ -18,6 +18,7 @@ inline const char* name_of(Role role) { return role == Role::kMask ? "mask_mod" 
 struct Analysis {
   TypedFunction typed;
   int result = 0, factor = 0;
+  i64 table_block = 0;              // The n in a mask like `table[q // n, kv // m]`.
   std::vector<int> assumed_narrow;  // Nodes that must fit 32 bits for the narrow programs.
   Program programs[2][2];           // [leaves the factor to the softmax][wide]
 };

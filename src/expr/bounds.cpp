@@ -21,7 +21,8 @@ Range bound_node(const Node& node, const std::vector<Range>& ranges) {
   return node.bound(node.operands.data(), ranges.data());
 }
 
-std::vector<Range> bound_nodes(const Graph& graph, const Box& box, const Function& function, float scale) {
+std::vector<Range> bound_nodes(const Graph& graph, const Box& box, const Function& function,
+                               float scale) {
   std::vector<Range> ranges(graph.size());
   const auto range_of = [&](const Node& node) {
     switch (node.op) {
@@ -31,7 +32,8 @@ std::vector<Range> bound_nodes(const Graph& graph, const Box& box, const Functio
       case Op::kKey: return box.key;
       case Op::kScale: return point(to_word(scale));
       case Op::kNumber: return point(number_as(node.dtype, function.numbers.at(node.value)));
-      case Op::kSize: return point(function.tensors.at(node.value / kMaxRank).sizes[node.value % kMaxRank]);
+      case Op::kSize:
+        return point(function.tensors.at(node.value / kMaxRank).sizes[node.value % kMaxRank]);
       default:
         return node.known_to_host() && node.evaluate != nullptr
                    ? point(node.evaluate(node.operands.data(), ranges.data()))
@@ -47,7 +49,8 @@ std::vector<Range> bound_nodes_for_small_inputs(const Graph& graph) {
   for (int index = 0; index < graph.size(); ++index) {
     const Node& node = graph[index];
     const bool input = node.operands.empty() && node.op != Op::kConstant && node.op != Op::kLoad;
-    ranges[index] = input && node.op != Op::kScore ? point(number_as(node.dtype, i64{1})) : bound_node(node, ranges);
+    ranges[index] = input && node.op != Op::kScore ? point(number_as(node.dtype, i64{1}))
+                                                   : bound_node(node, ranges);
   }
   return ranges;
 }

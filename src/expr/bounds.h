@@ -13,7 +13,8 @@ struct Box {
 };
 
 // A node that the host knows gets its exact value as both ends, even if that is NaN.
-std::vector<Range> bound_nodes(const Graph& graph, const Box& box, const Function& function, float scale);
+std::vector<Range> bound_nodes(const Graph& graph, const Box& box, const Function& function,
+                               float scale);
 
 // The same for the smallest inputs. What passes 32 bits even then does so because of a dtype or a
 // constant, so it is wide in every variant of the kernel.

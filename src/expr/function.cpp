@@ -14,8 +14,7 @@ OpInfo info_of(Op op) {
     FOVEATE_CASE(Subscript, 2, Structure)
     FOVEATE_CASE(Select, 3, Structure)
 #undef FOVEATE_CASE
-    default:
-      return {"", 0, Family::kStructure};
+    default: return {"", 0, Family::kStructure};
   }
 }
 

@@ -24,10 +24,12 @@ struct OnWords {
 
 void resolve_functions(Node& node, DType operand) {
   using Functions = std::pair<decltype(node.evaluate), decltype(node.bound)>;
-  std::tie(node.evaluate, node.bound) = with_operation<Functions>(
-      node.op, node.dtype, operand, []<class Operation, class... Types>(Operation, Operands<Types...>) {
-        return Functions{OnWords<Operation, Types...>::evaluate, OnWords<Operation, Types...>::bound};
-      });
+  std::tie(node.evaluate, node.bound) =
+      with_operation<Functions>(node.op, node.dtype, operand,
+                                []<class Operation, class... Types>(Operation, Operands<Types...>) {
+                                  return Functions{OnWords<Operation, Types...>::evaluate,
+                                                   OnWords<Operation, Types...>::bound};
+                                });
   if (node.evaluate == nullptr) {
     throw std::logic_error(concat(info_of(node.op).name, " has no form for ", name_of(operand)));
   }
@@ -102,7 +104,9 @@ int Graph::simplify(const Node& node) {
   const bool commutes = node.op == Op::kAdd || node.op == Op::kMultiply ||
                         info_of(node.op).family == Family::kBitwise;
   if (is_constant(operands[1])) return simplify_with_constant(node, operands[1], operands[0]);
-  if (is_constant(operands[0]) && commutes) return simplify_with_constant(node, operands[0], operands[1]);
+  if (is_constant(operands[0]) && commutes) {
+    return simplify_with_constant(node, operands[0], operands[1]);
+  }
   return kNoSimpler;
 }
 
@@ -114,8 +118,11 @@ int Graph::simplify_with_constant(const Node& node, int constant, int other) con
     case Op::kOr: return value == 0 ? other : (value == all_bits ? constant : kNoSimpler);
     case Op::kMultiply: return value == 0 ? constant : (value == 1 ? other : kNoSimpler);
     case Op::kFloorDivide: return value == 1 ? other : kNoSimpler;
-    case Op::kAdd: case Op::kSubtract: case Op::kXor: case Op::kShiftLeft: case Op::kShiftRight:
-      return value == 0 ? other : kNoSimpler;
+    case Op::kAdd:
+    case Op::kSubtract:
+    case Op::kXor:
+    case Op::kShiftLeft:
+    case Op::kShiftRight: return value == 0 ? other : kNoSimpler;
     default: return kNoSimpler;
   }
 }

@@ -27,7 +27,14 @@ Interval<T> from_range(Range range) {
 Range storable_range(DType dtype);
 
 using Dependence = unsigned;
-enum : Dependence { kOnBatch = 1, kOnHead = 2, kOnQuery = 4, kOnKey = 8, kOnScore = 16, kOnMemory = 32 };
+enum : Dependence {
+  kOnBatch = 1,
+  kOnHead = 2,
+  kOnQuery = 4,
+  kOnKey = 8,
+  kOnScore = 16,
+  kOnMemory = 32
+};
 
 struct Node {
   Op op;

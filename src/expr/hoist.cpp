@@ -7,7 +7,9 @@ Stages hoist(const Graph& graph, int result, Dependence varies_by_row) {
     return (node.dependence & kOnScore) != 0 ||
            ((node.dependence & kOnKey) != 0 && (node.dependence & varies_by_row) != 0);
   };
-  const auto is_hoisted = [&](const Node& node) { return !per_element(node) && !node.known_to_host(); };
+  const auto is_hoisted = [&](const Node& node) {
+    return !per_element(node) && !node.known_to_host();
+  };
   Stages stages;
   for (const int index : graph.needed_by({&result, 1}, is_hoisted)) {
     const Node& node = graph[index];

@@ -28,7 +28,8 @@ std::optional<std::pair<int, int>> as_scaled(const Graph& graph, int index) {
 int add_relaxed(Graph& graph, Node node) {
   if (node.op == Op::kDivide && graph[node.operands[1]].known_to_host()) {
     node.op = Op::kMultiply;
-    node.operands[1] = graph.operation(Op::kDivide, {graph.constant(1, node.dtype), node.operands[1]});
+    node.operands[1] =
+        graph.operation(Op::kDivide, {graph.constant(1, node.dtype), node.operands[1]});
   }
   // The hardware's tanh keeps 11 bits: enough for a score, but not for what may scale one.
   node.approximate = node.op != Op::kTanh || (node.dependence & kOnScore) != 0;
@@ -51,8 +52,10 @@ RelaxedScore relax(Graph& graph, int score) {
     Node node = graph[index];
     if (stays(node) || node.evaluate == nullptr) continue;
     for (int& operand : node.operands) operand = relaxed[operand];
-    const bool has_fast_form = node.dtype == DType::kFloat32 && info_of(node.op).family != Family::kStructure;
-    relaxed[index] = has_fast_form ? add_relaxed(graph, std::move(node)) : graph.add(std::move(node));
+    const bool has_fast_form =
+        node.dtype == DType::kFloat32 && info_of(node.op).family != Family::kStructure;
+    relaxed[index] =
+        has_fast_form ? add_relaxed(graph, std::move(node)) : graph.add(std::move(node));
   }
   const int result = relaxed[score];
   if (const auto scaled = as_scaled(graph, result)) return {result, scaled->first, scaled->second};

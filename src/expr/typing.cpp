@@ -70,15 +70,18 @@ class Typer {
     const auto op = static_cast<Op>(instruction.op);
     const auto [a, b, c] = instruction.fields;
     switch (op) {
-      case Op::kBatch: case Op::kHead: case Op::kQuery: case Op::kKey:
-        return {graph_.add({op, DType::kInt64}), DType::kInt64};
+      case Op::kBatch:
+      case Op::kHead:
+      case Op::kQuery:
+      case Op::kKey: return {graph_.add({op, DType::kInt64}), DType::kInt64};
       case Op::kScore: {
         const int product = graph_.add({op, DType::kFloat32});
         const int scale = graph_.add({Op::kScale, DType::kFloat32});
         return {graph_.operation(Op::kMultiply, {product, scale}), DType::kFloat32};
       }
       case Op::kNumber:
-        require(a >= 0 && a < std::ssize(function_.numbers) && held(dtype_field(b)) == dtype_field(b));
+        require(a >= 0 && a < std::ssize(function_.numbers) &&
+                held(dtype_field(b)) == dtype_field(b));
         return {graph_.add({op, dtype_field(b), {}, a}), dtype_field(b), true};
       case Op::kConstant:
         return {graph_.constant(a, held(dtype_field(b))), held(dtype_field(b)), true};
@@ -103,7 +106,8 @@ class Typer {
   Typed subscript(i64 base, i64 index) {
     require(base >= 0 && base < std::ssize(values_) && values_[base].tensor >= 0);
     if (category(value(index).dtype) != 1) {
-      throw TypeError(concat("an index into a captured tensor is ", name_of(dtype_as_tensor(value(index))),
+      throw TypeError(concat("an index into a captured tensor is ",
+                             name_of(dtype_as_tensor(value(index))),
                              " but must be an integer: write index.long()"));
     }
     Typed tensor = values_[base];
@@ -117,18 +121,21 @@ class Typer {
 
   Typed cast(const Typed& from, DType dtype) {
     if (is_read_only(dtype)) {
-      throw TypeError(concat("a function cannot cast to ", name_of(dtype), ": cast to ", name_of(held(dtype))));
+      throw TypeError(
+          concat("a function cannot cast to ", name_of(dtype), ": cast to ", name_of(held(dtype))));
     }
     return {graph_.cast(from.node, dtype), dtype};
   }
 
   Typed select(const Typed& condition, const Typed& a, const Typed& b) {
     if (condition.dtype != DType::kBool) {
-      throw TypeError(concat("the condition of torch.where is ", name_of(dtype_as_tensor(condition)),
-                             " but must be torch.bool"));
+      throw TypeError(concat("the condition of torch.where is ",
+                             name_of(dtype_as_tensor(condition)), " but must be torch.bool"));
     }
     const DType dtype = common_dtype(a, b);
-    return {graph_.operation(Op::kSelect, {condition.node, cast(a, dtype).node, cast(b, dtype).node}), dtype};
+    return {
+        graph_.operation(Op::kSelect, {condition.node, cast(a, dtype).node, cast(b, dtype).node}),
+        dtype};
   }
 
   // A unary operation gets its operand twice.
@@ -138,8 +145,9 @@ class Typer {
     if (info.family == Family::kRounding && !is_real(dtype)) return cast(a, dtype);
     if (info.family == Family::kReal && !is_real(dtype)) dtype = DType::kFloat32;
     if ((info.family == Family::kBitwise || info.family == Family::kInteger) && is_real(dtype)) {
-      throw TypeError(concat("a bit operation (", info.name, ") got ", name_of(dtype),
-                             " but needs integers or torch.bool. Comparisons beside & and | need parentheses"));
+      throw TypeError(
+          concat("a bit operation (", info.name, ") got ", name_of(dtype),
+                 " but needs integers or torch.bool. Comparisons beside & and | need parentheses"));
     }
     if (dtype == DType::kBool) return boolean(op, a.node, b.node);
 
@@ -147,7 +155,8 @@ class Typer {
     // As in PyTorch, a number is not rounded to a 16-bit float before it scales one.
     const bool scales = op == Op::kMultiply || op == Op::kDivide;
     const auto operand = [&](const Typed& value) {
-      return graph_.cast(value.node, value.is_number && scales && is_real(dtype) ? held(dtype) : dtype);
+      return graph_.cast(value.node,
+                         value.is_number && scales && is_real(dtype) ? held(dtype) : dtype);
     };
     std::vector<int> operands{operand(a)};
     if (info.arity == 2) operands.push_back(operand(b));
@@ -179,7 +188,9 @@ class Typer {
     }
     const int one = graph_.constant(1, type);
     int product = count == 0 ? one : base;
-    for (i64 i = 1; i < std::abs(count); ++i) product = graph_.operation(Op::kMultiply, {product, base});
+    for (i64 i = 1; i < std::abs(count); ++i) {
+      product = graph_.operation(Op::kMultiply, {product, base});
+    }
     return count < 0 ? graph_.operation(Op::kDivide, {one, product}) : product;
   }
 

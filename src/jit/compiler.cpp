@@ -59,7 +59,8 @@ jit::Binary read_or_compile(const std::string& source, const std::string& arch) 
   if (switched_on("FOVEATE_PRINT_SOURCE")) std::cerr << source + "\n";
   const auto start = std::chrono::steady_clock::now();
   jit::Binary binary = jit::run_nvrtc(source, options);
-  compile_seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  compile_seconds +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   ++compiles;
   if (!folder.empty()) jit::write_entry(folder, key, binary);
   return binary;
@@ -70,8 +71,12 @@ jit::Binary read_or_compile(const std::string& source, const std::string& arch) 
 Stats stats() { return {compiles, disk_loads, compile_seconds}; }
 
 std::string cache_folder() {
-  if (const auto chosen = environment("FOVEATE_CACHE_DIR"); !chosen.empty()) return std::string(chosen);
-  if (const auto caches = environment("XDG_CACHE_HOME"); !caches.empty()) return concat(caches, "/foveate");
+  if (const auto chosen = environment("FOVEATE_CACHE_DIR"); !chosen.empty()) {
+    return std::string(chosen);
+  }
+  if (const auto caches = environment("XDG_CACHE_HOME"); !caches.empty()) {
+    return concat(caches, "/foveate");
+  }
   const auto home = environment("HOME");
   return home.empty() ? "" : concat(home, "/.cache/foveate");
 }

@@ -31,12 +31,15 @@ std::optional<Binary> read_entry(const std::filesystem::path& folder, const std:
   std::memcpy(&header, bytes.data(), sizeof header);
   const std::string_view checked = std::string_view(bytes).substr(sizeof header.checksum);
   const std::string_view body = std::string_view(bytes).substr(sizeof header);
-  if (header.checksum != hash_of(checked) || body.substr(0, header.key_bytes) != key) return std::nullopt;
+  if (header.checksum != hash_of(checked) || body.substr(0, header.key_bytes) != key) {
+    return std::nullopt;
+  }
   return Binary{std::string(body.substr(header.key_bytes + header.log_bytes)),
                 std::string(body.substr(header.key_bytes, header.log_bytes))};
 }
 
-void write_entry(const std::filesystem::path& folder, const std::string& key, const Binary& binary) {
+void write_entry(const std::filesystem::path& folder, const std::string& key,
+                 const Binary& binary) {
   const Header header{0, key.size(), binary.log.size()};
   std::string bytes;
   append_bytes(bytes, &header);

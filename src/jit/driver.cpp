@@ -14,7 +14,8 @@ namespace {
 enum DeviceAttribute { kMultiprocessors = 16, kCacheBytes = 38, kMajor = 75, kMinor = 76 };
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
-constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2, kFillZeros = 0;
+constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2,
+              kFillZeros = 0;
 
 struct LaunchAttribute {
   int id;
@@ -37,7 +38,8 @@ void* library() {
 template <class... Arguments>
 class Call {
  public:
-  explicit Call(const char* name) : name_(name), function_(find_symbol<int(Arguments...)>(library(), name)) {}
+  explicit Call(const char* name)
+      : name_(name), function_(find_symbol<int(Arguments...)>(library(), name)) {}
 
   int status(Arguments... arguments) const { return function_(arguments...); }
 
@@ -46,7 +48,8 @@ class Call {
     if (error == 0) return;
     const char* text = "unknown error";
     find_symbol<int(int, const char**)>(library(), "cuGetErrorString")(error, &text);
-    throw std::runtime_error(concat("CUDA error ", error, " in ", name_, ": ", text == nullptr ? "" : text));
+    throw std::runtime_error(
+        concat("CUDA error ", error, " in ", name_, ": ", text == nullptr ? "" : text));
   }
 
  private:
@@ -90,7 +93,8 @@ DeviceInfo query_device(int ordinal) {
     driver().get_attribute(&value, which, device);
     return value;
   };
-  DeviceInfo info{attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors), attribute(kCacheBytes)};
+  DeviceInfo info{attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors),
+                  attribute(kCacheBytes)};
   driver().retain_context(&info.context, device);
   return info;
 }
@@ -102,7 +106,8 @@ const DeviceInfo& device_info(int device) {
   static auto& devices = *new std::map<int, DeviceInfo>;
   const std::lock_guard lock(mutex);
   const auto found = devices.find(device);
-  return found != devices.end() ? found->second : devices.emplace(device, query_device(device)).first->second;
+  return found != devices.end() ? found->second
+                                : devices.emplace(device, query_device(device)).first->second;
 }
 
 DeviceScope::DeviceScope(int device) {
@@ -113,6 +118,7 @@ DeviceScope::DeviceScope(int device) {
   if (pushed_) driver().push_context(wanted);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has opened the driver.
 DeviceScope::~DeviceScope() {
   void* popped = nullptr;
   if (pushed_) driver().pop_context.status(&popped);
@@ -127,7 +133,9 @@ void* load_module(const std::string& cubin) {
 Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes) {
   Kernel kernel{nullptr, threads, shared_bytes};
   driver().get_function(&kernel.function, module, name);
-  if (shared_bytes > 0) driver().set_attribute(kernel.function, kMaxDynamicSharedBytes, shared_bytes);
+  if (shared_bytes > 0) {
+    driver().set_attribute(kernel.function, kMaxDynamicSharedBytes, shared_bytes);
+  }
   return kernel;
 }
 
@@ -138,15 +146,22 @@ void* allocate_for_good(std::size_t bytes) {
 
 void Stream::launch_with(const Kernel& kernel, i64 blocks, const void** arguments) const {
   if (blocks > std::numeric_limits<int>::max()) {
-    throw ValueError(concat("this call needs ", blocks, " thread blocks but must need fewer than 2^31"));
+    throw ValueError(
+        concat("this call needs ", blocks, " thread blocks but must need fewer than 2^31"));
   }
   const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
-  const LaunchConfig config{{static_cast<u32>(blocks), 1, 1}, {static_cast<u32>(kernel.threads), 1, 1},
-                            static_cast<u32>(kernel.shared_bytes), handle_, &overlap, 1};
+  const LaunchConfig config{{static_cast<u32>(blocks), 1, 1},
+                            {static_cast<u32>(kernel.threads), 1, 1},
+                            static_cast<u32>(kernel.shared_bytes),
+                            handle_,
+                            &overlap,
+                            1};
   driver().launch(&config, kernel.function, arguments, nullptr);
 }
 
-void Stream::zero(void* memory, std::size_t bytes) const { driver().fill(memory, 0, bytes, handle_); }
+void Stream::zero(void* memory, std::size_t bytes) const {
+  driver().fill(memory, 0, bytes, handle_);
+}
 
 void Stream::read(void* to, const void* from, std::size_t bytes) const {
   driver().copy_to_host(to, from, bytes, handle_);
@@ -167,8 +182,9 @@ u64 Stream::id() const {
 
 void encode_tensor_map(void* map, const TiledTensor& tensor) {
   constexpr u32 kEveryElement[] = {1, 1, 1, 1};
-  driver().encode_tiled(map, kUInt16Elements, 4, tensor.data, tensor.sizes.data(), tensor.byte_strides.data(),
-                        tensor.box.data(), kEveryElement, kNotInterleaved, kSwizzle128, kPromote128, kFillZeros);
+  driver().encode_tiled(map, kUInt16Elements, 4, tensor.data, tensor.sizes.data(),
+                        tensor.byte_strides.data(), tensor.box.data(), kEveryElement,
+                        kNotInterleaved, kSwizzle128, kPromote128, kFillZeros);
 }
 
 }  // namespace foveate::jit

@@ -13,7 +13,8 @@ template <class Signature>
 Signature* find_symbol(void* library, const char* name) {
   void* symbol = dlsym(library, name);
   if (symbol == nullptr) {
-    throw std::runtime_error(concat("the installed CUDA has no ", name, ": version 12 or later is needed"));
+    throw std::runtime_error(
+        concat("the installed CUDA has no ", name, ": version 12 or later is needed"));
   }
   return reinterpret_cast<Signature*>(symbol);
 }

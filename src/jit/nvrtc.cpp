@@ -12,7 +12,7 @@
 namespace foveate {
 namespace {
 
-std::vector<std::string>& folders() {
+std::vector<std::string>& given_folders() {
   static std::vector<std::string> given;
   return given;
 }
@@ -36,7 +36,7 @@ struct Nvrtc {
 };
 
 Nvrtc open_nvrtc() {
-  std::vector<std::string> places = folders();
+  std::vector<std::string> places = given_folders();
   places.emplace_back();  // The system's search path.
   for (const std::filesystem::path folder : places) {
     for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
@@ -44,7 +44,8 @@ Nvrtc open_nvrtc() {
       if (found.library == nullptr) continue;
       found.call("nvrtcVersion", &found.major, &found.minor);
       // NVRTC opens this by its bare name, which works only if it is on the path or loaded.
-      dlopen((folder / concat("libnvrtc-builtins.so.", found.major, ".", found.minor)).c_str(), RTLD_NOW);
+      dlopen((folder / concat("libnvrtc-builtins.so.", found.major, ".", found.minor)).c_str(),
+             RTLD_NOW);
       return found;
     }
   }
@@ -66,15 +67,17 @@ std::vector<const char*> c_strings(const std::vector<std::string>& strings) {
 
 }  // namespace
 
-void set_nvrtc_folders(std::vector<std::string> given) { folders() = std::move(given); }
+void set_nvrtc_folders(std::vector<std::string> folders) { given_folders() = std::move(folders); }
 
 std::string nvrtc_version() { return concat(nvrtc().major, ".", nvrtc().minor); }
 
 std::vector<std::string> jit::nvrtc_options(const std::string& arch) {
-  std::vector<std::string> options{"-arch=" + arch, "-std=c++20", "-default-device", "--device-int128",
-                                   "--ptxas-options=-v"};
+  std::vector<std::string> options{"-arch=" + arch, "-std=c++20", "-default-device",
+                                   "--device-int128", "--ptxas-options=-v"};
   // A hit in NVRTC's own cache would come without ptxas's report.
-  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) {
+    options.emplace_back("--no-cache");
+  }
   return options;
 }
 
@@ -86,10 +89,12 @@ jit::Binary jit::run_nvrtc(const std::string& source, const std::vector<std::str
   const auto destroy = [](void* handle) { nvrtc().call("nvrtcDestroyProgram", &handle); };
   const std::unique_ptr<void, decltype(destroy)> owner(program, destroy);
   const std::vector<const char*> flags = c_strings(options);
-  const int status = nvrtc().call("nvrtcCompileProgram", program, static_cast<int>(flags.size()), flags.data());
+  const int status =
+      nvrtc().call("nvrtcCompileProgram", program, static_cast<int>(flags.size()), flags.data());
   const std::string log = nvrtc().result(program, "ProgramLog");
   if (status != 0) {
-    throw std::runtime_error(concat("NVRTC ", nvrtc_version(), " could not compile a kernel:\n", log.c_str()));
+    throw std::runtime_error(
+        concat("NVRTC ", nvrtc_version(), " could not compile a kernel:\n", log.c_str()));
   }
   return {nvrtc().result(program, "CUBIN"), log};
 }

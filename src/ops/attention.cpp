@@ -11,7 +11,8 @@ namespace foveate {
 namespace {
 
 const Function& keep_all() {
-  static const Function function{{{static_cast<i64>(Op::kConstant), {1, static_cast<i64>(DType::kBool)}}}, 0, {}, {}};
+  static const Function function{
+      {{static_cast<i64>(Op::kConstant), {1, static_cast<i64>(DType::kBool)}}}, 0, {}, {}};
   return function;
 }
 
@@ -25,18 +26,36 @@ TensorView with_batches(TensorView tensor, i64 batches) {
   return tensor;
 }
 
+// A guess from the mask's form. Lists of large blocks mostly just repeat what their function says.
+i64 scattered_block_of(const AttentionArguments& arguments) {
+  const auto mask = analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask);
+  if (mask->table_block > 0 || !arguments.block_mask) return mask->table_block;
+  const bool lists_alone = (mask->typed.graph[mask->result].dependence & kOnQuery) == 0;
+  const i64 block = arguments.block_mask->block_queries;
+  return lists_alone || block <= kWarpgroupRows ? block : 0;
+}
+
 // Checked arguments with at least one row, bound to their functions.
 class BoundCall {
  public:
-  BoundCall(const Context& context, const AttentionArguments& arguments, const AttentionResults& results, MaskShape shape)
+  BoundCall(const Context& context, const AttentionArguments& arguments,
+            const AttentionResults& results, MaskShape shape)
       : context_(context),
-        scale_(static_cast<float>(arguments.scale.value_or(1 / std::sqrt(arguments.query.sizes[3])))) {
+        scale_(
+            static_cast<float>(arguments.scale.value_or(1 / std::sqrt(arguments.query.sizes[3])))) {
     // Without keys there is no pair to evaluate, and what the functions read may be empty too.
     if (shape.keys > 0) choose_functions(arguments, shape);
-    call_ = {arguments.query, with_batches(arguments.key, shape.batches), with_batches(arguments.value, shape.batches),
-             results, arguments.sinks ? &*arguments.sinks : nullptr, shape,
-             bind(*mask_, Role::kMask, shape), bind(*score_, Role::kScore, shape, scale_), false,
-             table_ ? table_->tiling.tile_queries : 0, table_ ? table_->tiling.tile_keys : 0, arguments.config};
+    call_ = {arguments.query,
+             with_batches(arguments.key, shape.batches),
+             with_batches(arguments.value, shape.batches),
+             results,
+             arguments.sinks ? &*arguments.sinks : nullptr,
+             shape,
+             bind(*mask_, Role::kMask, shape),
+             bind(*score_, Role::kScore, shape, scale_),
+             false,
+             scattered_block_of(arguments),
+             arguments.config};
     call_.masked = !call_.mask.always_true;
     const FunctionInUse mask{*mask_, call_.mask};
     refuse_proven_faults(mask, Role::kMask, shape);
@@ -62,14 +81,18 @@ class BoundCall {
   Explanation explain(Backend& backend, Backend& target) const {
     target.prepare(call_);
     Explanation explanation = target.describe(call_);
-    const auto is_wide = [](const BoundFunction& bound) { return bound.program->offset_type == DType::kInt64; };
+    const auto is_wide = [](const BoundFunction& bound) {
+      return bound.program->offset_type == DType::kInt64;
+    };
     explanation.wide_integers = is_wide(call_.mask) || is_wide(call_.score);
-    const Tiling tiling = shared_tiling(call_.mask, call_.shape, explanation.tile_queries, explanation.tile_keys);
+    const Tiling tiling =
+        shared_tiling(call_.mask, call_.shape, explanation.tile_queries, explanation.tile_keys);
     if (call_.masked) {
       tabulate(backend);
       explanation.tiles = count_tiles(backend.classify(call_.mask, tiling), tiling, call_.shape);
     } else {
-      explanation.tiles.full = call_.shape.batches * call_.shape.heads * tiling.query_tiles * tiling.key_tiles;
+      explanation.tiles.full =
+          call_.shape.batches * call_.shape.heads * tiling.query_tiles * tiling.key_tiles;
     }
     return explanation;
   }
@@ -87,8 +110,10 @@ class BoundCall {
 
   void tabulate(Backend& backend) const {
     if (!table_ || backend.tabulate(*table_)) return;
-    throw ValueError(concat("block_mask has an entry out of range: each count must be from 0 to its list's width, "
-                            "and each listed index from 0 to ", table_->tiling.key_tiles - 1));
+    throw ValueError(concat(
+        "block_mask has an entry out of range: each count must be from 0 to its list's width, "
+        "and each listed index from 0 to ",
+        table_->tiling.key_tiles - 1));
   }
 
   const Context& context_;
@@ -102,23 +127,29 @@ class BoundCall {
 
 }  // namespace
 
-void check_arguments(const Context& context, const AttentionArguments& arguments) { check_attention(context, arguments); }
+void check_arguments(const Context& context, const AttentionArguments& arguments) {
+  check_attention(context, arguments);
+}
 
-void flex_attention(const Context& context, const AttentionArguments& arguments, const AttentionResults& results) {
+void flex_attention(const Context& context, const AttentionArguments& arguments,
+                    const AttentionResults& results) {
   const MaskShape shape = check_attention(context, arguments);
   check_results(arguments, results);
   if (is_empty(arguments.query)) return;
   BoundCall(context, arguments, results, shape).attend(*backend_for(context));
 }
 
-Explanation explain(const Context& context, const AttentionArguments& arguments, const std::string& arch) {
+Explanation explain(const Context& context, const AttentionArguments& arguments,
+                    const std::string& arch) {
   const MaskShape shape = check_attention(context, arguments);
   if (is_empty(arguments.query)) return {.backend = "none"};
-  const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
-                                    {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});
+  const TensorView out =
+      dense_view(nullptr, arguments.query.dtype, context.device,
+                 {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});
   const auto backend = backend_for(context);
   const auto compiler = arch.empty() ? nullptr : cuda::make_compiler(context, arch);
-  return BoundCall(context, arguments, {out}, shape).explain(*backend, compiler ? *compiler : *backend);
+  return BoundCall(context, arguments, {out}, shape)
+      .explain(*backend, compiler ? *compiler : *backend);
 }
 
 }  // namespace foveate

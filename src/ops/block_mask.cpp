@@ -11,18 +11,18 @@ namespace foveate {
 namespace {
 
 int* checked_output(const TensorView& tensor, const TensorView& wanted) {
-  if (tensor.dtype != wanted.dtype || tensor.device != wanted.device || tensor.sizes != wanted.sizes ||
-      (tensor.strides != wanted.strides && !is_empty(wanted))) {
-    throw ValueError(concat("a list to fill must be a contiguous torch.int32 tensor of shape ", shape_of(wanted),
-                            " on the call's device"));
+  if (tensor.dtype != wanted.dtype || tensor.device != wanted.device ||
+      tensor.sizes != wanted.sizes || (tensor.strides != wanted.strides && !is_empty(wanted))) {
+    throw ValueError(concat("a list to fill must be a contiguous torch.int32 tensor of shape ",
+                            shape_of(wanted), " on the call's device"));
   }
   return static_cast<int*>(tensor.data);
 }
 
 }  // namespace
 
-void create_block_mask(const Context& context, const Function& mask, MaskShape shape, const BlockMask& by_query,
-                       const BlockMask& by_key) {
+void create_block_mask(const Context& context, const Function& mask, MaskShape shape,
+                       const BlockMask& by_query, const BlockMask& by_key) {
   check_mask_shape(shape, by_query);
   check_function(context, mask, Role::kMask);
   const Tiling tiling = make_tiling(shape, by_query.block_queries, by_query.block_keys);
@@ -30,10 +30,19 @@ void create_block_mask(const Context& context, const Function& mask, MaskShape s
   for (const BlockMask* side : {&by_query, &by_key}) {
     for (const BlockList* list : {&side->partial, side->full ? &*side->full : nullptr}) {
       if (list == nullptr) continue;
-      ListParams params{{tiling}, nullptr, nullptr, side == &by_key, list != &side->partial, side->full.has_value()};
-      const auto view = [&](std::initializer_list<i64> sizes) { return dense_view(nullptr, DType::kInt32, context.device, sizes); };
-      params.counts = checked_output(list->counts, view({shape.batches, shape.heads, params.lines()}));
-      params.indices = checked_output(list->indices, view({shape.batches, shape.heads, params.lines(), params.width()}));
+      ListParams params{{tiling},
+                        nullptr,
+                        nullptr,
+                        side == &by_key,
+                        list != &side->partial,
+                        side->full.has_value()};
+      const auto view = [&](std::initializer_list<i64> sizes) {
+        return dense_view(nullptr, DType::kInt32, context.device, sizes);
+      };
+      params.counts =
+          checked_output(list->counts, view({shape.batches, shape.heads, params.lines()}));
+      params.indices = checked_output(
+          list->indices, view({shape.batches, shape.heads, params.lines(), params.width()}));
       lists.push_back(params);
     }
   }

@@ -16,12 +16,14 @@ std::string device_name(int device) { return device == kCpu ? "cpu" : concat("cu
 
 void check_device(std::string_view name, const TensorView& tensor, int device) {
   if (tensor.device == device) return;
-  throw ValueError(concat(name, " is on ", device_name(tensor.device), " but must be on ", device_name(device)));
+  throw ValueError(
+      concat(name, " is on ", device_name(tensor.device), " but must be on ", device_name(device)));
 }
 
 void check_float(std::string_view name, DType dtype) {
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32) return;
-  throw TypeError(concat(name, " is ", name_of(dtype), " but must be torch.bfloat16, torch.float16 or torch.float32"));
+  throw TypeError(concat(name, " is ", name_of(dtype),
+                         " but must be torch.bfloat16, torch.float16 or torch.float32"));
 }
 
 void check_range(std::string_view name, i64 value, i64 least, i64 most) {
@@ -30,17 +32,20 @@ void check_range(std::string_view name, i64 value, i64 least, i64 most) {
 }
 
 template <class... Parts>
-void check_shape(bool holds, std::string_view name, const TensorView& tensor, const Parts&... rule) {
+void check_shape(bool holds, std::string_view name, const TensorView& tensor,
+                 const Parts&... rule) {
   if (!holds) throw ValueError(concat(name, " has shape ", shape_of(tensor), " but ", rule...));
 }
 
 void check_input(std::string_view name, const TensorView& tensor, const TensorView& query) {
   check_float(name, tensor.dtype);
   if (tensor.dtype != query.dtype) {
-    throw TypeError(concat(name, " is ", name_of(tensor.dtype), " but must be ", name_of(query.dtype), ", like query"));
+    throw TypeError(concat(name, " is ", name_of(tensor.dtype), " but must be ",
+                           name_of(query.dtype), ", like query"));
   }
   check_device(name, tensor, query.device);
-  check_shape(tensor.rank == 4, name, tensor, "must have 4 axes: [batch, heads, length, head size]");
+  check_shape(tensor.rank == 4, name, tensor,
+              "must have 4 axes: [batch, heads, length, head size]");
   for (int axis = 0; axis < 3; ++axis) {
     check_shape(tensor.sizes[axis] <= kLongest, name, tensor, "each size must be at most 2^31 - 1");
   }
@@ -57,22 +62,27 @@ void check_heads(const AttentionArguments& arguments) {
               "its heads must be divisible by key's ", key_heads);
 }
 
-void check_list(const char* counts_name, const char* indices_name, const BlockList& list, MaskShape shape,
-                const BlockMask& blocks, int device) {
+void check_list(const char* counts_name, const char* indices_name, const BlockList& list,
+                MaskShape shape, const BlockMask& blocks, int device) {
   const i64 rows = ceil_div(shape.queries, blocks.block_queries);
   const auto check = [&](const char* name, const TensorView& tensor, int rank) {
     if (tensor.dtype != DType::kInt32 && tensor.dtype != DType::kInt64) {
-      throw TypeError(concat(name, " is ", name_of(tensor.dtype), " but must be torch.int32 or torch.int64"));
+      throw TypeError(
+          concat(name, " is ", name_of(tensor.dtype), " but must be torch.int32 or torch.int64"));
     }
     check_device(name, tensor, device);
-    const auto broadcasts = [&](int axis, i64 size) { return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size; };
-    check_shape(tensor.rank == rank && broadcasts(0, shape.batches) && broadcasts(1, shape.heads) && tensor.sizes[2] == rows,
-                name, tensor, "must have shape [1 or ", shape.batches, ", 1 or ", shape.heads, ", ", rows,
-                rank == 4 ? ", any]" : "]", " for this query");
+    const auto broadcasts = [&](int axis, i64 size) {
+      return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size;
+    };
+    check_shape(tensor.rank == rank && broadcasts(0, shape.batches) && broadcasts(1, shape.heads) &&
+                    tensor.sizes[2] == rows,
+                name, tensor, "must have shape [1 or ", shape.batches, ", 1 or ", shape.heads, ", ",
+                rows, rank == 4 ? ", any]" : "]", " for this query");
   };
   check(counts_name, list.counts, 3);
   check(indices_name, list.indices, 4);
-  check_shape(list.indices.sizes[0] == list.counts.sizes[0] && list.indices.sizes[1] == list.counts.sizes[1],
+  check_shape(list.indices.sizes[0] == list.counts.sizes[0] &&
+                  list.indices.sizes[1] == list.counts.sizes[1],
               indices_name, list.indices, "must have the batch and head sizes of ", counts_name);
 }
 
@@ -92,10 +102,13 @@ void check_function(const Context& context, const Function& function, Role role)
     return info_of(static_cast<Op>(instruction.op)).arity > 0;
   });
   if (operations > kMaxOperations) {
-    throw ValueError(concat(name_of(role), " has ", operations, " operations but must have at most ", kMaxOperations));
+    throw ValueError(concat(name_of(role), " has ", operations,
+                            " operations but must have at most ", kMaxOperations));
   }
   for (const TensorView& tensor : function.tensors) {
-    if (tensor.device != context.device) check_device(concat("a tensor that ", name_of(role), " reads"), tensor, context.device);
+    if (tensor.device != context.device) {
+      check_device(concat("a tensor that ", name_of(role), " reads"), tensor, context.device);
+    }
   }
   analyse(function, role);
 }
@@ -107,13 +120,14 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
   check_input("key", key, query);
   check_input("value", value, query);
   const MaskShape shape{query.sizes[0], query.sizes[1], query.sizes[2], key.sizes[2]};
-  check_shape(key.sizes[3] == query.sizes[3], "key", key, "must have query's head size, ", query.sizes[3]);
+  check_shape(key.sizes[3] == query.sizes[3], "key", key, "must have query's head size, ",
+              query.sizes[3]);
   for (const auto& [name, tensor] : {std::pair{"key", &key}, {"value", &value}}) {
     check_shape(tensor->sizes[0] == 1 || tensor->sizes[0] == shape.batches, name, *tensor,
                 "its batch size must be 1 or query's, ", shape.batches);
   }
-  check_shape(value.sizes[1] == key.sizes[1] && value.sizes[2] == key.sizes[2], "value", value, "must have key's ",
-              key.sizes[1], " heads and length ", key.sizes[2]);
+  check_shape(value.sizes[1] == key.sizes[1] && value.sizes[2] == key.sizes[2], "value", value,
+              "must have key's ", key.sizes[1], " heads and length ", key.sizes[2]);
   check_heads(arguments);
 
   if (arguments.scale && !std::isfinite(static_cast<float>(*arguments.scale))) {
@@ -122,13 +136,16 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
   if (const auto& sinks = arguments.sinks) {
     check_float("sinks", sinks->dtype);
     check_device("sinks", *sinks, query.device);
-    check_shape(sinks->rank == 1 && sinks->sizes[0] == shape.heads, "sinks", *sinks, "must have shape [", shape.heads, "]");
+    check_shape(sinks->rank == 1 && sinks->sizes[0] == shape.heads, "sinks", *sinks,
+                "must have shape [", shape.heads, "]");
   }
   if (const auto& blocks = arguments.block_mask) {
     check_mask_shape(shape, *blocks);
-    check_list("block_mask.kv_num_blocks", "block_mask.kv_indices", blocks->partial, shape, *blocks, query.device);
+    check_list("block_mask.kv_num_blocks", "block_mask.kv_indices", blocks->partial, shape, *blocks,
+               query.device);
     if (blocks->full) {
-      check_list("block_mask.full_kv_num_blocks", "block_mask.full_kv_indices", *blocks->full, shape, *blocks, query.device);
+      check_list("block_mask.full_kv_num_blocks", "block_mask.full_kv_indices", *blocks->full,
+                 shape, *blocks, query.device);
     }
   }
   if (arguments.mask_mod) check_function(context, *arguments.mask_mod, Role::kMask);
@@ -142,7 +159,8 @@ void check_results(const AttentionArguments& arguments, const AttentionResults& 
   const bool dense = out.strides[3] == 1 || out.sizes[3] == 1 || is_empty(out);
   check_shape(std::equal(out.sizes.begin(), out.sizes.begin() + 3, query.sizes.begin()) &&
                   out.sizes[3] == arguments.value.sizes[3] && dense,
-              "out", out, "must have query's first three sizes, then value's head size with stride 1");
+              "out", out,
+              "must have query's first three sizes, then value's head size with stride 1");
 }
 
 }  // namespace foveate

@@ -12,7 +12,8 @@ struct FunctionInUse {
 
 // These throw IndexError. With `where`, only the pairs that this mask keeps count.
 // The first needs no device, and finds what the shapes alone prove.
-void refuse_proven_faults(FunctionInUse used, Role role, MaskShape shape, const FunctionInUse* where = nullptr);
+void refuse_proven_faults(FunctionInUse used, Role role, MaskShape shape,
+                          const FunctionInUse* where = nullptr);
 // The second looks at every pair, but not at indices that depend on the score.
 void search_for_faults(Backend& backend, FunctionInUse used, Role role, MaskShape shape,
                        const FunctionInUse* where = nullptr);

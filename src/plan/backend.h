@@ -24,7 +24,8 @@ class Backend {
   virtual std::vector<TileWord> classify(const BoundFunction& mask, const Tiling& tiling) = 0;
 
   // Plans the mask, and writes each of `lists` from that plan.
-  virtual void write_lists(const BoundFunction& mask, const Tiling& tiling, std::span<ListParams> lists) = 0;
+  virtual void write_lists(const BoundFunction& mask, const Tiling& tiling,
+                           std::span<ListParams> lists) = 0;
 
   // Throws if this back end cannot run the call, and readies its kernels.
   virtual void prepare(const Attention& call) = 0;

@@ -25,9 +25,14 @@ Tiling make_tiling(MaskShape shape, i64 tile_queries, i64 tile_keys) {
   const auto narrow = [](i64 size) {
     return static_cast<int>(std::min<i64>(size, std::numeric_limits<int>::max()));
   };
-  return {narrow(shape.batches), narrow(shape.heads), narrow(shape.queries), narrow(shape.keys),
-          narrow(tile_queries), narrow(tile_keys),
-          narrow(ceil_div(shape.queries, tile_queries)), narrow(ceil_div(shape.keys, tile_keys))};
+  return {narrow(shape.batches),
+          narrow(shape.heads),
+          narrow(shape.queries),
+          narrow(shape.keys),
+          narrow(tile_queries),
+          narrow(tile_keys),
+          narrow(ceil_div(shape.queries, tile_queries)),
+          narrow(ceil_div(shape.keys, tile_keys))};
 }
 
 Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, int tile_queries, int tile_keys) {
@@ -53,7 +58,9 @@ TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape) {
   };
   const MaskShape listed{widest(0), widest(1), shape.queries, shape.keys};
   TabulateParams params{make_tiling(listed, blocks.block_queries, blocks.block_keys),
-                        {list_of(blocks.partial), list_of(full)}, nullptr, nullptr};
+                        {list_of(blocks.partial), list_of(full)},
+                        nullptr,
+                        nullptr};
   if (!blocks.full) params.lists[1].width = -1;
   return params;
 }
@@ -61,16 +68,21 @@ TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape) {
 Function with_block_table(const Function& mask, const TabulateParams& table, int device) {
   const Tiling& blocks = table.tiling;
   Function joined = mask;
-  int entry = joined.add_tensor(dense_view(table.table, DType::kUInt8, device,
-                                           {blocks.batches, blocks.heads, blocks.query_tiles, blocks.key_tiles}));
+  int entry = joined.add_tensor(
+      dense_view(table.table, DType::kUInt8, device,
+                 {blocks.batches, blocks.heads, blocks.query_tiles, blocks.key_tiles}));
   // Sizes stay numbers, so that a shared axis needs no kernel of its own.
-  for (const auto& [axis, size] : {std::pair{Op::kBatch, blocks.batches}, {Op::kHead, blocks.heads}}) {
+  for (const auto& [axis, size] :
+       {std::pair{Op::kBatch, blocks.batches}, {Op::kHead, blocks.heads}}) {
     const int position = joined.add(axis);
-    entry = joined.add(Op::kSubscript, entry, joined.add(Op::kMinimum, position, joined.add_integer(size - 1)));
+    entry = joined.add(Op::kSubscript, entry,
+                       joined.add(Op::kMinimum, position, joined.add_integer(size - 1)));
   }
-  for (const auto& [axis, size] : {std::pair{Op::kQuery, blocks.tile_queries}, {Op::kKey, blocks.tile_keys}}) {
+  for (const auto& [axis, size] :
+       {std::pair{Op::kQuery, blocks.tile_queries}, {Op::kKey, blocks.tile_keys}}) {
     const int position = joined.add(axis);
-    entry = joined.add(Op::kSubscript, entry, joined.add(Op::kFloorDivide, position, joined.add_constant(size)));
+    entry = joined.add(Op::kSubscript, entry,
+                       joined.add(Op::kFloorDivide, position, joined.add_constant(size)));
   }
   const int full = joined.add(Op::kEqual, entry, joined.add_constant(kListedFull));
   const int listed = joined.add(Op::kNotEqual, entry, joined.add_constant(kUnlisted));

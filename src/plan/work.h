@@ -15,8 +15,8 @@ struct Attention {
   const TensorView* sinks;
   MaskShape shape;
   BoundFunction mask, score;
-  bool masked;  // If not, every tile is full.
-  i64 block_queries, block_keys;  // The block mask's, or 0.
+  bool masked;          // If not, every tile is full.
+  i64 scattered_block;  // If the mask may pick its keys anew every so many queries; else 0.
   std::string config;
 
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
@@ -31,6 +31,7 @@ ValueError unknown_config(const Attention& call, const std::vector<std::string>&
 int packable_heads(const Attention& call, int rows);
 
 // Tasks for `workers` blocks that share `cache_bytes` of cache.
-Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers, i64 cache_bytes);
+Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
+                        i64 cache_bytes);
 
 }  // namespace foveate

@@ -2,10 +2,10 @@ import platform
 
 import pytest
 import torch
-from reference import check, make_qkv
 
 import foveate
 from foveate import _core, masks, scores
+from reference import check, make_qkv
 
 BUILT = ["avx512", "avx2", "baseline"] if platform.machine() == "x86_64" else ["baseline"]
 
@@ -27,7 +27,10 @@ def test_attention(isa, dtype, E, Ev):
 
 def test_every_remainder_of_the_register_blocks(isa):
     for length in range(1, 66):
-        check(make_qkv("cpu", 1, 1, length, 67 - length, 3, Ev=length, dtype=torch.float32), config=isa)
+        check(
+            make_qkv("cpu", 1, 1, length, 67 - length, 3, Ev=length, dtype=torch.float32),
+            config=isa,
+        )
 
 
 def test_the_best_one_is_the_default():

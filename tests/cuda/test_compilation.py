@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from random_functions import build, draw_mask, draw_score
-from reference import make_qkv
 
 import foveate
 from foveate import masks
 from foveate._bench.workloads import gpu_workloads
+from random_functions import build, draw_mask, draw_score
+from reference import make_qkv
 
 WORKLOADS = gpu_workloads("cpu")
 
@@ -22,8 +22,12 @@ def explain(B, H, Hkv, L, S, E, *args, dtype=torch.bfloat16, **options):
 def test_benchmark_kernels_neither_spill_nor_serialise(name):
     w = WORKLOADS[name]
     heads = w.q_heads if w.mask_per_head else None
-    blocks = w.mask_mod and foveate.create_block_mask(w.mask_mod, None, heads, w.q_len, w.kv_len, "cpu", w.block_size)
-    report = explain(w.batch, w.q_heads, w.kv_heads, w.q_len, w.kv_len, w.head_dim, w.score_mod, blocks)
+    blocks = w.mask_mod and foveate.create_block_mask(
+        w.mask_mod, None, heads, w.q_len, w.kv_len, "cpu", w.block_size
+    )
+    report = explain(
+        w.batch, w.q_heads, w.kv_heads, w.q_len, w.kv_len, w.head_dim, w.score_mod, blocks
+    )
     assert (report.backend, report.spilled_bytes, report.serialized_matmuls) == ("hopper", 0, False)
     assert 0 < report.registers <= 255
     assert 0 < report.shared_bytes <= 227 * 1024
@@ -48,16 +52,31 @@ def test_new_lengths_numbers_and_tensors_compile_nothing():
     def call(batch, length, width):
         ids = torch.arange(length) // 300
         mask_mod = lambda b, h, q, kv: (ids[q] == ids[kv]) & (q - kv < width)
-        return explain(batch, 16, 16, length, length, 64, foveate.scores.soft_cap(width / 3), mask_mod=mask_mod)
+        return explain(
+            batch, 16, 16, length, length, 64, foveate.scores.soft_cap(width / 3), mask_mod=mask_mod
+        )
 
     first, before = call(4, 2048, 100), foveate.stats()
     assert all(call(4 + n, 2048 + 37 * n, 100 + n).source == first.source for n in range(9))
     assert foveate.stats() == before
 
 
+def test_tiles_line_up_with_scattered_blocks():
+    keep = torch.ones(64, 64, dtype=torch.bool)
+
+    def tile(mask_mod):
+        return explain(4, 16, 16, 4096, 4096, 64, mask_mod=mask_mod).tile
+
+    assert tile(lambda b, h, q, kv: keep[q // 64, kv // 64]) == (64, 64)
+    assert tile(lambda b, h, q, kv: keep[q // 128, kv // 128]) == (128, 128)
+    assert tile(lambda b, h, q, kv: q // 64 >= kv // 64) == (192, 128)
+
+
 def test_integers_are_wide_only_where_they_must_be():
     def is_wide(factor):
-        return explain(1, 1, 1, 1, 3000, 16, mask_mod=lambda b, h, q, kv: kv * factor > q).wide_integers
+        return explain(
+            1, 1, 1, 1, 3000, 16, mask_mod=lambda b, h, q, kv: kv * factor > q
+        ).wide_integers
 
     assert (is_wide(700_000), is_wide(720_000)) == (False, True)
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from reference import check, make_qkv
 
 import foveate
 from foveate import masks
+from reference import assert_close, attention, check, make_qkv
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,9 @@ def test_queries_and_outputs_past_2_to_the_31_elements(E):
     assert out.numel() > 2**31
     ends = [q[-1:, :, -1024:], k[-1:], v[-1:]]
     check(ends)
-    torch.testing.assert_close(out[-1:, :, -1024:], foveate.flex_attention(*ends), atol=4e-3, rtol=1e-2)
+    torch.testing.assert_close(
+        out[-1:, :, -1024:], foveate.flex_attention(*ends), atol=4e-3, rtol=1e-2
+    )
     del q, out, ends
     torch.cuda.empty_cache()
 
@@ -55,16 +57,33 @@ def test_keys_and_captured_tensors_past_2_to_the_31_elements():
     torch.cuda.empty_cache()
 
 
+def test_more_partial_tiles_than_there_is_room_to_store():
+    q, k, v = make_qkv("cuda", 1, 4, 40000, 9001, 128)
+    mask_mod = lambda b, h, q, kv: ((q * 7 + kv * 3) % 11 < 4) | (kv // 128 % 3 == 1)
+    out = foveate.flex_attention(q, k, v, mask_mod=mask_mod)
+    for start in (0, 20000, 39700):
+        rows = q[:, :, start : start + 300]
+        exact, plain = (
+            attention(*[t.to(dtype) for t in (rows, k, v)], None, masks.shifted(mask_mod, start))[0]
+            for dtype in (torch.float64, q.dtype)
+        )
+        assert_close(out[:, :, start : start + 300], exact, plain, q.dtype)
+
+
 def test_the_longest_keys():
     q, k, v = make_qkv("cuda", 1, 1, 1, 1)
     longest = 2**31 - 1
     k, v = (t.expand(1, 1, longest, 64) for t in (k, v))
-    out, lse = foveate.flex_attention(q, k, v, scale=0.0, mask_mod=lambda b, h, q, kv: kv >= longest - 300, return_lse=True)
+    out, lse = foveate.flex_attention(
+        q, k, v, scale=0.0, mask_mod=lambda b, h, q, kv: kv >= longest - 300, return_lse=True
+    )
     torch.testing.assert_close(out, v[:, :, :1])
     assert lse.exp().round().item() == 300
 
 
-@pytest.mark.parametrize("sizes", [(4, 16, 2000, 2000), (3, 8, 1, 9000), (64, 8, 130, 130)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(4, 16, 2000, 2000), (3, 8, 1, 9000), (64, 8, 130, 130)], ids=str
+)
 def test_a_thousand_calls_agree(sizes):
     qkv = make_qkv("cuda", *sizes, E=128)
     ids = torch.arange(sizes[3], device="cuda") // 300
@@ -125,7 +144,9 @@ def test_streams_share_no_state():
 
 def test_kept_plans_survive_being_pushed_out():
     qkv = make_qkv("cuda", 8, 8, 600)
-    call = lambda width: foveate.flex_attention(*qkv, mask_mod=lambda b, h, q, kv: kv < width + b + h)
+    call = lambda width: foveate.flex_attention(
+        *qkv, mask_mod=lambda b, h, q, kv: kv < width + b + h
+    )
     expected = [call(width) for width in (130, 400)]
     for width in range(200):
         call(width * 3)

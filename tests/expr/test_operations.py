@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from reference import INF, on_grid, scores_by_kernel
 
 import foveate
+from reference import INF, on_grid, scores_by_kernel
 
 SHAPE = (2, 2, 9, 11)
 
@@ -65,7 +65,9 @@ def build(text, device):
         "xy": torch.randn(11, 3),
     }
     scope = {"torch": torch, "F": torch.nn.functional, "np": np, "INF": INF}
-    return eval(f"lambda s, b, h, q, kv: {text}", scope | {n: t.to(device) for n, t in tensors.items()})
+    return eval(
+        f"lambda s, b, h, q, kv: {text}", scope | {n: t.to(device) for n, t in tensors.items()}
+    )
 
 
 @pytest.mark.parametrize("text", SPELLINGS)
@@ -73,9 +75,13 @@ def test_spelling(device, text):
     q, k = (torch.randint(-4, 5, (2, 2, length, 8)) / 8 for length in SHAPE[2:])
     scores, eager = q @ k.mT, build(text, "cpu")
     expected = [float(eager(scores[at], *map(torch.tensor, at))) for at in np.ndindex(SHAPE)]
-    ours = scores_by_kernel(build(text, device), q.to(device, torch.bfloat16), k.to(device, torch.bfloat16))
+    ours = scores_by_kernel(
+        build(text, device), q.to(device, torch.bfloat16), k.to(device, torch.bfloat16)
+    )
     tolerance = 2e-5 if device == "cpu" else 1e-3
-    torch.testing.assert_close(ours.cpu(), torch.tensor(expected).view(SHAPE), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(
+        ours.cpu(), torch.tensor(expected).view(SHAPE), rtol=tolerance, atol=tolerance
+    )
 
 
 def test_integers_stay_exact_past_32_bits(device):

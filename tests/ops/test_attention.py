@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import INF, check, make_qkv
 
 import foveate
 from foveate import masks
+from reference import INF, check, make_qkv
 
 SHAPES = {
     "one_token": {"L": 1},
@@ -67,9 +67,10 @@ def test_scale(device, scale):
     check(make_qkv(device), mask_mod=masks.causal, scale=scale, max_scores=True)
 
 
-@pytest.mark.parametrize("slope", [-3.0, -0.02, 0.02, 3.0])
-def test_a_maximum_that_keeps_moving(device, slope):
-    qkv = make_qkv(device, 5, 8, 260, 900, dtype=torch.float16)
+@pytest.mark.parametrize("slope", [-3.0, -0.2, -0.02, 0.02, 3.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_maximum_that_keeps_moving(device, slope, dtype):
+    qkv = make_qkv(device, 4, 8, 260, 900, dtype=dtype)
     check(qkv, lambda s, b, h, q, kv: s + slope * kv)
 
 
@@ -84,7 +85,9 @@ def test_scores_at_the_lowest_float(device):
 def test_a_masked_nan_score_reaches_nothing_and_a_kept_one_only_its_row(device):
     qkv = make_qkv(device)
     check(qkv, lambda s, b, h, q, kv: s + (q - kv + 0.5).log(), masks.causal)
-    out = foveate.flex_attention(*qkv, lambda s, b, h, q, kv: torch.where((q == 7) & (kv == 150), torch.nan, s))
+    out = foveate.flex_attention(
+        *qkv, lambda s, b, h, q, kv: torch.where((q == 7) & (kv == 150), torch.nan, s)
+    )
     assert out.isnan().any(-1).any(0).any(0).nonzero().flatten().tolist() == [7]
 
 
@@ -95,7 +98,9 @@ LAYOUTS = {
     "odd_offset": lambda t: torch.cat([t[..., :3], t], -1)[..., 3:],
     "one_batch": lambda t: t[:1].expand_as(t),
     "one_row": lambda t: t[:, :, :1].expand_as(t),
-    "nan_beyond": lambda t: torch.nn.functional.pad(t, (0, 8, 0, 99), value=torch.nan)[:, :, :-99, :-8],
+    "nan_beyond": lambda t: torch.nn.functional.pad(t, (0, 8, 0, 99), value=torch.nan)[
+        :, :, :-99, :-8
+    ],
     "negated_lazily": lambda t: t._neg_view(),
 }
 
@@ -117,11 +122,15 @@ def test_one_batch_of_keys_for_all_queries(device):
     check([q, k, v[:1]])
 
 
-@pytest.mark.parametrize("sizes", [{"B": 0}, {"H": 0}, {"L": 0, "S": 5}, {"S": 0}, {"B": 40, "S": 0}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{"B": 0}, {"H": 0}, {"L": 0, "S": 5}, {"S": 0}, {"B": 40, "S": 0}], ids=str
+)
 def test_empty_inputs(device, sizes):
     q, k, v = make_qkv(device, **sizes)
     ids = torch.zeros(k.shape[2], device=device)
-    out, lse = foveate.flex_attention(q, k, v, mask_mod=lambda b, h, q, kv: ids[kv] == 0, return_lse=True)
+    out, lse = foveate.flex_attention(
+        q, k, v, mask_mod=lambda b, h, q, kv: ids[kv] == 0, return_lse=True
+    )
     assert torch.equal(out, torch.zeros_like(q))
     assert torch.equal(lse, torch.full(q.shape[:3], -INF, device=device))
 
@@ -131,7 +140,12 @@ def test_a_call_sees_current_values(device):
     on_host = torch.tensor(0)
     mask_mod = lambda b, h, q, kv: (q - kv < state["width"] + on_host) & (kv >= start[b])
     qkv = make_qkv(device, L=400)
-    for change in (lambda: None, lambda: state.update(width=290), lambda: start.data.add_(150), lambda: on_host.sub_(200)):
+    for change in (
+        lambda: None,
+        lambda: state.update(width=290),
+        lambda: start.data.add_(150),
+        lambda: on_host.sub_(200),
+    ):
         change()
         check(qkv, mask_mod=mask_mod)
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from reference import check, make_qkv
 
 import foveate
 from foveate import masks
+from reference import check, make_qkv
 
 
 def blocks(B=None, H=None, L=200):
@@ -103,7 +103,11 @@ def test_indices_that_only_values_prove_wrong(device, monkeypatch):
     pointers[77] = 2**40
     through_pointer = lambda s, b, h, q, kv: s + table[pointers[kv]]
     from_score = lambda s, b, h, q, kv: s + table[(s * 9).long()]
-    calls = [{"score_mod": through_pointer}, {"score_mod": from_score}, {"mask_mod": lambda b, h, q, kv: table[pointers[q]] > 0}]
+    calls = [
+        {"score_mod": through_pointer},
+        {"score_mod": from_score},
+        {"mask_mod": lambda b, h, q, kv: table[pointers[q]] > 0},
+    ]
     if device == "cuda":
         assert all(foveate.flex_attention(*qkv, **call).isfinite().all() for call in calls)
         monkeypatch.setenv("FOVEATE_DEBUG", "1")
@@ -112,7 +116,10 @@ def test_indices_that_only_values_prove_wrong(device, monkeypatch):
             foveate.flex_attention(*qkv, **call)
 
     avoids = lambda b, h, q, kv: kv != 77
-    for mask in ({"mask_mod": avoids}, {"block_mask": foveate.create_block_mask(avoids, 1, 1, 200, 200, device)}):
+    for mask in (
+        {"mask_mod": avoids},
+        {"block_mask": foveate.create_block_mask(avoids, 1, 1, 200, 200, device)},
+    ):
         out = foveate.flex_attention(*qkv, through_pointer, **mask)
         expected = foveate.flex_attention(*qkv, lambda s, b, h, q, kv: s + table[kv % 10], **mask)
         assert torch.equal(out, expected)

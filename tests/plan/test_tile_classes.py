@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from random_functions import SHAPE, build, draw_mask, eagerly
 
 import foveate
+from random_functions import SHAPE, build, draw_mask, eagerly
 
 
 def listed(counts, indices):
@@ -24,15 +24,22 @@ def test_classes_of_random_masks(device, first_seed):
             padded = torch.nn.functional.pad(keep, (0, -SHAPE[3] % size[1], 0, -SHAPE[2] % size[0]))
             tiles = padded.unflatten(3, (-1, size[1])).unflatten(2, (-1, size[0]))
             some, full = tiles.any((3, 5)), tiles.all((3, 5))
-            assert torch.equal(listed(blocks.full_kv_num_blocks, blocks.full_kv_indices), full), source
-            assert torch.equal(listed(blocks.kv_num_blocks, blocks.kv_indices), some & ~full), source
+            assert torch.equal(listed(blocks.full_kv_num_blocks, blocks.full_kv_indices), full), (
+                source
+            )
+            assert torch.equal(listed(blocks.kv_num_blocks, blocks.kv_indices), some & ~full), (
+                source
+            )
 
 
 def test_one_pair_keeps_a_tile_from_being_empty_or_full(device):
     table = torch.zeros(512, 512, dtype=torch.bool, device=device)
     table[:256], table[77, 301], table[401, 99] = True, False, True
     blocks = foveate.create_block_mask(lambda b, h, q, kv: table[q, kv], 1, 1, 512, 512, device)
-    assert listed(blocks.kv_num_blocks, blocks.kv_indices)[0, 0].nonzero().tolist() == [[0, 2], [3, 0]]
+    assert listed(blocks.kv_num_blocks, blocks.kv_indices)[0, 0].nonzero().tolist() == [
+        [0, 2],
+        [3, 0],
+    ]
     assert blocks.full_kv_num_blocks.flatten().tolist() == [3, 4, 0, 0]
 
 

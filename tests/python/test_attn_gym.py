@@ -4,10 +4,10 @@ import attn_gym.masks as gym_masks
 import attn_gym.mods as gym_mods
 import pytest
 import torch
-from reference import assert_close, make_qkv
 from torch.nn.attention import flex_attention as pytorch
 
 import foveate
+from reference import assert_close, make_qkv
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -27,7 +27,10 @@ def masks(device):
         "generate_dilated_sliding_window": (40, 3),
         "generate_doc_mask_mod": (causal, offsets),
         "generate_packed_causal_doc_mask_mod": (offsets,),
-        "generate_vision_cross_attention_mask_mod": (tensor([[0, 90], [40, 200], [7, 9], [0, N]]), 64),
+        "generate_vision_cross_attention_mask_mod": (
+            tensor([[0, 90], [40, 200], [7, 9], [0, N]]),
+            64,
+        ),
         "generate_global_sliding_window": (9, torch.rand(N, device=device) < 0.02),
         "generate_jetspec_training_mask_mod": (40, 12),
         "generate_jetspec_tree_causal_mask_mod": (30, tree),
@@ -75,7 +78,9 @@ def attend_in_pytorch(qkv, score_mod, block_mask):
 def test_mask(device, name):
     arguments = masks(device)[name]
     mask_mod = arguments if callable(arguments) else getattr(gym_masks, name)(*arguments)
-    ours, theirs = (m.create_block_mask(mask_mod, B, H, N, N, device, 16) for m in (foveate, pytorch))
+    ours, theirs = (
+        m.create_block_mask(mask_mod, B, H, N, N, device, 16) for m in (foveate, pytorch)
+    )
     assert torch.equal(ours.kv_indices, theirs.kv_indices)
     assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
     compare(device, ours={"mask_mod": mask_mod}, theirs=theirs)
@@ -83,8 +88,14 @@ def test_mask(device, name):
 
 def test_a_block_mask_built_from_lists(device):
     tiles, size, filled = masks(device)["generate_vsa_mask_mod"]
-    whole = pytorch.create_block_mask(gym_masks.generate_vsa_mask_mod(tiles, size, filled), B, H, N, N, device)
-    compare(device, ours={"block_mask": gym_masks.create_vsa_block_mask(tiles, size, 8, filled)}, theirs=whole)
+    whole = pytorch.create_block_mask(
+        gym_masks.generate_vsa_mask_mod(tiles, size, filled), B, H, N, N, device
+    )
+    compare(
+        device,
+        ours={"block_mask": gym_masks.create_vsa_block_mask(tiles, size, 8, filled)},
+        theirs=whole,
+    )
 
 
 @pytest.mark.parametrize("name", mods("cpu"))
@@ -99,5 +110,10 @@ def test_a_custom_operator_inside_an_autograd_function(device):
 
 
 def test_none_is_left_out():
-    offered = {name for module in (gym_masks, gym_mods) for name in dir(module) if name.startswith("generate_")}
+    offered = {
+        name
+        for module in (gym_masks, gym_mods)
+        for name in dir(module)
+        if name.startswith("generate_")
+    }
     assert offered <= {*masks("cpu"), *mods("cpu")}

@@ -14,7 +14,9 @@ SMALL = Workload(1, 2, 2, 130, 130, 16, foveate.masks.causal, dtype=torch.float3
 def test_info(capsys):
     main(["info"])
     printed = capsys.readouterr().out
-    assert all(word in printed for word in (foveate.__version__, "baseline", "NVRTC", "Kernel cache"))
+    assert all(
+        word in printed for word in (foveate.__version__, "baseline", "NVRTC", "Kernel cache")
+    )
 
 
 def test_bench_writes_a_table_a_chart_and_the_timings(tmp_path, capsys, monkeypatch):
@@ -44,7 +46,12 @@ def test_the_geomean_takes_only_its_rows():
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("nonsense", "choose from causal"), ("--rounds=0", "at least 1"), ("--chart=no/such/folder.png", "folder that exists"), ("--chart=chart.txt", "picture")],
+    [
+        ("nonsense", "choose from causal"),
+        ("--rounds=0", "at least 1"),
+        ("--chart=no/such/folder.png", "folder that exists"),
+        ("--chart=chart.txt", "picture"),
+    ],
 )
 def test_bad_arguments(argument, message, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -3,12 +3,12 @@ import json
 
 import pytest
 import torch
-from reference import make_qkv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import foveate
 from foveate import masks, scores
+from reference import make_qkv
 
 
 @pytest.fixture(autouse=True)
@@ -29,12 +29,21 @@ def test_closures_and_captured_tensors(device, backend):
         score_mod = lambda s, b, h, q, kv: 5.0 * torch.tanh(s / 5.0) + doubled[h, q - kv]
         mask_mod = lambda b, h, q, kv: (ids[b][q] == ids[b][kv]) & (q // 3 >= kv // 3)
         request = foveate.AuxRequest(lse=True, max_scores=True)
-        return foveate.flex_attention(q.transpose(1, 2), k, v, score_mod, mask_mod=mask_mod, sinks=sinks, return_aux=request)
+        return foveate.flex_attention(
+            q.transpose(1, 2), k, v, score_mod, mask_mod=mask_mod, sinks=sinks, return_aux=request
+        )
 
     def arguments(length):
         q, k, v = make_qkv(device, L=length)
         ids = torch.randint(3, (2, length), device=device).sort().values
-        return q.transpose(1, 2).contiguous(), k, v, torch.randn(2, 2 * length, device=device), ids, torch.randn(2, device=device)
+        return (
+            q.transpose(1, 2).contiguous(),
+            k,
+            v,
+            torch.randn(2, 2 * length, device=device),
+            ids,
+            torch.randn(2, device=device),
+        )
 
     agree(layer, arguments(150), arguments(150), arguments(211), backend=backend)
 
@@ -45,7 +54,9 @@ def test_numbers_and_lengths_that_change(device, dynamic):
         mask_mod = masks.shifted(masks.sliding_window(width), k.shape[2] - q.shape[2])
         return foveate.flex_attention(q, k, v, scores.soft_cap(cap), scale=scale, mask_mod=mask_mod)
 
-    calls = [(*make_qkv(device, L=70 + n, S=150 + 9 * n), 20 + n, 2.0 + n, 0.1 * n) for n in (1, 2, 3)]
+    calls = [
+        (*make_qkv(device, L=70 + n, S=150 + 9 * n), 20 + n, 2.0 + n, 0.1 * n) for n in (1, 2, 3)
+    ]
     agree(layer, *calls, dynamic=dynamic)
 
 
@@ -90,7 +101,9 @@ def test_vectors_autocast_and_checkpointing(device):
 
     def layer(q, k, v):
         with torch.autocast(device, torch.bfloat16):
-            return checkpoint(lambda *t: foveate.flex_attention(*t, mask_mod=near), q, k, v, use_reentrant=False)
+            return checkpoint(
+                lambda *t: foveate.flex_attention(*t, mask_mod=near), q, k, v, use_reentrant=False
+            )
 
     agree(layer, make_qkv(device, dtype=torch.float32))
 
@@ -101,7 +114,9 @@ class Layer(torch.nn.Module):
         self.register_buffer("table", torch.randn(2, 21))
 
     def forward(self, q):
-        return foveate.flex_attention(q, q, q, scores.relative_bias(self.table), mask_mod=masks.causal)
+        return foveate.flex_attention(
+            q, q, q, scores.relative_bias(self.table), mask_mod=masks.causal
+        )
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -129,8 +144,16 @@ def test_the_operators_pass_opcheck(device):
 
 
 def test_the_stored_form_of_a_function_keeps_its_meaning():
-    code = [["Query", 0, 0, 0], ["Key", 0, 0, 0], ["Number", 0, "int64", 0], ["Add", 0, 2, 0], ["Less", 1, 3, 0]]
+    code = [
+        ["Query", 0, 0, 0],
+        ["Key", 0, 0, 0],
+        ["Number", 0, "int64", 0],
+        ["Add", 0, 2, 0],
+        ["Less", 1, 3, 0],
+    ]
     mask = {"code": code, "result": 4, "numbers": [["integer", 0]], "tensors": []}
     qkv, functions = make_qkv("cpu"), json.dumps({"version": 1, "mask_mod": mask})
-    out, _, _ = torch.ops.foveate.flex_attention(*qkv, functions, [], [1], None, [], [], None, False, "", False)
+    out, _, _ = torch.ops.foveate.flex_attention(
+        *qkv, functions, [], [1], None, [], [], None, False, "", False
+    )
     assert torch.equal(out, foveate.flex_attention(*qkv, mask_mod=masks.causal))

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 import torch
-from reference import kept_by_kernel, scores_by_kernel
 
 from foveate import masks, scores
+from reference import kept_by_kernel, scores_by_kernel
 
 
 def picture(mask_mod, size=5, batch=0):
@@ -23,10 +23,19 @@ def picture(mask_mod, size=5, batch=0):
         (masks.prefix_lm(torch.tensor([4, 2])), "xx... xx... xxx.. xxxx. xxxxx"),
         (masks.streaming(1, 2), "x.... xx... xxx.. x.xx. x..xx"),
         (masks.documents(torch.tensor([7, 7, 3, 3, 3])), "x.... xx... ..x.. ..xx. ..xxx"),
-        (masks.documents(torch.tensor([[0] * 5, [0, 1, 1, 1, 2]]), causal=False), "x.... .xxx. .xxx. .xxx. ....x"),
+        (
+            masks.documents(torch.tensor([[0] * 5, [0, 1, 1, 1, 2]]), causal=False),
+            "x.... .xxx. .xxx. .xxx. ....x",
+        ),
         (masks.documents(torch.tensor([[0, 0, 1, 1, 1]])), "x.... xx... ..x.. ..xx. ..xxx"),
-        (masks.documents(cu_seqlens=torch.tensor([0, 2, 2, 5]).int()), "x.... xx... ..x.. ..xx. ..xxx"),
-        (masks.documents(cu_seqlens=torch.tensor([0, 1, 3]), length=5), "x.... .x... .xx.. ...x. ...xx"),
+        (
+            masks.documents(cu_seqlens=torch.tensor([0, 2, 2, 5]).int()),
+            "x.... xx... ..x.. ..xx. ..xxx",
+        ),
+        (
+            masks.documents(cu_seqlens=torch.tensor([0, 1, 3]), length=5),
+            "x.... .x... .xx.. ...x. ...xx",
+        ),
         (masks.neighbourhood([5], [3]), "xxx.. xxx.. .xxx. ..xxx ..xxx"),
     ],
 )

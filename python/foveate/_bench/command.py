@@ -38,11 +38,18 @@ def run(options: Namespace) -> None:
     _check(options)
     device, known = options.device, workloads(options.device)
     if unknown := [name for name in options.workloads if name not in known]:
-        raise ValueError(f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}")
+        raise ValueError(
+            f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
+        )
     console, hardware = Console(markup=False, highlight=False), _hardware(device)
     rows = [
         throughput.measure(name, known[name], device, options.rounds, options.peers)
-        for name in track(options.workloads or known, "Checking and timing", console=Console(stderr=True), auto_refresh=False)
+        for name in track(
+            options.workloads or known,
+            "Checking and timing",
+            console=Console(stderr=True),
+            auto_refresh=False,
+        )
     ]
     console.print(report.table(rows, hardware))
     for row in rows:
@@ -51,11 +58,17 @@ def run(options: Namespace) -> None:
     report.save_chart(rows, hardware, options.chart)
     console.print(f"The chart is in {options.chart}")
 
-    results: dict[str, Any] = {"hardware": hardware, "torch": torch.__version__, "rows": [dataclasses.asdict(r) for r in rows]}
+    results: dict[str, Any] = {
+        "hardware": hardware,
+        "torch": torch.__version__,
+        "rows": [dataclasses.asdict(r) for r in rows],
+    }
     if device == "cuda" and not options.workloads:
         host = results["host_seconds"] = latency.host_seconds(options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
-        console.print("Host time per call:", "; ".join(f"{name} {s * 1e6:.0f} us" for name, s in host.items()))
+        console.print(
+            "Host time per call:", "; ".join(f"{name} {s * 1e6:.0f} us" for name, s in host.items())
+        )
         console.print(f"First call with new functions and an empty cache: {first:.2f} s")
     if options.json is not None:
         options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,6 +1,7 @@
 """The calls that are timed against each other."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,15 @@ FLEX = "FlexAttention"
 Contender = Callable[[], Tensor]
 
 
-def contenders(workload: Workload, inputs: Sequence[Tensor], with_peers: bool) -> dict[str, Contender]:
+def contenders(
+    workload: Workload, inputs: Sequence[Tensor], with_peers: bool
+) -> dict[str, Contender]:
     q, k, v = inputs
-    score_mod, mask_mod, grouped = workload.score_mod, workload.mask_mod, workload.q_heads != workload.kv_heads
+    score_mod, mask_mod, grouped = (
+        workload.score_mod,
+        workload.mask_mod,
+        workload.q_heads != workload.kv_heads,
+    )
     blocks = None
     if mask_mod is not None:
         heads = workload.q_heads if workload.mask_per_head else None
@@ -31,18 +38,28 @@ def contenders(workload: Workload, inputs: Sequence[Tensor], with_peers: bool) -
         FOVEATE: lambda: foveate.flex_attention(q, k, v, score_mod, blocks, enable_gqa=grouped)
     }
     if mask_mod is not None:
-        calls[FROM_FUNCTION] = lambda: foveate.flex_attention(q, k, v, score_mod, enable_gqa=grouped, mask_mod=mask_mod)
+        calls[FROM_FUNCTION] = lambda: foveate.flex_attention(
+            q, k, v, score_mod, enable_gqa=grouped, mask_mod=mask_mod
+        )
     if not with_peers:
         return calls
 
     torch.compiler.reset()  # Past its limit of recompilations, Dynamo would run it uncompiled.
-    compiled: Callable[..., Tensor] = torch.compile(pytorch.flex_attention, dynamic=False)  # type: ignore[assignment]
-    tiles = {"BLOCK_M": workload.block_size, "BLOCK_N": workload.block_size} if workload.block_size < 128 else None
-    calls[FLEX] = lambda: compiled(q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=tiles)
+    compiled: Any = torch.compile(pytorch.flex_attention, dynamic=False)
+    tiles = (
+        {"BLOCK_M": workload.block_size, "BLOCK_N": workload.block_size}
+        if workload.block_size < 128
+        else None
+    )
+    calls[FLEX] = lambda: compiled(
+        q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=tiles
+    )
 
     def sdpa() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, is_causal=mask_mod is not None, enable_gqa=grouped)
+            return scaled_dot_product_attention(
+                q, k, v, is_causal=mask_mod is not None, enable_gqa=grouped
+            )
 
     if score_mod is None and mask_mod in (None, foveate.masks.causal):
         calls["cuDNN" if q.is_cuda else "SDPA"] = sdpa

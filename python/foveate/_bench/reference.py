@@ -14,23 +14,36 @@ class WrongResultError(RuntimeError):
     pass
 
 
-def _attend(workload: Workload, inputs: Sequence[Tensor], b: int, h: int, rows: Tensor, dtype: torch.dtype) -> Tensor:
+def _attend(
+    workload: Workload, inputs: Sequence[Tensor], b: int, h: int, rows: Tensor, dtype: torch.dtype
+) -> Tensor:
     q = inputs[0][b, h, rows].to(dtype)
     k, v = (t[b, h * workload.kv_heads // workload.q_heads].to(dtype) for t in inputs[1:])
-    at = (rows.new_tensor(b), rows.new_tensor(h), rows[:, None], torch.arange(len(k), device=k.device))
+    at = (
+        rows.new_tensor(b),
+        rows.new_tensor(h),
+        rows[:, None],
+        torch.arange(len(k), device=k.device),
+    )
     scores = (q @ k.T).to(torch.promote_types(dtype, torch.float32)) * workload.head_dim**-0.5
     if workload.score_mod is not None:
         scores = workload.score_mod(scores, *at)
     if workload.mask_mod is not None:
         scores = scores.masked_fill(~workload.mask_mod(*at), -torch.inf)
-    return (scores.softmax(-1).to(dtype) @ v).double()
+    return torch.matmul(scores.softmax(-1).to(dtype), v).double()
 
 
 def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
     """Sampled rows may be twice as far from fp64 as plain PyTorch is, plus a floor for rounding."""
     rows = torch.linspace(0, workload.q_len - 1, min(workload.q_len, 97), device=out.device).long()
-    for b, h in ((0, 0), (workload.batch // 2, workload.q_heads // 2), (workload.batch - 1, workload.q_heads - 1)):
-        exact, plain = (_attend(workload, inputs, b, h, rows, t) for t in (torch.float64, out.dtype))
+    for b, h in (
+        (0, 0),
+        (workload.batch // 2, workload.q_heads // 2),
+        (workload.batch - 1, workload.q_heads - 1),
+    ):
+        exact, plain = (
+            _attend(workload, inputs, b, h, rows, t) for t in (torch.float64, out.dtype)
+        )
         error = (out[b, h, rows] - exact).abs().max().item()
         allowed = 2 * (plain - exact).abs().max().item()
         allowed += _FLOOR[out.dtype] * max(exact.abs().max().item(), 0.25)

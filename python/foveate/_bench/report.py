@@ -51,9 +51,17 @@ def save_chart(rows: Sequence[Row], hardware: str, path: Path) -> None:
     axes = figure.subplots()
     width = 0.84 / len(names)
     for place, name in enumerate(names):
-        timed = {at: row.work / row.seconds[name] for at, row in enumerate(rows) if name in row.seconds}
+        timed = {
+            at: row.work / row.seconds[name] for at, row in enumerate(rows) if name in row.seconds
+        }
         offset = (place - (len(names) - 1) / 2) * width
-        bars = axes.bar([at + offset for at in timed], list(timed.values()), width, label=name, color=_COLOURS[name])
+        bars = axes.bar(
+            [at + offset for at in timed],
+            list(timed.values()),
+            width,
+            label=name,
+            color=_COLOURS[name],
+        )
         axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
     axes.set_xticks(range(len(rows)), [row.workload for row in rows], rotation=25, ha="right")
     axes.set(ylabel=f"{rows[0].unit}, higher is better", title=f"Forward on {hardware}")

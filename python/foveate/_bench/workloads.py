@@ -32,13 +32,21 @@ class Workload:
     def inputs(self, device: str) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
         return [
-            torch.randn(self.batch, heads, length, self.head_dim, generator=generator, device=device, dtype=self.dtype)
+            torch.randn(
+                self.batch,
+                heads,
+                length,
+                self.head_dim,
+                generator=generator,
+                device=device,
+                dtype=self.dtype,
+            )
             for heads, length in [(self.q_heads, self.q_len), *2 * [(self.kv_heads, self.kv_len)]]
         ]
 
     @property
     def in_geomean(self) -> bool:
-        """Decoding is bound by memory, and PyTorch cannot run small blocks with its default tiles."""
+        """Decoding is bound by memory, and small blocks are outside PyTorch's defaults."""
         return self.q_len > 1 and self.block_size >= 128
 
 
@@ -78,7 +86,9 @@ def _random_blocks(block: int, device: str) -> Workload:
     keep = torch.rand(heads, n, n, generator=torch.Generator().manual_seed(0)) < 0.1
     keep = (keep | torch.eye(n, dtype=torch.bool)).to(device)
     mask_mod: MaskMod = lambda b, h, q, kv: keep[h, q // block, kv // block]
-    return Workload(1, heads, heads, length, length, 128, mask_mod, block_size=block, mask_per_head=True)
+    return Workload(
+        1, heads, heads, length, length, 128, mask_mod, block_size=block, mask_per_head=True
+    )
 
 
 def workloads(device: str) -> dict[str, Workload]:

@@ -17,7 +17,9 @@ def record_mask(mask_mod: Callable[..., Any], device: torch.device) -> Tape:
 
 
 def record_score(score_mod: Callable[..., Any], device: torch.device) -> Tape:
-    return _record(score_mod, Tape("score_mod", device), (_SCORE, 0, 1, 2, 3), "(score, b, h, q, kv)")
+    return _record(
+        score_mod, Tape("score_mod", device), (_SCORE, 0, 1, 2, 3), "(score, b, h, q, kv)"
+    )
 
 
 def _record(function: Callable[..., Any], tape: Tape, inputs: tuple[int, ...], form: str) -> Tape:

@@ -58,39 +58,38 @@ def _with_fixed_operand(op: int) -> Operation:
 
     def function(x: Any, other: Any) -> Any:
         if isinstance(other, (numbers.Integral, torch.SymInt)) and not isinstance(other, bool):
-            if other == 0 and op not in (Op.ShiftLeft, Op.ShiftRight):
-                if not x.dtype.is_floating_point:
-                    raise ValueError(f"{x.tape.name} divides an integer by zero")
+            shifts = op in (Op.ShiftLeft, Op.ShiftRight)
+            if other == 0 and not shifts and not x.dtype.is_floating_point:
+                raise ValueError(f"{x.tape.name} divides an integer by zero")
             other = Value(x.tape, x.tape.constant(int(other)))
         return emit(op, x, other)
 
     return function
 
 
-for _op, _names in {
-    Op.Negate: "neg negative __neg__",
-    Op.Abs: "abs absolute __abs__",
-    Op.Not: "bitwise_not __invert__",
-    Op.Trunc: "trunc fix",
-    Op.Sigmoid: "sigmoid expit",
-    **{Op[name.capitalize()]: f"{name} arc{name[1:]}" for name in "asin acos atan asinh acosh atanh".split()},
-    **{Op[name.capitalize()]: name for name in "floor ceil exp exp2 expm1 log log2 log10 log1p".split()},
-    **{Op[name.capitalize()]: name for name in "sqrt sin cos tan sinh cosh tanh erf erfc".split()},
-}.items():
-    elementwise(_names)(_unary(int(_op)))
+for _name in "floor ceil exp exp2 expm1 log log2 log10 log1p sqrt erf erfc".split():
+    elementwise(_name)(_unary(getattr(Op, _name.capitalize())))
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    elementwise(_name)(_unary(getattr(Op, _name.capitalize())))
+    elementwise(f"a{_name} arc{_name}")(_unary(getattr(Op, f"A{_name}")))
+elementwise("neg negative __neg__")(_unary(Op.Negate))
+elementwise("abs absolute __abs__")(_unary(Op.Abs))
+elementwise("bitwise_not __invert__")(_unary(Op.Not))
+elementwise("trunc fix")(_unary(Op.Trunc))
+elementwise("sigmoid expit")(_unary(Op.Sigmoid))
 
-elementwise("mul multiply", "mul")(_binary(int(Op.Multiply)))
-elementwise("true_divide", "truediv")(_binary(int(Op.Divide)))
+elementwise("mul multiply", "mul")(_binary(Op.Multiply))
+elementwise("true_divide", "truediv")(_binary(Op.Divide))
 elementwise("atan2 arctan2")(_binary(Op.Atan2))
-elementwise("bitwise_and", "and")(_binary(int(Op.And)))
-elementwise("bitwise_or", "or")(_binary(int(Op.Or)))
+elementwise("bitwise_and", "and")(_binary(Op.And))
+elementwise("bitwise_or", "or")(_binary(Op.Or))
 elementwise("bitwise_xor", "xor")(_binary(Op.Xor))
-elementwise("lt less __lt__")(_binary(int(Op.Less)))
-elementwise("le less_equal __le__")(_binary(int(Op.LessEqual)))
-elementwise("gt greater __gt__")(_swapped(int(Op.Less)))
-elementwise("ge greater_equal __ge__")(_swapped(int(Op.LessEqual)))
-elementwise("eq __eq__")(_binary(int(Op.Equal)))
-elementwise("ne not_equal __ne__")(_binary(int(Op.NotEqual)))
+elementwise("lt less __lt__")(_binary(Op.Less))
+elementwise("le less_equal __le__")(_binary(Op.LessEqual))
+elementwise("gt greater __gt__")(_swapped(Op.Less))
+elementwise("ge greater_equal __ge__")(_swapped(Op.LessEqual))
+elementwise("eq __eq__")(_binary(Op.Equal))
+elementwise("ne not_equal __ne__")(_binary(Op.NotEqual))
 minimum = elementwise("minimum")(_binary(Op.Minimum))
 maximum = elementwise("maximum")(_binary(Op.Maximum))
 elementwise("remainder", "mod")(_with_fixed_operand(Op.Modulo))

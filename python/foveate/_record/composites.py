@@ -64,6 +64,14 @@ def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
 
 
+def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return where(x > 0, x, x * negative_slope)
+
+
+def _elu(x: Any, alpha: Any = 1.0) -> Any:
+    return where(x > 0, x, alpha * x.expm1())
+
+
 def _logaddexp(x: Any, other: Any) -> Any:
     gap = where(x == other, 0.0, (x - other).abs())
     return maximum(x, other) + (-gap).exp().log1p()
@@ -111,8 +119,8 @@ _ROUNDED_ONCE: dict[str, Operation] = {
     "silu": lambda x: x * x.sigmoid(),
     "mish": lambda x: x * _softplus(x).tanh(),
     "log_sigmoid logsigmoid": lambda x: minimum(x, 0) - (-x.abs()).exp().log1p(),
-    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0: where(x > 0, x, alpha * x.expm1()),
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
     "softsign": lambda x: x / (1 + x.abs()),
 }
 

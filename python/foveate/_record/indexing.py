@@ -46,7 +46,9 @@ def _select(base: Selection, keys: Sequence[Any]) -> Any:
         return broadcasting(lambda *scalars: _single(_select(base, scalars)))(*keys)
     spare = indices.count(None) - sum(k is not None and k is not ... for k in keys)
     if spare < 0:
-        raise IndexError(f"{tape.name} gives too many indices for a tensor of shape {list(base.shape)}")
+        raise IndexError(
+            f"{tape.name} gives too many indices for a tensor of shape {list(base.shape)}"
+        )
     axis = 0
     for key in (k for one in keys for k in ([slice(None)] * spare if one is ... else [one])):
         if key is None:

@@ -11,11 +11,10 @@ from torch import Tensor
 from foveate._record.tape import Op, Tape
 
 Operation = Callable[..., Any]
-Items = np.ndarray[Any, np.dtype[np.object_]]
+Items = np.ndarray[Any, Any]
 
 _OPERATIONS: dict[str, Operation] = {}
 _LONGEST_ARRAY = 1024
-_SUBSCRIPT = int(Op.Subscript)
 
 
 def operation(names: str) -> Callable[[Operation], Operation]:
@@ -72,7 +71,8 @@ class Proxy:
     def _as_number(self) -> NoReturn:
         raise TypeError(
             f"{self.tape.name} needs a position or a score as a Python number. Write x.long() or "
-            "x.float() for int(x) or float(x), torch.exp for math.exp, and index a tensor, not a list"
+            "x.float() for int(x) or float(x), and torch.exp for math.exp. In place of a list, "
+            "index a tensor"
         )
 
     __index__ = __int__ = __float__ = item = tolist = _as_number
@@ -119,7 +119,7 @@ class Array(Proxy):
 
 
 class Selection(Proxy):
-    """A captured tensor with some axes indexed. Nothing is read until the rest are, or it is used."""
+    """A captured tensor with some axes indexed. Nothing is read until it is used."""
 
     __slots__ = ("indices", "tensor")
 
@@ -155,7 +155,7 @@ class Selection(Proxy):
 def load(tape: Tape, tensor: Tensor, indices: Sequence[int]) -> Value:
     result = tape.tensor(tensor)
     for index in indices:
-        result = tape.emit(_SUBSCRIPT, result, index)
+        result = tape.emit(Op.Subscript, result, index)
     return Value(tape, result)
 
 
@@ -190,7 +190,7 @@ def items_of(tape: Tape, operand: Any) -> Items:
 def proxy_of(items: Items | Value) -> Proxy:
     if isinstance(items, Value):
         return items
-    proxy: Proxy = Array(items) if items.ndim else items[()]
+    proxy: Proxy = Array(items) if items.ndim else items.item()
     return proxy
 
 

@@ -1,8 +1,8 @@
-"""A recorded function: instructions for the C++ core, and the numbers and tensors that they read."""
+"""A recorded function: instructions for the core, and the numbers and tensors that they read."""
 
 import functools
 import numbers
-from enum import IntEnum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,12 @@ from torch import Tensor
 from foveate import _core
 from foveate._tensors import DTYPES, Fields, check_tensor, describe, dtype_code
 
-Op: Any = IntEnum("Op", _core.OPERATIONS, start=0)  # type: ignore[misc]
+Op = SimpleNamespace(**{name: code for code, name in enumerate(_core.OPERATIONS)})
 
 BOOL, INT64, FLOAT64 = (DTYPES.index(t) for t in (torch.bool, torch.int64, torch.float64))
 FIELDS = 4  # An instruction is an operation and three integers.
-_NUMBER = int(Op.Number)
 _INPUTS = [
-    field for op in (Op.Batch, Op.Head, Op.Query, Op.Key, Op.Score) for field in (int(op), 0, 0, 0)
+    field for op in (Op.Batch, Op.Head, Op.Query, Op.Key, Op.Score) for field in (op, 0, 0, 0)
 ]
 # The core counts exactly. This only stops a runaway loop: an operation has up to three leaves.
 _LONGEST_CODE = len(_INPUTS) + FIELDS * 4 * _core.MAX_OPERATIONS
@@ -49,9 +48,11 @@ class Tape:
         """A number that each call passes anew."""
         if type(value) is float:
             dtype = FLOAT64
+        elif type(value) is int:
+            value, dtype = self._int64(value), INT64
         elif isinstance(value, (bool, np.bool_)):
             value, dtype = bool(value), BOOL
-        elif isinstance(value, (int, numbers.Integral)):
+        elif isinstance(value, numbers.Integral):
             value, dtype = self._int64(int(value)), INT64
         elif isinstance(value, torch.SymInt):
             dtype = INT64
@@ -100,7 +101,7 @@ class Tape:
 
     def _parameter(self, value: object, dtype: int) -> int:
         self.numbers.append(value)
-        return self.emit(_NUMBER, len(self.numbers) - 1, dtype)
+        return self.emit(Op.Number, len(self.numbers) - 1, dtype)
 
     def _int64(self, value: int) -> int:
         if not -(2**63) <= value < 2**63:
