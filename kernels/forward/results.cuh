@@ -18,8 +18,9 @@ FOVEATE_INLINE Element* output_row(const Results& results, RowPosition at) {
 
 FOVEATE_INLINE float sink_of(const Results& results, int head) {
   const i64 at = head * results.sink_stride;
-  if (results.sink_format == SinkFormat::kFloat)
+  if (results.sink_format == SinkFormat::kFloat) {
     return static_cast<const float*>(results.sinks)[at];
+  }
   const u16 bits = static_cast<const u16*>(results.sinks)[at];
   return results.sink_format == SinkFormat::kHalf ? decode(Half{bits}) : decode(BFloat16{bits});
 }
