@@ -49,7 +49,7 @@ Number number_from(nb::handle value) {
   return number_from(value.attr("item")());
 }
 
-// (code, result, numbers, tensors), with four integers to each instruction.
+// (code, result, numbers, tensors, trainable), with four integers to each instruction.
 Function function_from(nb::handle description) {
   const auto fields = nb::cast<nb::tuple>(description);
   const auto code = nb::cast<nb::list>(fields[0]);
@@ -66,6 +66,7 @@ Function function_from(nb::handle description) {
   for (const nb::handle tensor : nb::cast<nb::list>(fields[3])) {
     function.tensors.push_back(tensor_from(tensor));
   }
+  function.trainable = nb::cast<std::vector<int>>(fields[4]);
   return function;
 }
 
@@ -76,6 +77,11 @@ BlockMask block_mask_from(nb::handle description) {
       integer(fields[0]), integer(fields[1]), {tensor_from(fields[2]), tensor_from(fields[3])}, {}};
   if (fields.size() > 4) blocks.full = {tensor_from(fields[4]), tensor_from(fields[5])};
   return blocks;
+}
+
+Dropout dropout_from(nb::handle description) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  return {nb::cast<double>(fields[0]), tensor_from(fields[1])};
 }
 
 template <class T>
@@ -119,7 +125,7 @@ AttentionArguments arguments_from(const nb::tuple& fields) {
           unless_none(tensor_from, fields[6]),
           nb::cast<std::optional<double>>(fields[7]),
           nb::cast<bool>(fields[8]),
-          nb::cast<std::string>(fields[9])};
+          nb::cast<std::string>(fields[9]), unless_none(dropout_from, fields[10])};
 }
 
 void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
@@ -131,13 +137,24 @@ void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out
   flex_attention(borrowed, inputs, results);
 }
 
+// `fields` are in the order of AttentionGradients.
+void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse, const nb::tuple& fields) {
+  const Context borrowed = context_from(context);
+  const AttentionArguments inputs = arguments_from(arguments);
+  const AttentionResults results{tensor_from(out), address<float>(lse)};
+  const AttentionGradients gradients{tensor_from(fields[0]), address<float>(fields[1]), tensor_from(fields[2]), tensor_from(fields[3]),
+                                     tensor_from(fields[4]), address<float>(fields[5]), address<float>(fields[6]), nb::cast<bool>(fields[7])};
+  const nb::gil_scoped_release unlocked;
+  flex_attention_backward(borrowed, inputs, results, gradients);
+}
+
 nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments,
-                      const std::string& arch) {
+                      const std::string& arch, bool backward) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const Explanation found = [&] {
     const nb::gil_scoped_release unlocked;
-    return explain(borrowed, inputs, arch);
+    return explain(borrowed, inputs, arch, backward);
   }();
   nb::dict fields;
   fields["backend"] = found.backend;
@@ -189,6 +206,7 @@ void define(nb::module_& module) {
   module.attr("MAX_RANK") = kMaxRank;
 
   module.def("attend", attend);
+  module.def("differentiate", differentiate);
   module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {
     check_arguments(context_from(context), arguments_from(arguments));
   });

@@ -103,7 +103,12 @@ def draw_score(seed):
     return f"lambda score, b, h, q, kv: {' + '.join(_draw('smooth', 3, rng) for _ in range(3))}"
 
 
-def build(source, device):
+def trainable_vectors(device):
+    values = torch.randn(150, 3, generator=torch.Generator().manual_seed(1)) / 2
+    return values.to(device).requires_grad_()
+
+
+def build(source, device, vectors=None):
     generator = torch.Generator().manual_seed(0)
     rising = torch.randint(0, 2, (150,), generator=generator).cumsum(0)
     noise = torch.randn(150, generator=generator) * 4
@@ -114,15 +119,14 @@ def build(source, device):
         "flags": rising % 20 < 12,
         "grid": torch.stack([rising // 9, -rising]).int(),
         "pairs": torch.randint(0, 9, (150, 2), generator=generator),
-        "vectors": torch.randn(150, 3, generator=generator) / 2,
     }
     scope = {name: tensor.to(device) for name, tensor in tensors.items()}
+    scope["vectors"] = trainable_vectors(device).detach() if vectors is None else vectors
     return eval(source, {"torch": torch, "F": torch.nn.functional, **scope})
 
 
-def eagerly(source, shape=SHAPE, *scores):
+def eagerly(source, shape=SHAPE, *scores, vectors=None):
     """On whole CPU tensors of positions."""
     positions = torch.meshgrid(*[torch.arange(size) for size in shape], indexing="ij")
-    return build(
-        source.replace("grid[h][", "grid[h, ").replace("torch.dot(", "torch.linalg.vecdot("), "cpu"
-    )(*scores, *positions)
+    source = source.replace("grid[h][", "grid[h, ").replace("torch.dot(", "torch.linalg.vecdot(")
+    return build(source, "cpu", vectors)(*scores, *positions)

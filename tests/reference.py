@@ -1,5 +1,7 @@
 """Attention in plain PyTorch, the accuracy rule, and ways to see what a function computed."""
 
+from functools import partial
+
 import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
@@ -30,7 +32,7 @@ def matmul(a, b):
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
-def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None):
+def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None, dropout=1):
     """The output, lse and max_scores."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     scores = matmul(q, k.mT).to(torch.promote_types(q.dtype, torch.float32))
@@ -39,12 +41,13 @@ def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None):
         scores = on_grid(score_mod, scores.shape, q.device, scores).to(scores.dtype)
     if mask_mod is not None:
         scores = scores.masked_fill(~on_grid(mask_mod, scores.shape, q.device), -INF)
-    lse = scores.logsumexp(-1, keepdim=True)
-    weights = scores.softmax(-1)
+    # Rows without keys are computed on zeros, which keeps NaN out of their gradients.
+    empty = (scores == -INF).all(-1, keepdim=True)
+    lse = scores.masked_fill(empty, 0).logsumexp(-1, keepdim=True)
+    weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty * dropout
     if sinks is not None:
         weights = weights * (lse - sinks[:, None, None]).sigmoid()
-    weights = weights.masked_fill(lse == -INF, 0)
-    return matmul(weights.to(v.dtype), v), lse.squeeze(-1), scores.amax(-1)
+    return matmul(weights.to(v.dtype), v), lse.masked_fill(empty, -INF).squeeze(-1), scores.amax(-1)
 
 
 def assert_close(actual, exact, plain, dtype):
@@ -78,6 +81,27 @@ def check(
     for results in zip((out, *aux), exact, plain, strict=True):
         if results[0] is not None:
             assert_close(*results, out.dtype)
+
+
+def check_gradients(inputs, make_score=None, mask_mod=None, *, block_mask=None, last_is_sinks=False, **options):
+    """Through both the output and lse. Inputs past the first three go to `make_score`."""
+
+    def run(attend, tensors):
+        tensors = [t.detach().requires_grad_() for t in tensors]
+        score_mod = make_score and make_score(*tensors[3:])
+        sinks = tensors[-1] if last_is_sinks else None
+        out, lse = attend(*tensors[:3], score_mod, sinks=sinks, **options)[:2]
+        generator = torch.Generator().manual_seed(1)
+        d_out, d_lse = (torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in (out, lse))
+        return torch.autograd.grad((out, lse), tensors, (d_out, d_lse), materialize_grads=True)
+
+    mask = {"mask_mod": mask_mod} if block_mask is None else {"block_mask": block_mask}
+    ours = run(partial(foveate.flex_attention, enable_gqa=True, return_lse=True, **mask), inputs)
+    reference = partial(attention, mask_mod=mask_mod)
+    exact, plain = run(reference, [t.double() for t in inputs]), run(reference, inputs)
+    for tensor, *gradients in zip(inputs, ours, exact, plain, strict=True):
+        assert gradients[0].dtype == tensor.dtype
+        assert_close(*gradients, inputs[0].dtype)
 
 
 def kept_by_kernel(mask_mod, shape, device, config=None):

@@ -10,6 +10,11 @@
 
 namespace foveate {
 
+struct Dropout {
+  double probability;
+  TensorView seed;  // Two random int32.
+};
+
 struct AttentionArguments {
   TensorView query;  // [B, Hq, L, E]
   TensorView key;    // [B or 1, Hkv, S, E]
@@ -20,6 +25,7 @@ struct AttentionArguments {
   std::optional<double> scale;      // 1 / sqrt(E) by default.
   bool enable_gqa = false;
   std::string config;  // As `explain` reports it, or empty for the default.
+  std::optional<Dropout> dropout{};
 };
 
 struct AttentionResults {
@@ -33,6 +39,22 @@ void check_arguments(const Context& context, const AttentionArguments& arguments
 
 void flex_attention(const Context& context, const AttentionArguments& arguments,
                     const AttentionResults& results);
+
+struct AttentionGradients {
+  TensorView out;
+  const float* lse = nullptr;  // Contiguous, or null for zeros.
+
+  // These are written. Their last axis is dense, and key and value have one batch size.
+  TensorView query{}, key{}, value{};
+  float* sinks = nullptr;     // [B, Hq, L]: each row's share of its head's gradient. May be null.
+  float* captured = nullptr;  // Those of `score_mod`'s trainable tensors, dense and end to end.
+
+  bool deterministic = false;
+};
+
+// `results` are those of `flex_attention` on the same arguments, with `lse`.
+void flex_attention_backward(const Context& context, const AttentionArguments& arguments,
+                             const AttentionResults& results, const AttentionGradients& gradients);
 
 struct TileCounts {
   std::int64_t empty = 0, partial = 0, full = 0;
@@ -49,8 +71,8 @@ struct Explanation {
   std::string source{};
 };
 
-// What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.
+// What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU. With `backward`, the same for the backward pass, where resources are those of its worst kernel.
 Explanation explain(const Context& context, const AttentionArguments& arguments,
-                    const std::string& arch = {});
+                    const std::string& arch = {}, bool backward = false);
 
 }  // namespace foveate

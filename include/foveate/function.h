@@ -17,6 +17,7 @@ namespace foveate {
   X(TruncModulo, 2, Arithmetic) X(Power, 2, Arithmetic) X(Minimum, 2, Arithmetic) \
   X(Maximum, 2, Arithmetic) X(Negate, 1, Arithmetic) X(Abs, 1, Arithmetic) \
   X(Floor, 1, Rounding) X(Ceil, 1, Rounding) X(Round, 1, Rounding) X(Trunc, 1, Rounding) \
+  X(Detach, 1, Rounding) \
   X(Divide, 2, Real) X(Atan2, 2, Real) X(Exp, 1, Real) X(Exp2, 1, Real) X(Expm1, 1, Real) \
   X(Log, 1, Real) X(Log2, 1, Real) X(Log10, 1, Real) X(Log1p, 1, Real) X(Sqrt, 1, Real) \
   X(Sin, 1, Real) X(Cos, 1, Real) X(Tan, 1, Real) X(Asin, 1, Real) X(Acos, 1, Real) \
@@ -65,6 +66,7 @@ struct Function {
   int result = 0;
   std::vector<Number> numbers;
   std::vector<TensorView> tensors;
+  std::vector<int> trainable{};  // The slots of the tensors that get a gradient.
 
   int add(Op op, std::int64_t a = 0, std::int64_t b = 0, std::int64_t c = 0);
   int add_constant(std::int64_t value, DType dtype = DType::kInt64);

@@ -12,6 +12,18 @@ namespace foveate {
 template <class T>
 using Plain = T;
 
+struct CapturedShare {
+  float amount;
+  i64 offset;
+};
+
+// A score with its derivatives: by the product, and by each read of a trainable tensor.
+template <int kReads>
+struct Derived {
+  float score, slope;
+  CapturedShare reads[kReads + 1];
+};
+
 // `tensor` points at a captured tensor's words: its address, then its strides.
 template <class Stored, class Offset, class... Positions>
 FOVEATE_INLINE Held<Stored> load(const Word* tensor, Positions... positions) {

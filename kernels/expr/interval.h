@@ -109,7 +109,7 @@ FOVEATE_INLINE Interval<T> at_corners(Interval<T> a, Interval<T> b, Function f) 
 template <class Op, class T>
 FOVEATE_INLINE Interval<T> bound(Op op, Interval<T> a) {
   if (!a.finite()) return at_points(op, a);
-  if constexpr (OneOf<Op, Floor, Ceil, Round, Trunc>) {
+  if constexpr (OneOf<Op, Floor, Ceil, Round, Trunc, Detach>) {
     return {apply(op, a.low), apply(op, a.high)};
   } else if constexpr (kSame<Op, Sqrt>) {
     return a.low >= 0 ? Interval<T>{apply(op, a.low), apply(op, a.high)} : Interval<T>::any();

@@ -60,6 +60,7 @@ FOVEATE_FROM_LIBM(Erfc, erfc)
 
 FOVEATE_UNARY(Sigmoid) { return 1 / (1 + apply(Exp{}, -a)); }
 FOVEATE_UNARY(Negate) { return static_cast<T>(-static_cast<Wrapping<T>>(a)); }
+FOVEATE_UNARY(Detach) { return a; }
 FOVEATE_UNARY(Not) { return ~a; }
 
 FOVEATE_UNARY(Abs) {

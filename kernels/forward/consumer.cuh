@@ -24,8 +24,8 @@ struct Turns {
   }
 };
 
-template <class Element, ForwardShape kShape, class Mask, class Score>
-FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score,
+template <class Element, ForwardShape kShape, class Mask, class Score, class Dropout>
+FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score, const Dropout& dropout,
                                  ForwardStorage<Element, kShape>& storage, int warp) {
   const Turns<kShape.warpgroups> turns{warp / 4};
   const Epilogue<Element, kShape> epilogue{params, storage, warp * kWarpRows};
@@ -52,7 +52,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     if (step.is(Step::kStoredBits)) {
-      kept.load(params.stored_bits.of_tile(step.slot(), kShape.tile_queries()), threadIdx.x - 128);
+      kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()), threadIdx.x - 128);
     }
     if (first) {
       storage.query_ring.await(query_at);
@@ -85,13 +85,16 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       }
       ++tasks_begun;
     }
-    if (step.is(Step::kEvaluateMask)) {
-      OnRows<Mask> mask_rows;
+    const auto evaluate = [&]<class Functor>(const Functor& functor, KeptBits<kShape.tile_keys>& bits) {
+      OnRows<Functor> on;
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        mask_rows.move_to(mask, row, epilogue.position(task(tasks_begun - 1), row));
+        on.move_to(functor, row, epilogue.position(task(tasks_begun - 1), row));
       }
-      kept.evaluate(mask, mask_rows, step.first_key, params.schedule.keys);
-    }
+      bits.evaluate(functor, on, step.first_key, params.walk.schedule.keys);
+    };
+    if (step.is(Step::kEvaluateMask)) evaluate(mask, kept);
+    KeptBits<kShape.tile_keys> undropped;
+    if constexpr (kShape.drops) evaluate(dropout, undropped);
 
     await_matmul<1>(scores);
     storage.key_ring.release_for_warp(at);
@@ -105,7 +108,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     await_matmul<0>(out);
     storage.value_ring.release_for_warp(at);
 
-    softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr);
+    softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr,
+ [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
     if (first) {
       out.scale_rows(normalisers);
       if (tasks_begun > 1) epilogue.store_output(task(tasks_begun - 2), out);

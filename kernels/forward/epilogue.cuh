@@ -20,8 +20,8 @@ struct Epilogue {
     u32 in_tile = first_row + row_in_warp(row);
     int head = 0;
     if constexpr (kShape.packs_and_splits()) {
-      head = min(in_tile / params.schedule.packed_queries, params.schedule.packed_heads - 1);
-      in_tile -= head * params.schedule.packed_queries;
+      head = min(in_tile / params.walk.schedule.packed_queries, params.walk.schedule.packed_heads - 1);
+      in_tile -= head * params.walk.schedule.packed_queries;
     }
     return {task.batch, task.first_head + head, static_cast<int>(task.first_query + in_tile)};
   }
@@ -70,31 +70,18 @@ struct Epilogue {
 
  private:
   FOVEATE_INLINE bool is_split() const {
-    return kShape.packs_and_splits() && params.schedule.splits > 1;
+    return kShape.packs_and_splits() && params.walk.schedule.splits > 1;
   }
   FOVEATE_INLINE bool is_real(RowPosition at) const {
-    return static_cast<u32>(at.query) < static_cast<u32>(params.schedule.queries);
+    return static_cast<u32>(at.query) < static_cast<u32>(params.walk.schedule.queries);
   }
   FOVEATE_INLINE i64 split_row(const Task& task, RowPosition at) const {
-    return row_number(params.schedule, at) * params.schedule.splits + task.split;
+    return row_number(params.walk.schedule, at) * params.walk.schedule.splits + task.split;
   }
 
   template <class Stored>
   FOVEATE_INLINE void store_row(Stored* to, Output& out, int row) const {
-    FOVEATE_UNROLL for (int slot = 0; slot < Output::kSlots; slot += 2) {
-      const int column = column_in_tile(slot);
-      const float low = out.at(row, slot), high = out.at(row, slot + 1);
-      // Only the last 16 columns can be padding.
-      const int left = slot < Output::kSlots - 4 ? 2 : params.results.value_size - column;
-      if constexpr (kShape.aligned_output && kSame<Stored, float>) {
-        if (left > 0) *reinterpret_cast<float2*>(to + column) = {low, high};
-      } else if constexpr (kShape.aligned_output) {
-        if (left > 0) *reinterpret_cast<u32*>(to + column) = pack_pair<Stored>(low, high);
-      } else {
-        if (left > 0) to[column] = encode<Stored>(low);
-        if (left > 1) to[column + 1] = encode<Stored>(high);
-      }
-    }
+    out.template store_row<kShape.aligned_output>(row, to, params.results.value_size);
   }
 };
 

@@ -1,10 +1,10 @@
-// Attention forward on Hopper. The generated source defines Element, kShape, Mask and Score in
+// Attention forward on Hopper. The generated source defines Element, kShape, Mask, Score and Dropout in
 // namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/forward/consumer.cuh"
 #include "kernels/forward/loader.cuh"
-#include "kernels/forward/scheduler.cuh"
+#include "kernels/walk/scheduler.cuh"
 
 namespace foveate::instance {
 
@@ -15,7 +15,7 @@ constexpr bool kTradesRegisters = kShape.consumer_registers() < 256;
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
     foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
-                    const __grid_constant__ Score score) {
+                    const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   Storage& storage = shared[0];
   storage.init();
@@ -26,11 +26,14 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
-      Scheduler<Element, kShape>(params, storage).run();
+      constexpr WalkShape kWalk{kShape.tile_queries(), kShape.tile_keys, kShape.packs_and_splits(), false};
+      Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
+        Storage::QueryTile::prefetch(params.query, {task.first_query, task.first_head, task.batch});
+      });
     }
   } else {
     if constexpr (kTradesRegisters) grow_registers<lesser(kShape.consumer_registers(), 248)>();
-    run_consumer(params, mask, score, storage, warp - 4);
+    run_consumer(params, mask, score, dropout, storage, warp - 4);
   }
 }
 

@@ -8,21 +8,14 @@ namespace foveate {
 template <class Element, ForwardShape kShape>
 FOVEATE_INLINE void run_loader(const ForwardParams& params,
                                ForwardStorage<Element, kShape>& storage) {
-  const Schedule& schedule = params.schedule;
-  Cursor<kQueueLength> queue_at;
+  const Schedule& schedule = params.walk.schedule;
+  StepQueue::At queue_at;
   Cursor<kShape.query_stages()> query_at;
   Coordinates keys_at{};
   u32 tasks = 0;
-  const auto pop = [&](Task& task, Step& step) {
-    storage.queue_ring.await(queue_at);
-    task = storage.queued_tasks[queue_at.stage];
-    step = storage.queued_steps[queue_at.stage];
-    storage.queue_ring.release(queue_at);
-    queue_at.advance();
-  };
   Task next_task;
   Step next_step;
-  pop(next_task, next_step);
+  storage.queue.pop(queue_at, next_task, next_step);
   storage.first_step = next_step;
 
   for (Cursor<kShape.stages> at;; at.advance()) {
@@ -43,7 +36,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
       keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
       keys_at.batch = task.batch;
     }
-    pop(next_task, next_step);
+    storage.queue.pop(queue_at, next_task, next_step);
     Barrier& keys_loaded = storage.key_ring.claim(at);
     storage.next_steps[at.stage] = next_step;
     storage.key[at.stage].load(params.key, keys_at, keys_loaded);

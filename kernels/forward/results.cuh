@@ -16,38 +16,29 @@ FOVEATE_INLINE Element* output_row(const Results& results, RowPosition at) {
          at.head * results.out_strides[1] + at.query * results.out_strides[2];
 }
 
-FOVEATE_INLINE float sink_of(const Results& results, int head) {
-  const i64 at = head * results.sink_stride;
-  if (results.sink_format == SinkFormat::kFloat) {
-    return static_cast<const float*>(results.sinks)[at];
-  }
-  const u16 bits = static_cast<const u16*>(results.sinks)[at];
-  return results.sink_format == SinkFormat::kHalf ? decode(Half{bits}) : decode(BFloat16{bits});
-}
-
 // Returns what the row's output is to be multiplied by. With `write`, stores its statistics.
 FOVEATE_INLINE float finish_row(const ForwardParams& params, RowPosition at, float maximum,
                                 float sum, bool write) {
   const Results& results = params.results;
   const float largest = sum == 0 ? -infinity() : maximum * results.score_factor;
   if (write && results.lse != nullptr) {
-    results.lse[row_number(params.schedule, at)] = largest + approximate(op::Log{}, sum);
+    results.lse[row_number(params.walk.schedule, at)] = largest + approximate(op::Log{}, sum);
   }
   if (write && results.max_scores != nullptr) {
-    results.max_scores[row_number(params.schedule, at)] = largest;
+    results.max_scores[row_number(params.walk.schedule, at)] = largest;
   }
   float total = sum;
-  if (results.sink_format != SinkFormat::kNone) {
-    total += approximate(op::Exp{}, sink_of(results, at.head) - largest);
+  if (results.sinks.given()) {
+    total += approximate(op::Exp{}, results.sinks.of(at.head) - largest);
   }
-  return sum == 0 ? 0 : __fdividef(1.F, total);
+  return sum == 0 ? 0 : __fdividef(results.kept_scale, total);
 }
 
 // Merges the splits of each row in a fixed order, one warp to a row.
 template <class Element>
 FOVEATE_INLINE void combine_splits(const ForwardParams& params) {
   await_earlier_kernels();
-  const Schedule& schedule = params.schedule;
+  const Schedule& schedule = params.walk.schedule;
   const Results& results = params.results;
   const i64 row = warp_in_grid();
   if (row >= i64{schedule.batches} * schedule.heads * schedule.queries) return;

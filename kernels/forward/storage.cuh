@@ -2,29 +2,12 @@
 // each step's tiles, and the consumers compute.
 #pragma once
 
-#include "kernels/tile/ring.cuh"
+#include "kernels/params/forward.h"
 #include "kernels/tile/shared_tile.cuh"
+#include "kernels/walk/steps.cuh"
 
 namespace foveate {
 
-// One tile of queries against its keys, or against one split's share of them.
-struct alignas(16) Task {
-  int batch, first_head, first_query, split;
-};
-
-// One tile of keys.
-struct alignas(8) Step {
-  // A partial tile has either stored bits or a mask to evaluate.
-  enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kStoredBits = 4, kEvaluateMask = 8, kStop = 16 };
-  static constexpr int kFlagBits = 5;  // Above them lies the slot of the stored bits.
-  int first_key, flags;
-
-  FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }
-  FOVEATE_INLINE int slot() const { return flags >> kFlagBits; }
-  FOVEATE_INLINE Step for_warp() const { return {first_key, uniform(flags)}; }
-};
-
-constexpr int kQueueLength = 4;
 // Consumers finish one task after starting the next, while the loader may be two further on.
 constexpr int kTaskSlots = 4;
 
@@ -40,13 +23,11 @@ struct ForwardStorage {
   SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
-  Task queued_tasks[kQueueLength];
-  Step queued_steps[kQueueLength];
+  StepQueue queue;
   Task tasks[kTaskSlots];  // Published with the query.
   // Published with the keys, one step early, so that no consumer waits to learn what comes next.
   Step first_step, next_steps[kShape.stages];
 
-  Ring<kQueueLength> queue_ring;
   Ring<kShape.query_stages()> query_ring;
   Ring<kShape.stages> key_ring, value_ring;
 
@@ -54,7 +35,7 @@ struct ForwardStorage {
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
       constexpr int kConsumerWarps = kShape.tile_queries() / kWarpRows;
-      queue_ring.init(1);
+      queue.init();
       query_ring.init(kConsumerWarps);
       key_ring.init(kConsumerWarps);
       value_ring.init(kConsumerWarps);

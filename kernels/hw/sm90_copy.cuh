@@ -18,6 +18,12 @@ FOVEATE_INLINE void tma_load(void* to, const void* map, int column, Coordinates 
       : "memory");
 }
 
+// Addresses and size are multiples of 16.
+FOVEATE_INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(done.address()) : "memory");
+}
+
 FOVEATE_INLINE void tma_prefetch(const void* map, int column, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));

@@ -1,15 +1,10 @@
 // The Hopper forward kernel's constants and arguments.
 #pragma once
 
-#include "kernels/params/plan.h"
+#include "kernels/params/sinks.h"
+#include "kernels/params/walk.h"
 
 namespace foveate {
-
-constexpr int kWarpgroupRows = 64;
-constexpr int kWarpRows = 16;
-constexpr int kSlabColumns = 64;  // 128 bytes, the width of the swizzle.
-constexpr int kSharedBytesPerSm = 228 * 1024;
-constexpr int kReservedBytesPerBlock = 1024;
 
 struct ForwardShape {
   int warpgroups;  // Consumers, each with 64 queries.
@@ -19,6 +14,7 @@ struct ForwardShape {
   int blocks_per_sm;
   int head_size, value_size;  // Multiples of 16.
   bool aligned_output;        // Its rows start and end at multiples of 16 bytes.
+  bool drops;
 
   constexpr int tile_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int threads() const { return (warpgroups + 1) * 128; }
@@ -38,9 +34,6 @@ struct ForwardShape {
     return (value_size + tile_keys) / 2 + (tile_keys + (query_in_registers ? head_size : 0)) / 4;
   }
 
-  static constexpr int tile_bytes(int rows, int columns) {
-    return rows * round_up(columns, kSlabColumns) * 2;
-  }
   constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
   constexpr int output_bytes() const { return tile_bytes(tile_queries(), value_size); }
   constexpr int shared_budget() const {
@@ -66,32 +59,14 @@ struct ForwardShape {
   constexpr int shared_bytes() const { return bytes_with(query_stages()); }
 };
 
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
-// How (batch, head, query tile, split) tasks are numbered.
-struct Schedule {
-  int batches, heads, queries, keys;
-  int heads_per_key_head;
-  int packed_heads, packed_queries;  // A tile's rows: this many heads of this many queries.
-  int query_tiles, splits;
-  int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
-  int last_group;         // Its first stream. It takes all that are left.
-  u32 tasks;
-};
-
-enum class SinkFormat : int { kNone, kFloat, kHalf, kBFloat16 };
-
 struct Results {
   void* out;
   i64 out_strides[3];
   int value_size;
   float* lse;  // This and `max_scores` may be null.
   float* max_scores;
-  const void* sinks;
-  i64 sink_stride;
-  SinkFormat sink_format;
+  Sinks sinks;
+  float kept_scale;  // 1 / (1 - the probability of dropping).
   float score_factor;  // Positive. What the score functor leaves to the softmax to multiply by.
 
   // With several splits, what each leaves for the combine kernel.
@@ -101,10 +76,7 @@ struct Results {
 
 struct ForwardParams {
   TensorMap query, key, value, out;
-  Schedule schedule;
-  Plan plan;
-  StoredBits stored_bits;
-  u32* tickets;  // Zero before and after a launch. Null if each block has one task.
+  Walk walk;
   Results results;
   float exponent_scale;  // score_factor in base 2.
 };

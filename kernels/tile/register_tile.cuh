@@ -61,6 +61,24 @@ struct Accumulator {
     }
   }
 
+  // With kAligned, `to` and `columns` allow stores of two. Only the last kPadding columns may be missing.
+  template <bool kAligned, int kPadding = 16, class Stored>
+  FOVEATE_INLINE void store_row(int row, Stored* to, int columns) {
+    FOVEATE_UNROLL for (int slot = 0; slot < kSlots; slot += 2) {
+      const int column = column_in_tile(slot);
+      const float low = at(row, slot), high = at(row, slot + 1);
+      const int left = slot < kSlots - kPadding / kQuad ? 2 : columns - column;
+      if constexpr (kAligned && kSame<Stored, float>) {
+        if (left > 0) *reinterpret_cast<float2*>(to + column) = {low, high};
+      } else if constexpr (kAligned) {
+        if (left > 0) *reinterpret_cast<u32*>(to + column) = pack_pair<Stored>(low, high);
+      } else {
+        if (left > 0) to[column] = encode<Stored>(low);
+        if (left > 1) to[column + 1] = encode<Stored>(high);
+      }
+    }
+  }
+
   // Keeps the compiler from moving accesses across the start or end of an asynchronous matmul.
   FOVEATE_INLINE void pin() {
     for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });

@@ -3,7 +3,7 @@
 
 #include "kernels/hw/sm90_copy.cuh"
 #include "kernels/hw/sm90_wgmma.cuh"
-#include "kernels/params/forward.h"
+#include "kernels/params/walk.h"
 #include "kernels/tile/register_tile.cuh"
 
 namespace foveate {
@@ -20,9 +20,13 @@ struct alignas(1024) SharedTile {
   // Fills `rows` rows, which must be the size of the map's box, and arrives on `done`.
   FOVEATE_INLINE void load(const TensorMap& map, Coordinates at, Barrier& done, int rows = kRows) {
     done.arrive_expecting(kSlabs * rows * kRowBytes);
-    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(slabs[slab], &map, slab * kSlabColumns, at, done);
-    }
+    start_copies(map, at, done);
+  }
+
+  // Ahead of another tile's `load`, so that one barrier serves both.
+  FOVEATE_INLINE void join_load(const TensorMap& map, Coordinates at, Barrier& done) {
+    done.expect(sizeof slabs);
+    start_copies(map, at, done);
   }
 
   FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at) {
@@ -34,6 +38,12 @@ struct alignas(1024) SharedTile {
   FOVEATE_INLINE void read_warp_rows(int first_row, RegisterTile<Element, kColumns>& to) const {
     FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
       load_matrices(to.steps[step], lane_address(first_row, step));
+    }
+  }
+
+  FOVEATE_INLINE void write_warp_rows(int first_row, const RegisterTile<Element, kColumns>& from) {
+    FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
+      store_matrices(lane_address(first_row, step), from.steps[step]);
     }
   }
 
@@ -74,11 +84,17 @@ struct alignas(1024) SharedTile {
       return first.advanced(index * 16 * kRowBytes);
     }
   };
-  FOVEATE_INLINE ByRows by_rows() const {
-    return {MatrixDescriptor::at(shared_address(slabs), kSlabBytes)};
+  FOVEATE_INLINE ByRows by_rows(int first_slab = 0) const {
+    return {MatrixDescriptor::at(shared_address(slabs) + first_slab * kSlabBytes, kSlabBytes)};
   }
 
  private:
+  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done) {
+    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_load(slabs[slab], &map, slab * kSlabColumns, at, done);
+    }
+  }
+
   FOVEATE_INLINE u32 lane_address(int first_row, int step) const {
     const int lane = lane_index();
     const int chunk = (step % 4 * 2 + lane / 16) ^ (lane % 8);

@@ -23,15 +23,16 @@ struct OnlineSoftmax {
 
   // Makes the weights, exp2(scale * (score - maximum)). Any maximum will do that keeps them in
   // range, so after a row's first tile it is searched for only if their sum shows it to be too low.
-  template <class Element, int kColumns>
+  // A weight for which `drop(row, slot)` holds counts in the sum alone.
+  template <class Element, int kColumns, class Drop>
   FOVEATE_INLINE void update(Accumulator<kColumns>& scores,
                              RegisterTile<Element, kColumns>& weights, float scale,
-                             bool always_search) {
+                             bool always_search, Drop drop) {
     constexpr float kLargestSum = kSame<Element, Half> ? 0x1p15F : 0x1p30F;
     float added[kThreadRows];
     for (searched = always_search || far_from_zero;; searched = true) {
       if (searched) raise_maximum(scores, scale);
-      weigh(scores, weights, scale, added);
+      weigh(scores, weights, scale, added, drop);
       if (searched || __all_sync(kAllLanes, added[0] + added[1] < kLargestSum)) break;
     }
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) sum[row] += added[row];
@@ -53,14 +54,15 @@ struct OnlineSoftmax {
     if (far_from_zero) scores.for_each([&](float& score, int row, int) { score -= top[row]; });
   }
 
-  template <class Element, int kColumns>
+  template <class Element, int kColumns, class Drop>
   FOVEATE_INLINE void weigh(Accumulator<kColumns>& scores, RegisterTile<Element, kColumns>& weights,
-                            float scale, float (&added)[kThreadRows]) const {
+                            float scale, float (&added)[kThreadRows], Drop drop) const {
     Accumulator<kColumns> powers;
     powers.for_each([&](float& power, int row, int slot) {
       const float offset = far_from_zero ? 0 : -maximum[row] * scale;
       power = approximate(op::Exp2{}, fmaf(scores.at(row, slot), scale, offset));
       added[row] = slot == 0 ? power : added[row] + power;
+      if (drop(row, slot)) power = 0;
     });
     weights.round_from(powers);
   }

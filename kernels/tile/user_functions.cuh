@@ -65,36 +65,46 @@ struct KeptBits {
                  : "l"(tile + thread * kThreadRows));
   }
 
+  FOVEATE_INLINE bool has(int row, int slot) const { return (rows[row] & 1U << slot) != 0; }
+
   FOVEATE_INLINE void apply(Accumulator<kColumns>& scores) const {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       FOVEATE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-        if ((rows[row] & 1U << slot) == 0) scores.at(row, slot) = -infinity();
+        if (!has(row, slot)) scores.at(row, slot) = -infinity();
       }
     }
   }
 };
 
-template <class Score, int kColumns>
-FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score,
-                                  const OnRows<Score>& on, int first_key) {
-  const auto modified = [&](float value, int row, int slot) {
-    return on.evaluate(score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
-  };
-  if constexpr (Score::kUnroll) {
-    scores.for_each([&](float& value, int row, int slot) { value = modified(value, row, slot); });
+// Calls `visit(a's entry, b's entry, row, slot)`, which may change both.
+template <bool kUnroll, int kColumns, class Visit>
+FOVEATE_INLINE void update_pairs(Accumulator<kColumns>& a, Accumulator<kColumns>& b, Visit visit) {
+  if constexpr (kUnroll) {
+    a.for_each([&](float& value, int row, int slot) { visit(value, b.at(row, slot), row, slot); });
   } else {
     // A loop cannot index registers. For a long function the trip through local memory costs
     // little, and 64 copies of it would take long to compile.
-    float staged[Accumulator<kColumns>::kSlots][kThreadRows];
-    scores.for_each([&](float value, int row, int slot) { staged[slot][row] = value; });
+    float2 staged[Accumulator<kColumns>::kSlots][kThreadRows];
+    a.for_each([&](float value, int row, int slot) { staged[slot][row] = {value, b.at(row, slot)}; });
 #pragma unroll 1
     for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        staged[slot][row] = modified(staged[slot][row], row, slot);
+        visit(staged[slot][row].x, staged[slot][row].y, row, slot);
       }
     }
-    scores.for_each([&](float& value, int row, int slot) { value = staged[slot][row]; });
+    a.for_each([&](float& value, int row, int slot) {
+      b.at(row, slot) = staged[slot][row].y;
+      value = staged[slot][row].x;
+    });
   }
+}
+
+template <class Score, int kColumns>
+FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score,
+                                  const OnRows<Score>& on, int first_key) {
+  update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
+    value = on.evaluate(score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
+  });
 }
 
 }  // namespace foveate

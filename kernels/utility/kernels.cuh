@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/hw/warp.cuh"
-#include "kernels/params/plan.h"
+#include "kernels/params/backward.h"
 #include "kernels/params/repack.h"
 
 namespace foveate {
@@ -55,6 +55,14 @@ extern "C" __global__ void foveate_repack(const __grid_constant__ RepackParams p
     for (int column = lane_index(); column < sizes[3]; column += kWarpSize) {
       params.to[row * params.row_stride + column] = from[column * strides[3]];
     }
+  }
+}
+
+// One lane to each entry.
+extern "C" __global__ void foveate_total(const __grid_constant__ CapturedGradients params) {
+  await_earlier_kernels();
+  for (i64 at = warp_in_grid() * kWarpSize + lane_index(); at < params.count; at += warps_in_grid() * kWarpSize) {
+    params.values[at] += params.sums[at].total();
   }
 }
 

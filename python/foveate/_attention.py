@@ -51,7 +51,7 @@ def flex_attention(
         return_aux: Also return an `AuxOutput` with what this asks for.
         mask_mod: `(b, h, q, kv) -> bool`, in place of `block_mask`.
         sinks: `[Hq]`. Adds `exp(sinks[h])` to each row's denominator.
-        dropout_p: Must be 0.
+        dropout_p: The probability of dropping a weight, seeded from PyTorch's generator.
 
     Returns:
         `[B, Hq, L, Ev]`, or a pair of that and what was asked for. A row that keeps no key gives
@@ -102,8 +102,9 @@ def check_arguments(
         check_tensor(sinks, "sinks")
     if scale is not None:
         scale = _real(scale, "scale")
-    if dropout_p != 0:
-        _refuse_dropout(_real(dropout_p, "dropout_p"))
+    dropout_p = _real(dropout_p, "dropout_p")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p} but must be from 0 to 1")
     wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
     config = "" if kernel_options is None else _config(kernel_options)
 
@@ -114,7 +115,7 @@ def check_arguments(
         blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
     if torch._C._is_any_autocast_enabled():
         query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    options = (sinks, blocks[0], blocks[1], scale, bool(enable_gqa), config, *wanted)
+    options = (sinks, blocks[0], blocks[1], scale, bool(enable_gqa), config, dropout_p, *wanted)
     return score_mod, mask_mod, query, key, value, options, blocks[2]
 
 
@@ -135,21 +136,18 @@ def record(
 
 
 def record_and_attend(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return _operators.attend(record(*arguments))
+    call = record(*arguments)
+    if call.options.dropout_p > 0:
+        # Drawn on the device, so that a graph's replay draws anew.
+        seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
+        call = call._replace(seed=seed)
+    return _operators.attend(call)
 
 
 def _real(number: Any, name: str) -> float:
     if not isinstance(number, _REAL):
         raise TypeError(f"{name} is {type(number).__name__} but must be a Python number")
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
-
-
-def _refuse_dropout(probability: float) -> None:
-    if not 0 <= probability <= 1:
-        raise ValueError(f"dropout_p is {probability} but must be from 0 to 1")
-    raise NotImplementedError(
-        f"dropout_p is {probability}, but Foveate has no dropout: it must be 0"
-    )
 
 
 def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from foveate import _core
 from foveate._attention import check_arguments, record
 from foveate._tensors import context_of
@@ -43,15 +45,20 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(*args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
+def explain(*args: Any, arch: str | None = None, backward: bool = False, **kwargs: Any) -> Explanation:
     """Takes `flex_attention`'s arguments, and reports what it would do. It waits for the device.
 
     With `arch="sm_90a"` it compiles for an H100, also from CPU tensors on a machine without one.
+    With `backward`, it reports on the backward pass, and on the worst of its kernels.
     """
     if arch is not None and not isinstance(arch, str):
         raise TypeError(f'arch is {type(arch).__name__} but must be a string, such as "sm_90a"')
     call = record(*check_arguments(*args, **kwargs))
-    return Explanation(**_core.explain(context_of(call.query), call.describe(), arch or ""))
+    if call.options.dropout_p > 0:
+        call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))
+    captured = [] if call.score is None else call.score.tensors
+    arguments = call.describe([slot for slot, tensor in enumerate(captured) if tensor.requires_grad])
+    return Explanation(**_core.explain(context_of(call.query), arguments, arch or "", backward))
 
 
 @dataclass(frozen=True, kw_only=True)

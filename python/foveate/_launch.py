@@ -20,6 +20,7 @@ class Options(NamedTuple):
     scale: float | None
     enable_gqa: bool
     config: str
+    dropout_p: float
     lse: bool
     max_scores: bool
 
@@ -31,20 +32,22 @@ class Call(NamedTuple):
     score: Tape | None
     mask: Tape | None
     options: Options
+    seed: Tensor | None = None  # With dropout, two random int32.
 
-    def describe(self) -> Fields:
-        query, key, value, score, mask, options = self
+    def describe(self, trainable: Sequence[int] = ()) -> Fields:
+        query, key, value, score, mask, options, seed = self
         return (
             describe(query, "query"),
             describe(key, "key"),
             describe(value, "value"),
-            score and score.describe(),
+            score and score.describe(trainable),
             mask and mask.describe(),
             _describe_lists(options.block_size, options.block_lists),
             None if options.sinks is None else describe(options.sinks, "sinks"),
             options.scale,
             options.enable_gqa,
             options.config,
+            None if seed is None else (options.dropout_p, describe(seed, "seed")),
         )
 
 
@@ -84,6 +87,49 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
         0 if max_scores is None else max_scores.data_ptr(),
     )
     return out, lse, max_scores
+
+
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def empty_gradients(call: Call, trainable: Sequence[Tensor]) -> Gradients:
+    """Of query, key and value; each row's share of the sinks'; and those of `trainable`, flat."""
+    query = call.query
+    d_query, d_key, d_value = (empty_output(tensor, tensor) for tensor in call[:3])
+    d_sinks = query.new_empty(0 if call.options.sinks is None else query.shape[:3], dtype=torch.float32)
+    return d_query, d_key, d_value, d_sinks, d_sinks.new_empty(sum(t.numel() for t in trainable))
+
+
+def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
+    if (tensor.shape, tensor.dtype, tensor.device) != (out.shape[:3], torch.float32, out.device):
+        raise ValueError("lse and its gradient must be torch.float32, with one value for each row of out")
+    return tensor.resolve_neg().contiguous()
+
+
+def differentiate(
+    call: Call, trainable: Sequence[int], out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> Gradients:
+    """`trainable` names tensors of the score's tape by their slots."""
+    captured = [] if call.score is None else call.score.tensors
+    gradients = empty_gradients(call, [captured[slot] for slot in trainable])
+    if call.query.numel() == 0 or call.key.numel() == 0:
+        for gradient in gradients:
+            gradient.zero_()
+        return gradients
+    d_query, d_key, d_value, d_sinks, d_captured = gradients
+    lse = _checked_statistic(lse, out)
+    d_lse = None if d_lse is None else _checked_statistic(d_lse, out)
+    fields = (
+        describe(d_out, "out's gradient"),
+        0 if d_lse is None else d_lse.data_ptr(),
+        *[describe(gradient, "a gradient") for gradient in (d_query, d_key, d_value)],
+        0 if call.options.sinks is None else d_sinks.data_ptr(),
+        d_captured.data_ptr(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    arguments = call.describe(trainable)
+    _core.differentiate(context_of(call.query), arguments, describe(out, "out"), lse.data_ptr(), fields)
+    return gradients
 
 
 def empty_lists(

@@ -5,13 +5,22 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from foveate import _launch
-from foveate._launch import Call, Options
+from foveate._launch import Call, Gradients, Options
 from foveate._record.tape import Tape
-from foveate._serialize import pack, unpack
+from foveate._serialize import pack, score_tensor_places, unpack
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _unpacked(*arguments: Any, max_scores: bool = False) -> Call:
+    """From the arguments that the two attention operators share."""
+    query, key, value, functions, captured, integers, *options, seed = arguments
+    score = unpack("score_mod", functions, captured, integers, query.device)
+    mask = unpack("mask_mod", functions, captured, integers, query.device)
+    return Call(query, key, value, score, mask, Options._make((*options, True, max_scores)), seed)
 
 
 @torch.library.custom_op("foveate::flex_attention", mutates_args=())
@@ -28,12 +37,15 @@ def _flex_attention(
     scale: float | None,
     enable_gqa: bool,
     config: str,
+    dropout_p: float,
+    seed: Tensor | None,
     max_scores: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    score = unpack("score_mod", functions, captured, integers, query.device)
-    mask = unpack("mask_mod", functions, captured, integers, query.device)
-    options = Options(sinks, block_lists, block_size, scale, enable_gqa, config, True, max_scores)
-    out, lse, largest = _launch.attend(Call(query, key, value, score, mask, options))
+    call = _unpacked(
+        query, key, value, functions, captured, integers, sinks, block_lists, block_size, scale,
+        enable_gqa, config, dropout_p, seed, max_scores=max_scores,
+    )  # fmt: skip
+    out, lse, largest = _launch.attend(call)
     assert lse is not None
     return out, lse, lse.new_empty(0) if largest is None else largest
 
@@ -49,14 +61,66 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Te
     return _launch.empty_output(query, value), lse, max_scores
 
 
-def _refuse_gradients(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "foveate.flex_attention has no backward pass: call it under torch.no_grad() or "
-        "torch.inference_mode(), or detach its inputs"
-    )
+@torch.library.custom_op(
+    "foveate::flex_attention_backward",
+    mutates_args=(),
+    schema="(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] trainable, Tensor query, "
+    "Tensor key, Tensor value, str functions, Tensor[] captured, SymInt[] integers, Tensor? sinks, "
+    "Tensor[] block_lists, SymInt[] block_size, float? scale, bool enable_gqa, str config, "
+    "float dropout_p, Tensor? seed) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def _flex_attention_backward(*arguments: Any) -> Gradients:
+    d_out, d_lse, out, lse, trainable = arguments[:5]
+    return _launch.differentiate(_unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
 
 
-_flex_attention.register_autograd(_refuse_gradients)
+@_flex_attention_backward.register_fake
+def _(*arguments: Any) -> Gradients:
+    call = _unpacked(*arguments[5:])
+    captured = [] if call.score is None else call.score.tensors
+    return _launch.empty_gradients(call, [captured[slot] for slot in arguments[4]])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    """Saving the functions' tensors too makes autograd refuse a change between the two passes."""
+    leaves, ctx.structure = pytree.tree_flatten((*output[:2], *inputs[:-1]))
+    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
+    places, captured = score_tensor_places(inputs[3]), inputs[4]
+    ctx.trainable = {slot: at for slot, at in enumerate(places) if captured[at].requires_grad}
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    out, lse, *inputs = pytree.tree_unflatten(leaves, ctx.structure)
+    if inputs[1].shape[0] != inputs[2].shape[0]:  # Autograd sums over what was expanded.
+        inputs[1:3] = [tensor.expand(out.shape[0], -1, -1, -1) for tensor in inputs[1:3]]
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    *d_inputs, d_sinks, flat = _flex_attention_backward(d_out, d_lse, out, lse, list(ctx.trainable), *inputs)
+
+    # An empty list counts as a list of tensors, and wants a list of gradients.
+    rest: list[Any] = [
+        [None] * len(value) if isinstance(value, list) and all(isinstance(v, Tensor) for v in value) else None
+        for value in inputs
+    ]
+    captured, sinks, start = inputs[4], inputs[6], 0
+    for at in ctx.trainable.values():
+        tensor = captured[at]
+        rest[4][at] = flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype)
+        start += tensor.numel()
+    if sinks is not None:
+        rest[6] = d_sinks.sum((0, 2)).to(sinks.dtype)
+    return *d_inputs, *rest[3:], None
+
+
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("foveate.flex_attention has no second derivative")
+
+
+_flex_attention.register_autograd(_backward, setup_context=_save)
+_flex_attention_backward.register_autograd(_refuse_second_derivative)
 
 
 @torch.library.custom_op("foveate::block_lists", mutates_args=())
@@ -94,7 +158,7 @@ def _is_observed(values: Sequence[Any]) -> bool:
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    query, key, value, score, mask, options = call
+    query, key, value, score, mask, options, seed = call
     values = [query, key, value, options.sinks]
     if score is not None:
         values += score.tensors + score.numbers
@@ -103,7 +167,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if not _is_observed(values):
         return _launch.attend(call)
     results: tuple[Tensor, Tensor, Tensor] = _flex_attention(
-        query, key, value, *pack([score, mask]), *options[:6], options.max_scores
+        query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores
     )
     return results
 

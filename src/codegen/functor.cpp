@@ -41,7 +41,8 @@ int cost_of(const Graph& graph, const Node& node) {
 // Whether a copy of the function for each of a thread's scores compiles in good time.
 bool is_short(const Program& program) {
   constexpr int kLongest = 40;
-  int twice_cost = 0;
+  constexpr int kCostOfAnOutput = 4;
+  int twice_cost = 2 * kCostOfAnOutput * (static_cast<int>(program.results.size()) - 1);
   for (const int index : program.stages.element) {
     twice_cost += 2 * cost_of(program.graph, program.graph[index]);
   }
@@ -57,11 +58,12 @@ class Emitter {
 
   std::string functor(std::string_view name, bool bounds) const {
     const Stages& stages = program_.stages;
-    const std::string result = cuda_type(graph_[program_.result].type());
+    const std::size_t reads = std::max<std::size_t>(program_.results.size() / 2, 1) - 1;
+    const std::string result = program_.results.size() > 1 ? concat("Derived<", reads, ">") : cuda_type(graph_[program_.result].type());
     std::string text = concat(
         "struct ", name,
         " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
-        ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row),
+        ";\n  static constexpr int kReads = ", reads, ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row),
         record("Column", stages.column),
         "\n  FOVEATE_INLINE Row<Plain> row(int b, int h, int q) const {\n", hoisted(stages.row),
         "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> "
@@ -118,7 +120,7 @@ class Emitter {
     for (const int index : program_.stages.element) {
       text += define(index, expression(graph_[index], on_intervals));
     }
-    return concat(text, "    return ", variable(program_.result), ";\n  }\n");
+    return concat(text, "    return {", variables(program_.results), "};\n  }\n");
   }
 
   std::string number(const Node& node, bool on_intervals) const {

@@ -5,6 +5,7 @@
 
 #include "foveate/error.h"
 #include "src/codegen/functor.h"
+#include "src/cpu/backward.h"
 #include "src/cpu/forward.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
@@ -75,6 +76,19 @@ class CpuBackend final : public Backend {
             .packed_heads = packable_heads(call, kTileQueries),
             .source = emit_functor(*call.mask.program, "Mask", false) + "\n" +
                       emit_functor(*call.score.program, "Score", false)};
+  }
+
+  void differentiate(const Attention& call, const Backward& backward) override {
+    prepare(call);
+    run_backward(*kernels_, call, backward, threads_);
+  }
+
+  Explanation describe(const Attention& call, const Backward& backward) override {
+    prepare(call);
+    Explanation explanation = describe(call);
+    explanation.packed_heads = 1;
+    explanation.source = emit_functor(*backward.by_query.score.program, "Score", false);
+    return explanation;
   }
 
  private:

@@ -157,4 +157,11 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
   return words;
 }
 
+OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads) {
+  OwnedPlan plan{{shared_tiling(call.mask, call.shape, kTileQueries, kTileKeys)}, {}};
+  if (call.masked) plan.memory = classify(kernels, call.mask, plan.tiling, threads);
+  plan.words = plan.memory.data();
+  return plan;
+}
+
 }  // namespace foveate::cpu

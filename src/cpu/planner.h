@@ -1,15 +1,33 @@
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "kernels/params/plan.h"
 #include "src/cpu/vector_kernels.h"
-#include "src/expr/bind.h"
+#include "src/plan/work.h"
 
 namespace foveate::cpu {
 
 // Bounds decide most tiles; the others are evaluated. So every class is exact.
 std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
                                const Tiling& tiling, int threads);
+
+struct OwnedPlan : Plan {
+  std::vector<TileWord> memory;
+};
+OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads);
+
+// Calls `visit(first key, keys, whether the tile is partial)` for each kept tile of a row.
+template <class Visit>
+void for_each_tile(const Plan& plan, int batch, int head, int heads, int query_tile, Visit visit) {
+  for (int index = 0; index < plan.tiling.words_per_row(); ++index) {
+    const TileWord word = plan.word(batch, head, heads, query_tile, index);
+    for (u32 kept = word.kept; kept != 0; kept &= kept - 1) {
+      const int bit = std::countr_zero(kept), tile = index * kTilesPerWord + bit;
+      visit(tile * kTileKeys, plan.tiling.keys_in(tile), (word.full >> bit & 1) == 0);
+    }
+  }
+}
 
 }  // namespace foveate::cpu

@@ -35,7 +35,7 @@ TileFunction::TileFunction(const VectorKernels& kernels, const BoundFunction& fu
       stages_(packed ? program_.packed_stages : program_.stages),
       row_(kernels, function, stages_.row.nodes, stages_.row.outputs, kTileQueries),
       column_(kernels, function, stages_.column.nodes, stages_.column.outputs, kTileKeys),
-      element_(kernels, function, stages_.element, {&program_.result, 1}, kStrip) {}
+      element_(kernels, function, stages_.element, program_.results, kStrip) {}
 
 const Routine& TileFunction::run_rows(const TileRows& rows) const {
   fill_input(row_, Op::kBatch, rows.width, [&](int) { return rows.batch; });
@@ -71,25 +71,23 @@ void TileFunction::spread_rows() {
   rows_are_spread_ = true;
 }
 
-void TileFunction::evaluate(int first_key, int keys, const float* scores, void* results) {
-  if (!rows_are_spread_) spread_rows();
-  run_columns(rows_->batch, rows_->heads[0], first_key, keys);
-  const int width = rows_->width, keys_per_strip = kStrip / width;
-  for (int first = 0; first < keys; first += keys_per_strip) {
-    const int lines = std::min(keys_per_strip, keys - first), start = first * width,
-              count = lines * width;
-    for (const int index : stages_.column.outputs) {
-      with_lane_type(program_.graph[index], [&]<class T>() {
-        const T* from = column_.values<T>(index) + first;
-        T* to = element_.values<T>(index);
-        for (int line = 0; line < lines; ++line, to += width) std::fill_n(to, width, T{from[line]});
-      });
-    }
-    if (auto* score = element_.input<float>(Op::kScore)) std::copy_n(scores + start, count, score);
-    element_.run(count);
-    std::memcpy(static_cast<u32*>(results) + start, element_.values(program_.result),
-                count * sizeof(u32));
+void TileFunction::run_strip(int first, int lines, const float* scores) const {
+  const int width = rows_->width, count = lines * width;
+  for (const int index : stages_.column.outputs) {
+    with_lane_type(program_.graph[index], [&]<class T>() {
+      const T* from = column_.values<T>(index) + first;
+      T* to = element_.values<T>(index);
+      for (int line = 0; line < lines; ++line, to += width) std::fill_n(to, width, T{from[line]});
+    });
   }
+  if (auto* score = element_.input<float>(Op::kScore)) std::copy_n(scores + first * width, count, score);
+  element_.run(count);
+}
+
+void TileFunction::evaluate(int first_key, int keys, const float* scores, void* results) {
+  each_strip(first_key, keys, scores, [&](const Routine& strip, int start, int count) {
+    std::memcpy(static_cast<u32*>(results) + start, strip.values(program_.result), count * sizeof(u32));
+  });
 }
 
 }  // namespace foveate::cpu

@@ -31,10 +31,24 @@ class TileFunction {
   // Writes [keys][width] lanes, of int for a mask and float for a score. They may replace `scores`.
   void evaluate(int first_key, int keys, const float* scores, void* results);
 
+  // Calls `visit(routine, first lane, lanes)` for each strip, when the routine holds its results.
+  template <class Visit>
+  void each_strip(int first_key, int keys, const float* scores, Visit visit) {
+    if (!rows_are_spread_) spread_rows();
+    run_columns(rows_->batch, rows_->heads[0], first_key, keys);
+    const int width = rows_->width, keys_per_strip = kStrip / width;
+    for (int first = 0; first < keys; first += keys_per_strip) {
+      const int lines = lesser(keys_per_strip, keys - first);
+      run_strip(first, lines, scores);
+      visit(element_, first * width, lines * width);
+    }
+  }
+
  private:
   static constexpr int kStrip = 1024;
 
   void spread_rows();
+  void run_strip(int first, int lines, const float* scores) const;
 
   const Program& program_;
   const Stages& stages_;

@@ -85,6 +85,39 @@ void softmax(float* scores, const int* kept, int keys, int width, float scale,
   }
 }
 
+void weigh(const Weighing& tile) {
+  const int stride = tile.width / kLanes;
+  const auto* scores = reinterpret_cast<const Floats*>(tile.scores);
+  const auto* kept = reinterpret_cast<const Ints*>(tile.kept);
+  const auto* undropped = reinterpret_cast<const Ints*>(tile.undropped);
+  auto* weights = reinterpret_cast<Floats*>(tile.weights);
+  auto* gradients = reinterpret_cast<Floats*>(tile.gradients);
+  const float factor = tile.factor, kept_scale = tile.kept_scale;
+  for (int vector = 0, count = tile.keys * stride; vector < stride; ++vector) {
+    const Floats lse = reinterpret_cast<const Floats*>(tile.lse)[vector];
+    const Floats delta = reinterpret_cast<const Floats*>(tile.delta)[vector];
+    for (int i = vector; i < count; i += stride) {
+      Floats weight = exp2_of_negative((scores[i] * factor - lse) * kLog2E), gradient = gradients[i];
+      if (kept != nullptr) weight = kept[i] != 0 ? weight : Floats{};
+      if (undropped != nullptr) gradient = undropped[i] != 0 ? gradient * kept_scale : Floats{};
+      gradients[i] = weight * (gradient - delta);
+      weights[i] = undropped == nullptr ? weight : (undropped[i] != 0 ? weight : Floats{});
+    }
+  }
+}
+
+void zero_unless(float* values, const int* kept, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) values[i] = kept[i] != 0 ? values[i] : 0;
+}
+
+void scale_nonzero(float* values, const float* factors, int count) {
+  auto* lines = reinterpret_cast<Floats*>(values);
+  for (int i = 0; i * kLanes < count; ++i) {
+    lines[i] = lines[i] != 0 ? lines[i] * reinterpret_cast<const Floats*>(factors)[i] : Floats{};
+  }
+}
+
 template <class Stored>
 void widen_from(float* __restrict to, const Stored* from, int rows, int columns, i64 row_stride,
                 i64 column_stride) {
@@ -139,7 +172,7 @@ Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate)
 }  // namespace
 
 #define FOVEATE_TABLE(isa) \
-  const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, widen, elementwise};
+  const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, weigh, zero_unless, scale_nonzero, widen, elementwise};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

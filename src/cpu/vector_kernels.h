@@ -34,6 +34,16 @@ struct SoftmaxState {
   alignas(kVectorAlignment) float rescale[kTileQueries];  // For the output so far.
 };
 
+// From scores and the weights' gradients to weights and, in their place, the scores' gradients.
+struct Weighing {
+  const float* scores;  // May be `weights`.
+  float *weights, *gradients;
+  const int *kept, *undropped;  // Either may be null.
+  const float *lse, *delta;
+  float factor, kept_scale;
+  int keys, width;
+};
+
 // Buffers are aligned and padded to whole vectors, and `to` overlaps no operand.
 using Elementwise = void (*)(void* to, const void* const* operands, int count);
 
@@ -44,6 +54,10 @@ struct VectorKernels {
   // Turns scores into weights, exp2(scale * (score - maximum)). `kept` may be null.
   void (*softmax)(float* scores, const int* kept, int keys, int width, float scale,
                   SoftmaxState& state);
+  void (*weigh)(const Weighing& tile);
+  void (*zero_unless)(float* values, const int* kept, int count);
+  // A masked pair's factor may be NaN, so zeros stay zeros.
+  void (*scale_nonzero)(float* values, const float* factors, int count);
   // Copies a matrix of floats of any format into dense rows of fp32.
   void (*widen)(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride,
                 i64 column_stride);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "foveate/error.h"
+#include "src/cuda/backward.h"
 #include "src/cuda/configs.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/planner.h"
@@ -13,6 +14,19 @@ namespace foveate::cuda {
 namespace {
 
 constexpr const char* kHopper = "sm_90a";
+
+void check_support(const Attention& call) {
+    if (call.query.dtype == DType::kFloat32) {
+      throw NotImplementedError(
+          "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
+          "it, or use "
+          "torch.autocast");
+    }
+    if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
+      throw NotImplementedError(concat("the head size is ", size,
+                                       ", but on a GPU it must be at most ", kLargestHeadSize));
+    }
+}
 
 class HopperBackend final : public Backend {
  public:
@@ -56,16 +70,7 @@ class HopperBackend final : public Backend {
   }
 
   void prepare(const Attention& call) override {
-    if (call.query.dtype == DType::kFloat32) {
-      throw NotImplementedError(
-          "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
-          "it, or use "
-          "torch.autocast");
-    }
-    if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
-      throw NotImplementedError(concat("the head size is ", size,
-                                       ", but on a GPU it must be at most ", kLargestHeadSize));
-    }
+    check_support(call);
     module_ = forward_module(queue_.target, call);
   }
 
@@ -88,6 +93,28 @@ class HopperBackend final : public Backend {
         .shared_bytes = shape.shared_bytes(),
         .serialized_matmuls = module_->resources.serialized_matmuls,
         .source = module_->source};
+  }
+
+  void differentiate(const Attention& call, const Backward& backward) override {
+    check_support(call);
+    launch_backward(queue_, backward_modules(queue_.target, call, backward), call, backward);
+  }
+
+  Explanation describe(const Attention& call, const Backward& backward) override {
+    check_support(call);
+    Explanation found{.backend = "hopper", .tile_queries = BackwardShape::kTileRows, .registers = BackwardShape::kConsumerRegisters};
+    for (const auto& module : backward_modules(queue_.target, call, backward)) {
+      constexpr const char* kNames[] = {"dq", "dk", "dv", "dkv", "dqkv"};
+      const BackwardShape& shape = module->shape;
+      found.config += concat(found.config.empty() ? "" : " + ", kNames[static_cast<int>(shape.pass)], "-",
+                             BackwardShape::kTileRows, "x", shape.tile_columns, "-s", shape.stages);
+      found.tile_keys = shape.tile_columns;  // The queries' pass is the last.
+      found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
+      found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());
+      found.serialized_matmuls |= module->resources.serialized_matmuls;
+      found.source += module->source;
+    }
+    return found;
   }
 
  private:

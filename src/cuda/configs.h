@@ -1,4 +1,4 @@
-// The forward kernel's configurations: which fit on the chip, and which to use.
+// The kernels' configurations: which fit on the chip, and which to use.
 #pragma once
 
 #include <string>
@@ -18,5 +18,8 @@ std::vector<std::string> feasible_configs(const Attention& call);
 
 // The pinned configuration; or the best one, then smaller ones in case the user's functions spill.
 std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocessors);
+
+// For each launch of the backward pass, the same.
+std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call, const Backward& backward);
 
 }  // namespace foveate::cuda

@@ -26,6 +26,22 @@ std::string planner_source(const Program& mask) {
                   "kernels/plan/kernels.cuh");
 }
 
+std::string functors(const BoundFunction& mask, const BoundFunction& score, const std::optional<BoundFunction>& dropout) {
+  return concat(emit_functor(*mask.program, "Mask", false), "\n", emit_functor(*score.program, "Score", false), "\n",
+                dropout ? emit_functor(*dropout->program, "Dropout", false) : "using Dropout = Mask;  // Unused.\n");
+}
+
+std::string backward_source(const Attention& call, const Backward& backward, const BackwardShape& shape) {
+  const Backward::Side& side = backward.side(shape.by_key());
+  const std::string definitions =
+      concat("using Element = ", cuda_type(call.query.dtype), ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{",
+             static_cast<int>(shape.pass), "}, .tile_columns = ", shape.tile_columns, ", .stages = ", shape.stages,
+             ", .head_size = ", shape.head_size, ", .value_size = ", shape.value_size,
+             ",\n    .plain_score = ", shape.plain_score, ", .drops = ", shape.drops, ", .exact_sums = ", shape.exact_sums,
+             ", .aligned_output = ", shape.aligned_output, "};\n\n", functors(side.mask, side.score, side.dropout));
+  return instance("kernels/params/backward.h", definitions, "kernels/backward/kernel.cuh");
+}
+
 std::string forward_source(const Attention& call, const ForwardShape& shape) {
   const std::string definitions =
       concat(std::boolalpha, "using Element = ", cuda_type(call.query.dtype),
@@ -34,8 +50,7 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ", .query_in_registers = ", shape.query_in_registers,
              ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
-             "};\n\n", emit_functor(*call.mask.program, "Mask", false), "\n",
-             emit_functor(*call.score.program, "Score", false));
+", .drops = ", shape.drops, "};\n\n", functors(call.mask, call.score, call.dropout));
   return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
 }
 
@@ -53,28 +68,44 @@ jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const cha
   return jit::find_kernel(jit::module_of(binary, target.device), name, threads, shared_bytes);
 }
 
-std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call,
-                                                   const std::vector<ForwardShape>& shapes) {
+// Compiles shapes until one barely spills, and fills in the module's shape, source and resources.
+template <class Module, class Shape, class SourceOf>
+const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes, const char* kernel, SourceOf source_of, Module& best) {
   // A few spills outside the main loop cost less than a smaller tile.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
-  auto best = std::make_shared<ForwardModule>();
   const jit::Binary* binary = nullptr;
   for (std::size_t attempt = 0; attempt < std::min(shapes.size(), kAttempts); ++attempt) {
-    const std::string source = forward_source(call, shapes[attempt]);
+    const std::string source = source_of(shapes[attempt]);
     const jit::Binary& compiled = jit::compile(source, target.arch);
-    const jit::Resources resources = jit::resources_of(compiled, "foveate_forward");
-    if (binary == nullptr || resources.spilled_bytes < best->resources.spilled_bytes) {
-      *best = {shapes[attempt], source, resources, {}, {}};
+    const jit::Resources resources = jit::resources_of(compiled, kernel);
+    if (binary == nullptr || resources.spilled_bytes < best.resources.spilled_bytes) {
+      best.shape = shapes[attempt], best.source = source, best.resources = resources;
       binary = &compiled;
     }
     if (resources.spilled_bytes <= kTolerableSpill) break;
   }
   if (binary == nullptr) throw std::logic_error("no configuration fits");
-  best->forward = kernel_of(target, *binary, "foveate_forward", best->shape.threads(),
-                            best->shape.shared_bytes());
-  best->combine = kernel_of(target, *binary, "foveate_combine", kCombineThreads);
-  return best;
+  return *binary;
+}
+
+std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call, const std::vector<ForwardShape>& shapes) {
+  auto module = std::make_shared<ForwardModule>();
+  const jit::Binary& binary = compile_best(target, shapes, "foveate_forward", [&](const ForwardShape& shape) { return forward_source(call, shape); }, *module);
+  module->forward = kernel_of(target, binary, "foveate_forward", module->shape.threads(), module->shape.shared_bytes());
+  module->combine = kernel_of(target, binary, "foveate_combine", kCombineThreads);
+  return module;
+}
+
+std::shared_ptr<const BackwardModule> build_backward(const Target& target, const Attention& call, const Backward& backward, const std::vector<BackwardShape>& shapes) {
+  auto module = std::make_shared<BackwardModule>();
+  const jit::Binary& binary = compile_best(target, shapes, "foveate_backward", [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
+  std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
+  if (target.device != kCpu) scope.emplace(target.device);
+  module->kernel = kernel_of(target, binary, "foveate_backward", BackwardShape::kThreads, module->shape.shared_bytes());
+  module->row_terms = kernel_of(target, binary, "foveate_row_terms", kRowTermsThreads);
+  module->finish_query = kernel_of(target, binary, "foveate_finish_query", 128);
+  return module;
 }
 
 }  // namespace
@@ -99,7 +130,7 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
       return kernel_of(target, binary, name, kUtilityWarps * 32);
     };
     return std::make_shared<UtilityModule>(UtilityModule{
-        kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack")});
+        kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack"), kernel("foveate_total")});
   });
 }
 
@@ -110,7 +141,7 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
   const std::string key =
       key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
              first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output);
+             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,
@@ -125,6 +156,29 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
     auto module = build_forward(target, call, shapes);
     for (std::future<void>& other : others) other.get();
     return module;
+  });
+}
+
+std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target, const Attention& call, const Backward& backward) {
+  using Modules = std::vector<std::shared_ptr<const BackwardModule>>;
+  static auto& cache = *new LruCache<Modules>(kModulesKept);
+  const auto passes = passes_to_try(call, backward);
+  std::string key;
+  for (const std::vector<BackwardShape>& shapes : passes) {
+    const Backward::Side& side = backward.side(shapes.at(0).by_key());
+    key += key_of(target, call.query.dtype, shapes[0], side.mask.program->id, side.score.program->id,
+                  side.dropout ? side.dropout->program->id : 0);
+  }
+  return *cache.get(key, [&] {
+    std::vector<std::future<std::shared_ptr<const BackwardModule>>> building;
+    building.reserve(passes.size());
+    for (const std::vector<BackwardShape>& shapes : passes) {
+      building.push_back(std::async(std::launch::async, [&] { return build_backward(target, call, backward, shapes); }));
+    }
+    if (call.masked) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
+    auto modules = std::make_shared<Modules>();
+    for (auto& module : building) modules->push_back(module.get());
+    return modules;
   });
 }
 

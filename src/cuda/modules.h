@@ -24,7 +24,7 @@ struct PlannerModule {
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 
 struct UtilityModule {
-  jit::Kernel tabulate, list, repack;
+  jit::Kernel tabulate, list, repack, total;
 };
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);
@@ -37,5 +37,14 @@ struct ForwardModule {
 };
 // On a miss, it compiles whatever else the call may need at the same time.
 std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call);
+
+struct BackwardModule {
+  BackwardShape shape;
+  std::string source;
+  jit::Resources resources;
+  jit::Kernel kernel, row_terms, finish_query;
+};
+// One for each launch. On a miss they compile side by side.
+std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target, const Attention& call, const Backward& backward);
 
 }  // namespace foveate::cuda

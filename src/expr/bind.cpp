@@ -6,6 +6,7 @@
 
 #include "foveate/error.h"
 #include "src/common/lru_cache.h"
+#include "src/expr/differentiate.h"
 #include "src/expr/relax.h"
 
 namespace foveate {
@@ -26,6 +27,20 @@ i64 table_block_of(const Graph& graph, int result) {
   return 0;
 }
 
+// Taking the scale out of the slope keeps small gradients from underflowing in fp16.
+std::vector<int> with_derivatives(Analysis& analysis, const Function& function) {
+  Graph& graph = analysis.typed.graph;
+  std::vector<Trainable> trainable;
+  for (const int slot : function.trainable) trainable.push_back({slot, function.tensors.at(slot).rank});
+  std::vector<int> results = differentiate(graph, analysis.result, trainable);
+  const int scale = graph.operation(Op::kAbs, {graph.add({Op::kScale, DType::kFloat32})});
+  const int least = graph.add({Op::kConstant, DType::kFloat32, {}, to_word(0x1p-10F)});
+  analysis.factor = graph.operation(Op::kMaximum, {scale, least});
+  results[0] = relaxed_operation(graph, Op::kDivide, {results[0], analysis.factor});
+  results.insert(results.begin(), analysis.result);
+  return results;
+}
+
 std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role) {
   auto analysis = std::make_shared<Analysis>();
   analysis->typed = assign_types(function);
@@ -38,24 +53,25 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
   if (role == Role::kMask && (graph[result].dependence & kOnScore) != 0) {
     throw ValueError("mask_mod reads the score, which only score_mod may");
   }
-  const RelaxedScore roots = role == Role::kScore
+  const RelaxedScore roots = role != Role::kMask
                                  ? relax(graph, graph.cast(result, DType::kFloat32))
                                  : RelaxedScore{result, result, graph.constant(1, DType::kFloat32)};
   analysis->result = roots.score;
   analysis->factor = roots.factor;
   analysis->table_block = table_block_of(graph, result);
+  const std::vector<int> results = role == Role::kDerived ? with_derivatives(*analysis, function) : std::vector{roots.score};
 
   const std::vector<Range> least = bound_nodes_for_small_inputs(graph);
   std::vector<bool> narrow(graph.size());
-  for (const int index : graph.needed_by({&roots.score, 1})) {
+  for (const int index : graph.needed_by(results)) {
     narrow[index] = graph[index].type() == DType::kInt64 && fits_32_bits(least[index]);
     if (narrow[index]) analysis->assumed_narrow.push_back(index);
   }
   for (const bool factored : {false, true}) {
-    if (!factored && roots.core == roots.score) continue;
-    const int root = factored ? roots.core : roots.score;
-    analysis->programs[factored][0] = lower(graph, root, narrow);
-    analysis->programs[factored][1] = lower(graph, root, {});
+    if (!factored && (role == Role::kDerived || roots.core == roots.score)) continue;
+    const std::vector<int> own = factored && role == Role::kScore ? std::vector{roots.core} : results;
+    analysis->programs[factored][0] = lower(graph, own, narrow);
+    analysis->programs[factored][1] = lower(graph, own, {});
   }
   return analysis;
 }
@@ -119,13 +135,14 @@ std::shared_ptr<const Analysis> analyse(const Function& function, Role role) {
   append_bytes(key, function.code.data(), function.code.size());
   append_bytes(key, &function.result);
   append_bytes(key, &role);
+  if (role == Role::kDerived) append_bytes(key, function.trainable.data(), function.trainable.size());
   return analyses.get(key, [&] { return analyse_anew(function, role); });
 }
 
 BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale) {
   BoundFunction bound;
-  bound.analysis = analyse(function, role);
   check_tensors(function, role);
+  bound.analysis = analyse(function, role);
   const Analysis& analysis = *bound.analysis;
   const Graph& graph = analysis.typed.graph;
   const auto below = [](i64 size) { return Range{0, std::max<i64>(size, 1) - 1}; };
@@ -137,7 +154,7 @@ BoundFunction bind(const Function& function, Role role, MaskShape shape, float s
                       std::ranges::all_of(function.tensors, offsets_fit_32_bits);
   const auto factor = from_word<float>(ranges[analysis.factor].low);
   // Far from 1, the factor or the core could overflow where their product would not.
-  const bool factored = factor > 0x1p-40F && factor < 0x1p40F;
+  const bool factored = role == Role::kDerived || (factor > 0x1p-40F && factor < 0x1p40F);
   bound.factor = factored ? factor : 1;
   bound.program = &analysis.programs[factored][narrow ? 0 : 1];
   bound.words = words_for(*bound.program, function, ranges);

@@ -11,7 +11,9 @@
 
 namespace foveate {
 
-enum class Role : u8 { kMask, kScore };
+// With kDerived, a program gives the whole score, its derivative divided by the factor, and then
+// the rest of what `differentiate` returns.
+enum class Role : u8 { kMask, kScore, kDerived };
 
 inline const char* name_of(Role role) { return role == Role::kMask ? "mask_mod" : "score_mod"; }
 
@@ -33,6 +35,8 @@ struct BoundFunction {
   Dependence varies = 0;       // What the result can vary with, at these sizes.
   bool always_true = false;    // For a mask: these sizes and numbers leave nothing masked.
   std::vector<Access> unsure;  // The indices that may be out of range.
+
+  bool is_plain_score() const { return program->graph[program->result].op == Op::kScore; }
 };
 
 BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale = 1);

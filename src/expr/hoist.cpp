@@ -2,7 +2,7 @@
 
 namespace foveate {
 
-Stages hoist(const Graph& graph, int result, Dependence varies_by_row) {
+Stages hoist(const Graph& graph, std::span<const int> results, Dependence varies_by_row) {
   const auto per_element = [&](const Node& node) {
     return (node.dependence & kOnScore) != 0 ||
            ((node.dependence & kOnKey) != 0 && (node.dependence & varies_by_row) != 0);
@@ -11,7 +11,7 @@ Stages hoist(const Graph& graph, int result, Dependence varies_by_row) {
     return !per_element(node) && !node.known_to_host();
   };
   Stages stages;
-  for (const int index : graph.needed_by({&result, 1}, is_hoisted)) {
+  for (const int index : graph.needed_by(results, is_hoisted)) {
     const Node& node = graph[index];
     if (is_hoisted(node)) {
       ((node.dependence & kOnKey) != 0 ? stages.column : stages.row).outputs.push_back(index);

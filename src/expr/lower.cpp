@@ -14,13 +14,16 @@ class Lowering {
     program_.offset_type = narrow.empty() ? DType::kInt64 : DType::kInt32;
   }
 
-  Program run(int result) && {
+  Program run(std::span<const int> results) && {
     const auto on_host = [](const Node& node) { return node.known_to_host(); };
-    for (const int index : source_.needed_by({&result, 1}, on_host)) lowered_[index] = lower(index);
-    program_.result = lowered_[result];
+    for (const int index : source_.needed_by(results, on_host)) lowered_[index] = lower(index);
+    for (const int index : results) {
+      program_.results.push_back(program_.graph.cast(lowered_[index], source_[index].type()));
+    }
+    program_.result = program_.results.front();
     lay_out_words();
-    program_.stages = hoist(program_.graph, program_.result, kOnQuery);
-    program_.packed_stages = hoist(program_.graph, program_.result, kOnQuery | kOnHead);
+    program_.stages = hoist(program_.graph, program_.results, kOnQuery);
+    program_.packed_stages = hoist(program_.graph, program_.results, kOnQuery | kOnHead);
     static std::atomic<u64> programs;
     program_.id = ++programs;
     return std::move(program_);
@@ -64,7 +67,7 @@ class Lowering {
 
   void lay_out_words() {
     program_.word_count = static_cast<int>(program_.parameters.size());
-    for (const int index : program_.graph.needed_by({&program_.result, 1})) {
+    for (const int index : program_.graph.needed_by(program_.results)) {
       const Node& node = program_.graph[index];
       if (node.op != Op::kLoad) continue;
       std::vector<int>& starts = program_.tensor_words;
@@ -84,8 +87,8 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const Graph& source, int result, const std::vector<bool>& narrow) {
-  return Lowering(source, narrow).run(result);
+Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow) {
+  return Lowering(source, narrow).run(results);
 }
 
 }  // namespace foveate

@@ -23,6 +23,7 @@ struct Program {
   u64 id = 0;  // Never used twice in a process.
   Graph graph;
   int result = 0;
+  std::vector<int> results;  // That one, and then any derivatives.
   DType offset_type = DType::kInt32;
   std::vector<int> parameters;  // The source graph's node behind each of the first words.
   // Where each captured tensor's address and strides follow them; -1 if it is never read.
@@ -33,8 +34,8 @@ struct Program {
 };
 
 // `narrow` marks the int64 nodes that 32 bits can hold. If it is empty, only the inputs are such.
-Program lower(const Graph& source, int result, const std::vector<bool>& narrow);
+Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow);
 
-Stages hoist(const Graph& graph, int result, Dependence varies_by_row);
+Stages hoist(const Graph& graph, std::span<const int> results, Dependence varies_by_row);
 
 }  // namespace foveate

@@ -43,6 +43,12 @@ int add_relaxed(Graph& graph, Node node) {
 
 }  // namespace
 
+int relaxed_operation(Graph& graph, Op op, std::vector<int> operands) {
+  Node node{op, graph[operands[0]].type(), std::move(operands)};
+  const bool has_fast_form = node.dtype == DType::kFloat32 && is_continuous(node);
+  return has_fast_form ? add_relaxed(graph, std::move(node)) : graph.add(std::move(node));
+}
+
 RelaxedScore relax(Graph& graph, int score) {
   std::vector<int> relaxed(graph.size());
   std::iota(relaxed.begin(), relaxed.end(), 0);

@@ -15,4 +15,7 @@ struct RelaxedScore {
 // stays exact, since there a small error becomes a large one.
 RelaxedScore relax(Graph& graph, int score);
 
+// Adds an operation on real operands, in its cheapest form.
+int relaxed_operation(Graph& graph, Op op, std::vector<int> operands);
+
 }  // namespace foveate

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "foveate/error.h"
+#include "src/expr/dropout.h"
 #include "src/ops/backends.h"
 #include "src/ops/checks.h"
 #include "src/ops/index_faults.h"
@@ -24,6 +25,21 @@ const Function& plain_score() {
 TensorView with_batches(TensorView tensor, i64 batches) {
   if (tensor.sizes[0] != batches) tensor.sizes[0] = batches, tensor.strides[0] = 0;
   return tensor;
+}
+
+Sinks sinks_of(const std::optional<TensorView>& sinks) {
+  if (!sinks) return {};
+  const Sinks::Format narrow = sinks->dtype == DType::kFloat16 ? Sinks::kHalf : Sinks::kBFloat16;
+  return {sinks->data, sinks->strides[0], sinks->dtype == DType::kFloat32 ? Sinks::kFloat : narrow};
+}
+
+Function transposed(Function function) {
+  constexpr auto kQuery = static_cast<i64>(Op::kQuery), kKey = static_cast<i64>(Op::kKey);
+  for (Instruction& instruction : function.code) {
+    if (instruction.op == kQuery || instruction.op == kKey) instruction.op = kQuery + kKey - instruction.op;
+  }
+  function.trainable.clear();  // The pass over the queries sums their gradients.
+  return function;
 }
 
 // A guess from the mask's form. Lists of large blocks mostly just repeat what their function says.
@@ -49,13 +65,19 @@ class BoundCall {
              with_batches(arguments.key, shape.batches),
              with_batches(arguments.value, shape.batches),
              results,
-             arguments.sinks ? &*arguments.sinks : nullptr,
+             sinks_of(arguments.sinks),
              shape,
              bind(*mask_, Role::kMask, shape),
              bind(*score_, Role::kScore, shape, scale_),
              false,
              scattered_block_of(arguments),
              arguments.config};
+    if (arguments.dropout) {
+      const double kept = 1 - arguments.dropout->probability;
+      dropout_ = dropout_mask(*arguments.dropout);
+      call_.dropout = bind(dropout_, Role::kMask, shape);
+      call_.kept_scale = kept == 0 ? 0 : static_cast<float>(1 / kept);
+    }
     call_.masked = !call_.mask.always_true;
     const FunctionInUse mask{*mask_, call_.mask};
     refuse_proven_faults(mask, Role::kMask, shape);
@@ -77,10 +99,15 @@ class BoundCall {
     backend.attend(call_);
   }
 
+  void differentiate(Backend& backend, const AttentionGradients& gradients, i64 captured_count) const {
+    tabulate(backend);
+    backend.differentiate(call_, backward_of(gradients, captured_count));
+  }
+
   // `backend` counts the tiles that `target` would use.
-  Explanation explain(Backend& backend, Backend& target) const {
-    target.prepare(call_);
-    Explanation explanation = target.describe(call_);
+  Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients, i64 captured_count) const {
+    if (gradients == nullptr) target.prepare(call_);
+    Explanation explanation = gradients == nullptr ? target.describe(call_) : target.describe(call_, backward_of(*gradients, captured_count));
     const auto is_wide = [](const BoundFunction& bound) {
       return bound.program->offset_type == DType::kInt64;
     };
@@ -98,6 +125,19 @@ class BoundCall {
   }
 
  private:
+  Backward backward_of(const AttentionGradients& gradients, i64 captured_count) const {
+    const bool plain = call_.score.is_plain_score() && score_->trainable.empty();
+    const Role role = plain ? Role::kScore : Role::kDerived;
+    const MaskShape& shape = call_.shape;
+    const MaskShape swapped{shape.batches, shape.heads, shape.keys, shape.queries};
+    Backward::Side by_key{swapped, bind(transposed(*mask_), Role::kMask, swapped), bind(transposed(*score_), role, swapped, scale_), {}};
+    if (call_.dropout) by_key.dropout = bind(transposed(dropout_), Role::kMask, swapped);
+    return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout}, by_key, plain,
+            gradients.out, gradients.query, gradients.key, gradients.value,
+            {call_.results.lse, gradients.lse, gradients.sinks, call_.sinks},
+            gradients.captured, captured_count, gradients.deterministic};
+  }
+
   void choose_functions(const AttentionArguments& arguments, MaskShape shape) {
     if (arguments.score_mod) score_ = &*arguments.score_mod;
     if (arguments.mask_mod) mask_ = &*arguments.mask_mod;
@@ -121,7 +161,7 @@ class BoundCall {
   const Function* mask_ = &keep_all();
   const Function* score_ = &plain_score();
   std::optional<TabulateParams> table_;
-  Function joined_;
+  Function joined_, dropout_;
   Attention call_{};
 };
 
@@ -139,8 +179,15 @@ void flex_attention(const Context& context, const AttentionArguments& arguments,
   BoundCall(context, arguments, results, shape).attend(*backend_for(context));
 }
 
+void flex_attention_backward(const Context& context, const AttentionArguments& arguments, const AttentionResults& results, const AttentionGradients& gradients) {
+  const MaskShape shape = check_attention(context, arguments);
+  check_results(arguments, results);
+  check_gradients(arguments, results, gradients);
+  BoundCall(context, arguments, results, shape).differentiate(*backend_for(context), gradients, count_trainable(arguments));
+}
+
 Explanation explain(const Context& context, const AttentionArguments& arguments,
-                    const std::string& arch) {
+                    const std::string& arch, bool backward) {
   const MaskShape shape = check_attention(context, arguments);
   if (is_empty(arguments.query)) return {.backend = "none"};
   const TensorView out =
@@ -148,8 +195,12 @@ Explanation explain(const Context& context, const AttentionArguments& arguments,
                  {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});
   const auto backend = backend_for(context);
   const auto compiler = arch.empty() ? nullptr : cuda::make_compiler(context, arch);
+  const auto dense = [&](const TensorView& like) {
+    return dense_view(nullptr, like.dtype, like.device, {like.sizes[0], like.sizes[1], like.sizes[2], like.sizes[3]});
+  };
+  const AttentionGradients gradients{out, nullptr, dense(arguments.query), dense(arguments.key), dense(arguments.value)};
   return BoundCall(context, arguments, {out}, shape)
-      .explain(*backend, compiler ? *compiler : *backend);
+      .explain(*backend, compiler ? *compiler : *backend, backward ? &gradients : nullptr, count_trainable(arguments));
 }
 
 }  // namespace foveate

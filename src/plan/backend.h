@@ -32,6 +32,9 @@ class Backend {
   // These two take the call that was prepared.
   virtual void attend(const Attention& call) = 0;
   virtual Explanation describe(const Attention& call) = 0;
+
+  virtual void differentiate(const Attention& call, const Backward& backward) = 0;
+  virtual Explanation describe(const Attention& call, const Backward& backward) = 0;
 };
 
 }  // namespace foveate

@@ -26,10 +26,9 @@ int choose_splits(i64 tasks, i64 key_tiles, int workers) {
 
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.
-void group_streams(const Attention& call, int workers, i64 cache_bytes, Schedule& schedule) {
-  const i64 key_heads = call.shape.batches * call.key.sizes[1];
-  const i64 streams_each = schedule.heads_per_key_head / schedule.packed_heads;
-  const i64 bytes = std::max<i64>(1, call.shape.keys * (call.head_size() + call.value_size()) * 2);
+void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int workers, i64 cache_bytes, Schedule& schedule) {
+  const i64 members = i64{schedule.member_batches} * schedule.member_heads;
+  const i64 bytes = std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
   // Without a mask all tasks are equal, and only the cache matters.
   const auto fitting = [&](i64 room) {
     return call.masked ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
@@ -38,6 +37,27 @@ void group_streams(const Attention& call, int workers, i64 cache_bytes, Schedule
   const i64 last = std::min(two_waves, fitting(cache_bytes * 2 / 3));
   schedule.streams_per_group = static_cast<int>(fitting(cache_bytes / 6) * streams_each);
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
+}
+
+Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
+  Schedule schedule{};
+  schedule.batches = static_cast<int>(shape.batches);
+  schedule.heads = static_cast<int>(shape.heads);
+  schedule.queries = static_cast<int>(shape.queries);
+  schedule.keys = static_cast<int>(shape.keys);
+  schedule.heads_per_key_head = call.heads_per_key_head();
+  schedule.packed_heads = schedule.member_batches = schedule.member_heads = schedule.splits = 1;
+  schedule.packed_queries = tile_queries;
+  schedule.query_tiles = ceil_div(schedule.queries, tile_queries);
+  return schedule;
+}
+
+u32 count_tasks(const Schedule& schedule) {
+  const i64 tasks = i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads) * schedule.query_tiles;
+  if (tasks > std::numeric_limits<int>::max()) {
+    throw ValueError(concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
+  }
+  return static_cast<u32>(tasks);
 }
 
 }  // namespace
@@ -56,25 +76,26 @@ int packable_heads(const Attention& call, int rows) {
 
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes) {
-  const MaskShape& shape = call.shape;
-  Schedule schedule{};
-  schedule.batches = static_cast<int>(shape.batches);
-  schedule.heads = static_cast<int>(shape.heads);
-  schedule.queries = static_cast<int>(shape.queries);
-  schedule.keys = static_cast<int>(shape.keys);
-  schedule.heads_per_key_head = call.heads_per_key_head();
-  schedule.packed_heads = tile.packs_and_splits() ? packable_heads(call, tile.tile_queries()) : 1;
-  schedule.packed_queries = schedule.packed_heads > 1 ? schedule.queries : tile.tile_queries();
-  schedule.query_tiles = ceil_div(schedule.queries, tile.tile_queries());
-
-  const i64 tasks = shape.batches * (shape.heads / schedule.packed_heads) * schedule.query_tiles;
-  if (tasks > std::numeric_limits<int>::max()) {
-    throw ValueError(concat("query has ", tasks, " tiles of rows but must have fewer than 2^31"));
+  Schedule schedule = numbered(call, call.shape, tile.tile_queries());
+  if (tile.packs_and_splits()) {
+    schedule.packed_heads = packable_heads(call, tile.tile_queries());
+    if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
+    schedule.splits = choose_splits(count_tasks(schedule), ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
   }
-  const i64 key_tiles = ceil_div<i64>(shape.keys, tile.tile_keys);
-  schedule.splits = tile.packs_and_splits() ? choose_splits(tasks, key_tiles, workers) : 1;
-  schedule.tasks = static_cast<u32>(tasks * schedule.splits);
-  group_streams(call, workers, cache_bytes, schedule);
+  schedule.tasks = count_tasks(schedule) * schedule.splits;
+  group_streams(call, call.shape.batches * call.key.sizes[1], schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes, schedule);
+  return schedule;
+}
+
+Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile, int workers, i64 cache_bytes) {
+  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, BackwardShape::kTileRows);
+  if (tile.by_key()) {
+    schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
+    schedule.member_batches = static_cast<int>(call.shape.batches) / schedule.batches;
+    schedule.member_heads = schedule.heads_per_key_head;
+  }
+  schedule.tasks = count_tasks(schedule);
+  group_streams(call, schedule.batches * call.key.sizes[1], schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes, schedule);
   return schedule;
 }
 

@@ -3,6 +3,7 @@
 
 #include "foveate/attention.h"
 #include "foveate/error.h"
+#include "kernels/params/backward.h"
 #include "kernels/params/forward.h"
 #include "src/expr/bind.h"
 
@@ -12,17 +13,38 @@ namespace foveate {
 struct Attention {
   TensorView query, key, value;
   AttentionResults results;
-  const TensorView* sinks;
+  Sinks sinks;
   MaskShape shape;
   BoundFunction mask, score;
   bool masked;          // If not, every tile is full.
   i64 scattered_block;  // If the mask may pick its keys anew every so many queries; else 0.
   std::string config;
+  std::optional<BoundFunction> dropout{};
+  float kept_scale = 1;
 
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key.sizes[1]); }
   int head_size() const { return static_cast<int>(query.sizes[3]); }
   int value_size() const { return static_cast<int>(value.sizes[3]); }
+};
+
+// What the backward pass needs beside the forward call.
+struct Backward {
+  // The functions, for tiles whose rows are queries or, transposed, keys.
+  struct Side {
+    MaskShape shape;
+    BoundFunction mask, score;
+    std::optional<BoundFunction> dropout;
+  };
+  Side by_query, by_key;
+  bool plain_score;  // If not, the sides' scores come with derivatives.
+  TensorView d_out, d_query, d_key, d_value;
+  RowInputs rows;
+  float* d_captured;
+  i64 captured_count;
+  bool deterministic;
+
+  const Side& side(bool of_keys) const { return of_keys ? by_key : by_query; }
 };
 
 ValueError unknown_config(const Attention& call, const std::vector<std::string>& known);
@@ -33,5 +55,7 @@ int packable_heads(const Attention& call, int rows);
 // Tasks for `workers` blocks that share `cache_bytes` of cache.
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes);
+
+Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile, int workers, i64 cache_bytes);
 
 }  // namespace foveate

@@ -173,15 +173,6 @@ def test_autocast(device):
     assert torch.equal(out, foveate.flex_attention(q.bfloat16(), k.half().bfloat16(), v.bfloat16()))
 
 
-def test_forward_runs_with_gradients_on_and_backward_says_why_not(device):
-    q, k, v = make_qkv(device)
-    bias = torch.zeros(2, device=device, requires_grad=True)
-    out = foveate.flex_attention(q, k, v, lambda s, b, h, q, kv: s + bias[h])
-    torch.testing.assert_close(out, foveate.flex_attention(q, k, v), atol=1e-2, rtol=1e-2)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
 def test_explain_counts_tiles(device):
     report = foveate.explain(*make_qkv(device, 9, 8, 1024), mask_mod=masks.causal)
     rows, columns = (-(-1024 // size) for size in report.tile)

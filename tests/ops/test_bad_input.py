@@ -43,7 +43,6 @@ HUGE = K[:, :, :1].expand(-1, -1, 2**31, -1)
         ({"sinks": torch.zeros(3)}, ValueError, r"sinks has shape \[3\] but must have shape \[4\]"),
         ({"sinks": torch.zeros(4).long()}, TypeError, "sinks is torch.int64"),
         ({"dropout_p": 1.5}, ValueError, "from 0 to 1"),
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout"),
         ({"return_lse": True, "return_aux": foveate.AuxRequest()}, ValueError, "both given"),
         ({"return_aux": True}, TypeError, "AuxRequest"),
         ({"kernel_options": "fast"}, TypeError, "kernel_options is str"),

@@ -108,6 +108,30 @@ def test_vectors_autocast_and_checkpointing(device):
     agree(layer, make_qkv(device, dtype=torch.float32))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_training(device, backend):
+    def attend(q, k, v, table, sinks):
+        score_mod = lambda s, b, h, q, kv: s + table[h, q - kv]
+        return foveate.flex_attention(q, k, v, score_mod, mask_mod=masks.causal, sinks=sinks)
+
+    layer = lambda *inputs: checkpoint(attend, *inputs, use_reentrant=False)
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for length in (150, 170):
+        extras = torch.randn(2, 2 * length, device=device), torch.randn(2, device=device)
+        inputs = [t.requires_grad_() for t in (*make_qkv(device, L=length), *extras)]
+        ours, eager = (torch.autograd.grad(f(*inputs), inputs, inputs[0]) for f in (compiled, layer))
+        torch.testing.assert_close(ours, eager, atol=1e-3, rtol=1e-3)
+
+
+def test_dropout_draws_anew_and_backward_follows(device):
+    q, k, _ = make_qkv(device, L=64)
+    eye = torch.eye(64, device=device).to(q).repeat(2, 2, 1, 1).requires_grad_()
+    layer = torch.compile(lambda v: foveate.flex_attention(q, k, v, dropout_p=0.5), fullgraph=True, backend="aot_eager")
+    first, second = layer(eye), layer(eye)
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.autograd.grad(first, eye, eye)[0].mT == 0, first == 0)
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -139,7 +163,10 @@ def test_the_operators_pass_opcheck(device):
         blocks = foveate.create_block_mask(masks.documents(ids), None, None, 200, 200, device)
     with Spy() as attending:
         foveate.flex_attention(*qkv, scores.soft_cap(3), blocks)
-    for spy in (listing, attending):
+    table = torch.randn(2, 9, device=device, requires_grad=True)
+    with Spy() as training:
+        foveate.flex_attention(*[t.clone().requires_grad_() for t in qkv], scores.relative_bias(table), dropout_p=0.1)
+    for spy in (listing, attending, training):
         assert set(torch.library.opcheck(*spy.call).values()) == {"SUCCESS"}
 
 
@@ -154,6 +181,6 @@ def test_the_stored_form_of_a_function_keeps_its_meaning():
     mask = {"code": code, "result": 4, "numbers": [["integer", 0]], "tensors": []}
     qkv, functions = make_qkv("cpu"), json.dumps({"version": 1, "mask_mod": mask})
     out, _, _ = torch.ops.foveate.flex_attention(
-        *qkv, functions, [], [1], None, [], [], None, False, "", False
+        *qkv, functions, [], [1], None, [], [], None, False, "", 0.0, None, False
     )
     assert torch.equal(out, foveate.flex_attention(*qkv, mask_mod=masks.causal))

@@ -75,6 +75,7 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
 elementwise("neg negative __neg__")(_unary(Op.Negate))
 elementwise("abs absolute __abs__")(_unary(Op.Abs))
 elementwise("bitwise_not __invert__")(_unary(Op.Not))
+elementwise("detach")(_unary(Op.Detach))
 elementwise("trunc fix")(_unary(Op.Trunc))
 elementwise("sigmoid expit")(_unary(Op.Sigmoid))
 

@@ -23,12 +23,33 @@ def rounded_once(function: Operation) -> Operation:
     return wrapper
 
 
+def _has_gradient(x: Any) -> bool:
+    """At a tie, `maximum` halves the gradient, but `clamp` keeps it and `relu` drops it."""
+    return isinstance(x, Value) and x.tape.name == "score_mod" and x.dtype.is_floating_point
+
+
+def _at_least(x: Any, min: Any) -> Any:
+    return where(x >= min, x, maximum(x, min)) if _has_gradient(x) else maximum(x, min)
+
+
+def _at_most(x: Any, max: Any) -> Any:
+    return where(x <= max, x, minimum(x, max)) if _has_gradient(x) else minimum(x, max)
+
+
+def _relu(x: Any, inplace: bool = False) -> Any:
+    return where(x <= 0, 0, x) if _has_gradient(x) else maximum(x, 0)
+
+
+def _hardtanh(x: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Any:
+    return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
+
+
 @elementwise("clamp clip")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         raise ValueError("clamp must be given min or max")
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    x = x if min is None else _at_least(x, min)
+    return x if max is None else _at_most(x, max)
 
 
 @elementwise("round")
@@ -61,7 +82,9 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def _softplus(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
-    return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+    # The branch not taken must stay finite, or its gradient would be 0 times infinity.
+    linear = x * beta > threshold
+    return where(linear, x, where(linear, 0, x * beta).exp().log1p() / beta)
 
 
 def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
@@ -69,7 +92,7 @@ def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
 
 
 def _elu(x: Any, alpha: Any = 1.0) -> Any:
-    return where(x > 0, x, alpha * x.expm1())
+    return where(x > 0, x, alpha * where(x > 0, 0, x).expm1())
 
 
 def _logaddexp(x: Any, other: Any) -> Any:
@@ -87,13 +110,13 @@ _EXACT: dict[str, Operation] = {
     "square": lambda x: x**2,
     "sign sgn": lambda x: cast((x > 0).int() - (x < 0).int(), x.dtype),
     "frac": lambda x: x - x.trunc(),
-    "clamp_min": lambda x, min: maximum(x, min),
-    "clamp_max": lambda x, max: minimum(x, max),
+    "clamp_min": _at_least,
+    "clamp_max": _at_most,
     "fmin": lambda x, other: where((x < other) | other.isnan(), x, other),
     "fmax": lambda x, other: where((x > other) | other.isnan(), x, other),
-    "relu": lambda x, inplace=False: maximum(x, 0),
-    "relu6": lambda x, inplace=False: _clamp(x, 0, 6),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: _clamp(x, min_val, max_val),
+    "relu": _relu,
+    "relu6": lambda x, inplace=False: _hardtanh(x, 0, 6),
+    "hardtanh": _hardtanh,
     "masked_fill": lambda x, mask, value: cast(where(mask, value, x), x.dtype),
     "logical_not": lambda x: ~x.bool(),
     "logical_and": lambda x, other: x.bool() & other.bool(),

@@ -52,7 +52,7 @@ for _name, _dtype in {
     operation(_name)(_cast_to(_dtype))
 
 
-@operation("detach clone contiguous")
+@operation("clone contiguous")
 def _same(x: Proxy, **_: Any) -> Proxy:
     return x
 

@@ -98,7 +98,9 @@ def _vector_norm(x: Proxy, ord: Any = 2, dim: Any = None, keepdim: bool = False)
     elif ord == 0:
         norm = (size != 0).sum(dim, keepdim)
     else:
-        norm = (size**ord).sum(dim, keepdim) ** (1 / ord)
+        total = (size**ord).sum(dim, keepdim)
+        # As in PyTorch, the gradient at zero is zero.
+        norm = torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / ord))
     return norm.to(x.dtype)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -81,6 +82,8 @@ class Tape:
             raise ValueError(f"{name} has {rank} axes but must have at most {_core.MAX_RANK}")
         if rank == 0 and tensor.is_cpu and self.device.type != "cpu":
             # PyTorch lets these join operations on any device.
+            if tensor.requires_grad:
+                return self.tensor(tensor.to(self.device))
             index = self._parameter(tensor, FLOAT64 if tensor.is_floating_point() else INT64)
             index = self.emit(Op.Cast, index, dtype)
         else:
@@ -93,11 +96,11 @@ class Tape:
         return _last_dtype(tuple(self.code[: FIELDS * (index + 1)]))
 
     def uses_batch_and_head(self) -> tuple[bool, bool]:
-        return _core.inputs_of((self.code, self.result, [0] * len(self.numbers), []))
+        return _core.inputs_of((self.code, self.result, [0] * len(self.numbers), [], ()))
 
-    def describe(self) -> Fields:
-        name = "a captured tensor"
-        return self.code, self.result, self.numbers, [describe(t, name) for t in self.tensors]
+    def describe(self, trainable: Sequence[int] = ()) -> Fields:
+        tensors = [describe(tensor, "a captured tensor") for tensor in self.tensors]
+        return self.code, self.result, self.numbers, tensors, trainable
 
     def _parameter(self, value: object, dtype: int) -> int:
         self.numbers.append(value)
@@ -112,4 +115,4 @@ class Tape:
 @functools.lru_cache(maxsize=256)
 def _last_dtype(code: tuple[int, ...]) -> torch.dtype:
     count = len(code) // FIELDS
-    return DTYPES[_core.result_dtype((list(code), count - 1, [0] * count, []))]
+    return DTYPES[_core.result_dtype((list(code), count - 1, [0] * count, [], ()))]

@@ -1,0 +1,201 @@
+// The backward loop, the same for tiles of queries and tiles of keys. A step recomputes the weights
+// and their gradients with two matmuls, and adds to the rows' gradients with up to three more. While
+// one warpgroup is between those, the other has the tensor cores.
+#pragma once
+
+#include "kernels/backward/captured.cuh"
+#include "kernels/backward/query_sums.cuh"
+#include "kernels/tile/user_functions.cuh"
+
+namespace foveate {
+
+template <class Element, BackwardShape kShape, class Mask, class Score, class Dropout>
+struct BackwardConsumer {
+  static constexpr int kColumns = kShape.tile_columns;
+  static constexpr bool kMakesAll = kShape.pass == Pass::kAll;
+  using Tile = Accumulator<kColumns>;
+
+  const BackwardParams& params;
+  const Mask& mask;
+  const Score& score;
+  const Dropout& dropout;
+  BackwardStorage<Element, kShape>& storage;
+  int warp;
+
+  FOVEATE_INLINE void run() const {
+    const int group_row = warp / 4 * kWarpgroupRows;
+    Accumulator<kShape.needs_d_scores() ? kShape.head_size : 16> d_products;
+    Accumulator<kShape.makes_d_value() ? kShape.value_size : 16> d_value;
+    d_products.clear(), d_value.clear();
+    RowTerms row_terms[kThreadRows] = {};
+    Shares shares;
+    shares.clear();
+
+    QuerySums<Element, kShape> query_sums{storage, warp, {}};
+    Cursor<1> row_at;
+    const auto release_rows = [&] {
+      storage.row_ring.release_for_warp(row_at);
+      row_at.advance();
+    };
+    for (Cursor<kShape.stages> at;; at.advance()) {
+      storage.column_ring.await(at);
+      const Step step = storage.steps[at.stage].for_warp();
+      if (step.is(Step::kStop)) return;
+      const bool first = step.is(Step::kFirstOfTask);
+      if (first) storage.row_ring.await(row_at);
+      Tile scores, d_weights;
+      start_times_transposed(scores, storage.row_products.by_columns(group_row), storage.column_products[at.stage]);
+      if constexpr (kShape.needs_d_scores()) {
+        start_times_transposed(d_weights, storage.row_values.by_columns(group_row), storage.column_values[at.stage]);
+      }
+
+      const Task& task = storage.tasks[at.stage];
+      if (first && !kShape.by_key()) {
+        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+          const i64 index = terms_at(params, task, position(task, row).query);
+          row_terms[row] = {params.terms.lse[index], params.terms.delta[index]};
+        }
+      }
+      KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
+      if (step.is(Step::kStoredBits)) {
+        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.kTileRows), threadIdx.x - 128);
+      } else if (step.is(Step::kEvaluateMask)) {
+        kept.evaluate(mask, on_rows(mask, task), step.first_key, params.walk.schedule.keys);
+      }
+      if constexpr (kShape.drops) {
+        undropped.evaluate(dropout, on_rows(dropout, task), step.first_key, params.walk.schedule.keys);
+      }
+      bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
+      if (kMakesAll && params.walk.schedule.queries - task.first_query < kShape.kTileRows) {
+        // Keys past the end would reach the query's gradient.
+        partial = true;
+        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+          if (!is_real(position(task, row).query)) kept.rows[row] = 0;
+        }
+      }
+      const Pairs pairs{*this, step.first_key, partial, kept, undropped, row_terms, at.stage};
+
+      RegisterTile<Element, kColumns> weights, d_scores;
+      if constexpr (kShape.plain_score) {
+        await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
+        pairs.weigh_plain(scores);
+        await_matmul<0>(d_weights);
+        pairs.differentiate_plain(scores, d_weights);
+      } else {
+        const OnRows<Score> score_rows = on_rows(score, task);
+        await_matmul<0>(scores);
+        d_weights.pin();
+        pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
+      }
+      if (!kMakesAll && step.is(Step::kLastOfTask)) release_rows();
+
+      if constexpr (kShape.makes_d_value()) weights.round_from(scores);
+      if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
+      if constexpr (kMakesAll) query_sums.publish(d_scores);
+      if constexpr (kShape.makes_d_value()) start_times(d_value, weights, storage.column_values[at.stage], !first);
+      if constexpr (kShape.needs_d_scores()) start_times(d_products, d_scores, storage.column_products[at.stage], !first);
+      typename decltype(query_sums)::Patch patch;
+      if constexpr (kMakesAll) {
+        query_sums.start(patch);
+      }
+      const Task finished = task;
+      await_matmul<kMakesAll ? 1 : 0>(d_products);
+      d_value.pin();
+      __syncwarp();
+      storage.column_ring.release_for_warp(at);
+      if constexpr (kMakesAll) {
+        await_matmul<0>(patch);
+        if (step.is(Step::kLastOfTask)) release_rows();
+        query_sums.add(params, finished, step.first_key, patch);
+      }
+
+      if (step.is(Step::kLastOfTask)) {
+        if constexpr (kShape.needs_d_scores()) store(kShape.by_key() ? params.d_key : params.d_query, finished, d_products, params.factor);
+        if constexpr (kShape.makes_d_value()) store(params.d_value, finished, d_value, params.kept_scale);
+        shares.flush(params.captured);
+      }
+    }
+  }
+
+ private:
+  using Shares = CapturedShares<Score::kReads, kShape.exact_sums != 0>;
+
+  // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in `d_weights`.
+  struct Pairs {
+    const BackwardConsumer& self;
+    int first_key;
+    bool partial;
+    const KeptBits<kColumns>&kept, &undropped;
+    const RowTerms (&row_terms)[kThreadRows];
+    u32 stage;
+
+    FOVEATE_INLINE static float of_column(const float* values, int slot) {
+      const float2 two = *reinterpret_cast<const float2*>(values + column_in_tile(slot & ~1));
+      return slot % 2 == 0 ? two.x : two.y;
+    }
+    FOVEATE_INLINE float lse(int row, int slot) const {
+      return kShape.by_key() ? of_column(self.storage.column_lse[stage], slot) : row_terms[row].lse;
+    }
+    FOVEATE_INLINE float delta(int row, int slot) const {
+      return kShape.by_key() ? of_column(self.storage.column_delta[stage], slot) : row_terms[row].delta;
+    }
+
+    FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
+      const bool dropped = kShape.drops && !undropped.has(row, slot);
+      if constexpr (kShape.drops) d_weight = dropped ? 0 : d_weight * self.params.kept_scale;
+      const float result = weight * (d_weight - delta(row, slot));
+      if (dropped) weight = 0;
+      return result;
+    }
+
+    // Here lse is in base 2.
+    FOVEATE_INLINE void weigh_plain(Tile& scores) const {
+      if (partial) kept.apply(scores);
+      const float scale = self.params.factor * kLog2E;
+      scores.for_each([&](float& value, int row, int slot) {
+        value = approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)));
+      });
+      scores.pin();
+    }
+
+    FOVEATE_INLINE void differentiate_plain(Tile& weights, Tile& d_weights) const {
+      d_weights.for_each([&](float& value, int row, int slot) { value = d_score(weights.at(row, slot), value, row, slot); });
+    }
+
+    FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights, const OnRows<Score>& on, Shares& shares) const {
+      update_pairs<Score::kUnroll>(scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
+        const auto derived = on.evaluate(self.score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
+        value = kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
+        const float d = d_score(value, gradient, row, slot);
+        shares.add(self.params.captured, row, d, derived);
+        gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
+      });
+    }
+  };
+
+  FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
+    const u32 in_tile = warp * kWarpRows + row_in_warp(row);
+    return {task.batch, task.first_head, static_cast<int>(task.first_query + in_tile)};
+  }
+
+  FOVEATE_INLINE bool is_real(u32 row) const { return row < params.walk.schedule.queries; }
+
+  template <class Functor>
+  FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
+    OnRows<Functor> on;
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) on.move_to(functor, row, position(task, row));
+    return on;
+  }
+
+  template <int kWidth>
+  FOVEATE_INLINE void store(const StridedRows& to, const Task& task, Accumulator<kWidth>& gradient, float factor) const {
+    gradient.scale_rows({factor, factor});
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const Coordinates at = coordinates_of<kShape.by_key()>(params, task, position(task, row).query);
+      if (!is_real(at.row)) continue;
+      gradient.template store_row<kShape.aligned_output != 0>(row, to.row<Element>(at.batch, at.head, at.row), to.columns);
+    }
+  }
+};
+
+}  // namespace foveate

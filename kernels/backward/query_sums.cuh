@@ -1,0 +1,76 @@
+// The query's gradient, when the pass over the keys makes it too: each step adds its share in fp32.
+//
+// The scores' gradients go through shared memory, which transposes them and joins the two
+// warpgroups' keys. Each warpgroup then makes one 64 x 64 patch of the step's share.
+#pragma once
+
+#include "kernels/backward/storage.cuh"
+#include "kernels/tile/matmul.cuh"
+
+namespace foveate {
+
+template <class Element, BackwardShape kShape>
+struct QuerySums {
+  using Patch = Accumulator<kSlabColumns>;
+  static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
+
+  // A patch lies in memory as the threads hold it, so that every access is whole lines.
+  FOVEATE_INLINE static float4* patch_at(const BackwardParams& params, i64 patch) {
+    return reinterpret_cast<float4*>(params.query_sums + patch * kPatchEntries) + threadIdx.x % 128;
+  }
+
+  BackwardStorage<Element, kShape>& storage;
+  int warp;
+  Cursor<2> at;
+
+  // Two buffers need no barrier to be freed: passing one's barrier shows that the other is read.
+  FOVEATE_INLINE void publish(const RegisterTile<Element, kShape.tile_columns>& d_scores) {
+    storage.d_scores[at.stage].write_warp_rows(warp * kWarpRows, d_scores);
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() == 0) storage.d_scores_written[at.stage].arrive();
+  }
+
+  FOVEATE_INLINE void start(Patch& patch) {
+    const int group = warp / 4;
+    storage.d_scores_written[at.stage].wait(at.lap);
+    start_matmul<Element, kShape.kTileRows, true, true>(
+        patch, storage.d_scores[at.stage].by_rows(kSplitsQueries ? group : 0),
+        storage.row_products.by_rows(kSplitsQueries ? 0 : group), false);
+    at.advance();
+  }
+
+  FOVEATE_INLINE void add(const BackwardParams& params, const Task& task, int first_query, const Patch& patch) const {
+    if (first_query == params.walk.schedule.keys) return;
+    const i64 stream = i64{task.batch} * params.query_heads + task.first_head;
+    const i64 tile = stream * params.walk.plan.tiling.key_tiles + static_cast<u32>(first_query) / kShape.tile_columns;
+    float4* to = patch_at(params, 2 * tile + warp / 4);
+    FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
+      const float* four = patch.values + 4 * i;
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 128), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+    }
+  }
+
+  // One block of 128 threads rounds each patch into the gradient.
+  FOVEATE_INLINE static void finish(const BackwardParams& params) {
+    Patch patch;
+    const float4* from = patch_at(params, blockIdx.x);
+    FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
+      const float4 four = from[i * 128];
+      float* to = patch.values + 4 * i;
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+    patch.scale_rows({params.factor, params.factor});
+    const u32 tiles = params.walk.plan.tiling.key_tiles, group = blockIdx.x % 2, stream = blockIdx.x / 2 / tiles;
+    const u32 first_query = blockIdx.x / 2 % tiles * kShape.tile_columns + (kSplitsQueries ? group * kWarpgroupRows : 0);
+    const int first_column = kSplitsQueries ? 0 : group * kSlabColumns;
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const u32 query = first_query + threadIdx.x / kWarpSize * kWarpRows + row_in_warp(row);
+      if (query >= params.walk.schedule.keys) continue;
+      Element* to = params.d_query.row<Element>(stream / params.query_heads, stream % params.query_heads, query);
+      patch.template store_row<kShape.aligned_output != 0, kSlabColumns>(row, to + first_column, params.d_query.columns - first_column);
+    }
+  }
+};
+
+}  // namespace foveate

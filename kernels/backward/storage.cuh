@@ -1,0 +1,92 @@
+// What the backward kernel's warps share, and the thread that fills it.
+//
+// A task keeps its rows' two tiles, and the columns' two stream past. "Products" are the tiles whose
+// product is the score: query and key. "Values" are the output's gradient and the value.
+#pragma once
+
+#include "kernels/params/backward.h"
+#include "kernels/tile/shared_tile.cuh"
+#include "kernels/walk/steps.cuh"
+
+namespace foveate {
+
+template <class Element, BackwardShape kShape>
+struct BackwardStorage {
+  using RowProducts = SharedTile<Element, kShape.kTileRows, kShape.head_size>;
+  using RowValues = SharedTile<Element, kShape.kTileRows, kShape.value_size>;
+
+  RowProducts row_products;
+  RowValues row_values;
+  SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
+  SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
+  struct NoTile {};
+  Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.kTileRows, kShape.tile_columns>, NoTile> d_scores[2];
+  // Where the columns are queries.
+  alignas(16) float column_lse[kShape.stages][kShape.tile_columns], column_delta[kShape.stages][kShape.tile_columns];
+
+  StepQueue queue;
+  Task tasks[kShape.stages];
+  Step steps[kShape.stages];
+  Barrier d_scores_written[2];
+  Ring<1> row_ring;
+  Ring<kShape.stages> column_ring;
+
+  // All threads call this.
+  FOVEATE_INLINE void init() {
+    if (threadIdx.x == 0) {
+      queue.init();
+      for (Barrier& barrier : d_scores_written) barrier.init(kShape.kTileRows / kWarpRows);
+      row_ring.init(kShape.kTileRows / kWarpRows);
+      column_ring.init(kShape.kTileRows / kWarpRows);
+    }
+    fence_async_proxy();
+    __syncthreads();
+  }
+};
+
+template <bool kOfKeys>
+FOVEATE_INLINE Coordinates coordinates_of(const BackwardParams& params, const Task& task, int row) {
+  const u32 head = task.first_head;
+  return {row, static_cast<int>(kOfKeys ? head / params.walk.schedule.heads_per_key_head : head), task.batch};
+}
+
+FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 query) {
+  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries + query;
+}
+
+template <class Element, BackwardShape kShape>
+FOVEATE_INLINE void run_loader(const BackwardParams& params, BackwardStorage<Element, kShape>& storage) {
+  StepQueue::At queue_at;
+  Cursor<1> row_at;
+  for (Cursor<kShape.stages> at;; at.advance()) {
+    Task task;
+    Step step;
+    storage.queue.pop(queue_at, task, step);
+    Barrier& loaded = storage.column_ring.claim(at);
+    storage.tasks[at.stage] = task;
+    storage.steps[at.stage] = step;
+    if (step.is(Step::kStop)) return loaded.arrive();
+
+    const Coordinates columns = coordinates_of<!kShape.by_key()>(params, task, step.first_key);
+    if constexpr (kShape.by_key()) {
+      // Only the step of a task without tiles can be unaligned, and it keeps nothing.
+      const i64 first = terms_at(params, task, step.first_key & ~3);
+      constexpr u32 kBytes = kShape.tile_columns * sizeof(float);
+      loaded.expect(2 * kBytes);
+      bulk_load(storage.column_lse[at.stage], params.terms.lse + first, kBytes, loaded);
+      bulk_load(storage.column_delta[at.stage], params.terms.delta + first, kBytes, loaded);
+    }
+    storage.column_values[at.stage].join_load(params.column_values, columns, loaded);
+    storage.column_products[at.stage].load(params.column_products, columns, loaded);
+
+    if (step.is(Step::kFirstOfTask)) {
+      const Coordinates rows = coordinates_of<kShape.by_key()>(params, task, task.first_query);
+      Barrier& rows_loaded = storage.row_ring.claim(row_at);
+      if constexpr (kShape.needs_d_scores()) storage.row_values.join_load(params.row_values, rows, rows_loaded);
+      storage.row_products.load(params.row_products, rows, rows_loaded);
+      row_at.advance();
+    }
+  }
+}
+
+}  // namespace foveate

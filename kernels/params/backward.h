@@ -1,0 +1,123 @@
+// What the backward pass keeps for each row, and the Hopper kernel's constants and arguments.
+#pragma once
+
+#include "kernels/expr/exact_sum.h"
+#include "kernels/expr/ops.h"
+#include "kernels/params/sinks.h"
+#include "kernels/params/walk.h"
+
+namespace foveate {
+
+// A weight is exp(score - lse), and its score's gradient is weight * (weight's gradient - delta).
+struct RowTerms {
+  float lse, delta;
+
+  FOVEATE_INLINE static RowTerms without_weights() { return {infinity(), 0}; }
+};
+
+// The forward pass's statistics and their gradients, contiguous [batch][head][query].
+struct RowInputs {
+  const float* lse;
+  const float* d_lse;  // This and `d_sinks` may be null.
+  float* d_sinks;      // Each row's share.
+  Sinks sinks;
+
+  // `dot` is the row's output times its gradient.
+  FOVEATE_INLINE RowTerms terms(i64 row, int head, float dot) const {
+    const float own = lse[row];
+    if (d_sinks != nullptr) d_sinks[row] = 0;
+    if (own == -infinity()) return RowTerms::without_weights();
+    float extra = 0;
+    if (sinks.given()) {
+      const float gap = sinks.of(head) - own;
+      extra = greater(gap, 0.F) + op::apply(op::Log1p{}, op::apply(op::Exp{}, -op::apply(op::Abs{}, gap)));
+      if (d_sinks != nullptr) d_sinks[row] = -dot * op::apply(op::Sigmoid{}, gap);
+    }
+    // The caller's lse leaves the sink out, so it follows weights that are larger by exp(extra).
+    const float pull = d_lse == nullptr ? 0 : d_lse[row];
+    return {own + extra, pull == 0 ? dot : dot - pull * op::apply(op::Exp{}, extra)};
+  }
+};
+
+// Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and the
+// query's gradient is summed in no fixed order.
+enum class Pass : int { kQuery, kKey, kValue, kKeyAndValue, kAll };
+
+constexpr int kPatchEntries = kWarpgroupRows * kSlabColumns;
+
+struct BackwardShape {
+  Pass pass;
+  int tile_columns, stages;
+  int head_size, value_size;  // Multiples of 16.
+  int plain_score;            // These are flags. The score is the product times a positive factor.
+  int drops;
+  int exact_sums;
+  int aligned_output;
+
+  static constexpr int kTileRows = 2 * kWarpgroupRows, kThreads = 3 * 128;
+  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+
+  constexpr bool by_key() const { return pass != Pass::kQuery; }
+  constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
+  constexpr bool makes_d_value() const { return pass != Pass::kQuery && pass != Pass::kKey; }
+  constexpr int tile_registers() const {
+    return ((needs_d_scores() ? head_size + tile_columns : 0) + (makes_d_value() ? value_size : 0) + tile_columns) / 2;
+  }
+  constexpr int shared_bytes() const {
+    constexpr int kBarriersAndQueues = 512;
+    const int rows = kTileRows + stages * tile_columns;
+    return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) + (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
+           round_up<int>(stages * tile_columns * sizeof(RowTerms) + kBarriersAndQueues, 1024);
+  }
+};
+
+struct StridedRows {
+  void* data;
+  i64 strides[3];
+  int columns;
+
+  template <class Element>
+  FOVEATE_INLINE Element* row(int batch, int head, int index) const {
+    return static_cast<Element*>(data) + batch * strides[0] + head * strides[1] + index * strides[2];
+  }
+};
+
+// Each batch and head's terms are followed by those of this many rows without weights, and more.
+constexpr int kPaddingRows = 128;
+
+// Apart, since the kernel needs them at different times and has no registers to keep one in.
+struct RowTermsTable {
+  float *lse, *delta;
+  i64 padded_queries;  // A multiple of 4.
+};
+
+struct RowTermsParams {
+  RowInputs inputs;
+  StridedRows out, d_out;  // Rows start at multiples of 16 bytes.
+  RowTermsTable terms;
+  i64 streams;
+  int heads, queries;
+  float lse_scale;
+};
+constexpr int kRowTermsThreads = 256, kLanesPerRow = 8;
+
+struct CapturedGradients {
+  float* values;
+  ExactSum* sums;
+  i64 count;
+};
+
+struct BackwardParams {
+  // Query and output gradient on one side, key and value on the other.
+  TensorMap row_products, row_values, column_products, column_values;
+  Walk walk;
+  RowTermsTable terms;
+  int query_heads;
+  StridedRows d_query, d_key, d_value;
+  float* query_sums;  // [batch][head][tile][2 patches], for kAll.
+  CapturedGradients captured;
+  float factor;      // What the scores' gradients have been divided by.
+  float kept_scale;  // 1 / (1 - the probability of dropping).
+};
+
+}  // namespace foveate

@@ -1,0 +1,59 @@
+// What the scheduler tells the loader.
+#pragma once
+
+#include "kernels/tile/ring.cuh"
+
+namespace foveate {
+
+// One tile of queries against its keys, or against one split's share of them.
+struct alignas(16) Task {
+  int batch, first_head, first_query, split;
+};
+
+// One tile of keys.
+struct alignas(8) Step {
+  // A partial tile has either stored bits or a mask to evaluate.
+  enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kStoredBits = 4, kEvaluateMask = 8, kStop = 16 };
+  static constexpr int kFlagBits = 5;  // Above them lies the slot of the stored bits.
+  int first_key, flags;
+
+  FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }
+  FOVEATE_INLINE int slot() const { return flags >> kFlagBits; }
+  FOVEATE_INLINE Step for_warp() const { return {first_key, uniform(flags)}; }
+};
+
+class StepQueue {
+  static constexpr int kLength = 4;
+
+ public:
+  using At = Cursor<kLength>;
+
+  FOVEATE_INLINE void init() { ring_.init(1); }
+
+  // A whole warp calls this.
+  FOVEATE_INLINE void push(At& at, const Task& task, Step step) {
+    if (lane_index() == 0) {
+      Barrier& queued = ring_.claim(at);
+      tasks_[at.stage] = task;
+      steps_[at.stage] = step;
+      queued.arrive();
+    }
+    __syncwarp();
+    at.advance();
+  }
+
+  FOVEATE_INLINE void pop(At& at, Task& task, Step& step) {
+    ring_.await(at);
+    task = tasks_[at.stage];
+    step = steps_[at.stage];
+    ring_.release(at);
+    at.advance();
+  }
+
+ private:
+  Task tasks_[kLength];
+  Step steps_[kLength];
+  Ring<kLength> ring_;
+};
+
+}  // namespace foveate

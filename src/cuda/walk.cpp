@@ -1,0 +1,76 @@
+#include "src/cuda/walk.h"
+
+#include "src/cuda/configs.h"
+#include "src/cuda/planner.h"
+#include "src/cuda/stream_memory.h"
+#include "src/cuda/tensor_maps.h"
+#include "src/plan/tiling.h"
+
+namespace foveate::cuda {
+namespace {
+
+// TMA takes no empty tensor, so one row of zeros stands in. It lies past the end and is masked.
+TensorView zero_row_like(const Queue& queue, TensorView tensor) {
+  tensor.data = queue.allocate<u16>(kLargestHeadSize);
+  queue.stream.zero(tensor.data, kLargestHeadSize * sizeof(u16));
+  tensor.sizes[2] = 1;
+  tensor.strides = {0, 0, 0, 1};
+  return tensor;
+}
+
+std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& request, bool several_waves, StreamMemory* lasting) {
+  const Schedule& schedule = request.schedule;
+  // With fewer steps than this in a launch, skipping some saves less than planning costs.
+  constexpr int kStepsWorthPlanning = 3;
+  // With fewer users of a tile than this, each may as well evaluate it.
+  constexpr int kUsersWorthStoring = 4;
+  const Tiling tiling = shared_tiling(request.mask, request.shape, request.tile_queries, request.tile_keys);
+  const bool brief =
+      !several_waves && ceil_div(tiling.key_tiles, schedule.splits) < kStepsWorthPlanning;
+  if (request.mask.always_true || brief || tiling.key_tiles == 0) {
+    return {{tiling, nullptr, nullptr, !request.mask.always_true}, {}};
+  }
+
+  const Planner planner(request.mask, tiling);
+  const auto build = [&](std::byte* memory) { planner.build(queue, memory); };
+  std::byte* memory = nullptr;
+  if (lasting != nullptr && (request.mask.varies & kOnMemory) == 0 &&
+      planner.bytes() <= StreamMemory::kLargestPlan) {
+    memory = lasting->plan(planner.key(), planner.bytes(), build);
+  } else {
+    build(memory = queue.allocate<std::byte>(planner.bytes()));
+  }
+  if (!several_waves || schedule.packed_heads > 1) return {planner.plan_in(memory), {}};
+  const i64 users = request.shape.batches * request.shape.heads / tiling.slices();
+  return planner.refine(queue, memory, users >= kUsersWorthStoring);
+}
+
+u32* zeroed_counter(const Queue& queue) {
+  u32* counter = queue.allocate<u32>(1);
+  queue.stream.zero(counter, sizeof(u32));
+  return counter;
+}
+
+}  // namespace
+
+TensorView addressable(const Queue& queue, const TensorView& tensor) {
+  if (tensor.sizes[2] == 0) return zero_row_like(queue, tensor);
+  if (tma_can_address(tensor)) return tensor;
+  Repacking repacking = repacking_of(tensor);
+  repacking.copy.data = repacking.params.to =
+      queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
+  queue.launch_utility(&UtilityModule::repack, repacking.rows, repacking.params);
+  return repacking.copy;
+}
+
+ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
+  ReadyWalk ready{{request.schedule, {}, {}, nullptr}, std::min<u32>(request.schedule.tasks, request.workers), {}};
+  const bool several_waves = ready.blocks < request.schedule.tasks;
+  StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
+  if (several_waves) ready.walk.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+  if (lasting != nullptr) ready.lock = lasting->lock();
+  std::tie(ready.walk.plan, ready.walk.stored_bits) = plan_for(queue, request, several_waves, lasting);
+  return ready;
+}
+
+}  // namespace foveate::cuda

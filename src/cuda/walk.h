@@ -1,0 +1,28 @@
+// Readies what a persistent kernel needs: addressable tensors, a ticket counter and a plan.
+#pragma once
+
+#include <mutex>
+
+#include "src/cuda/queue.h"
+
+namespace foveate::cuda {
+
+// The tensor itself, or a copy that TMA can address.
+TensorView addressable(const Queue& queue, const TensorView& tensor);
+
+struct WalkRequest {
+  const BoundFunction& mask;
+  MaskShape shape;
+  Schedule schedule;
+  int tile_queries, tile_keys, workers;
+};
+
+// It must live until its kernel is launched: the plan may lie in memory that the stream shares.
+struct ReadyWalk {
+  Walk walk;
+  u32 blocks;
+  std::unique_lock<std::mutex> lock;
+};
+ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request);
+
+}  // namespace foveate::cuda
