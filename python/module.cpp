@@ -125,7 +125,8 @@ AttentionArguments arguments_from(const nb::tuple& fields) {
           unless_none(tensor_from, fields[6]),
           nb::cast<std::optional<double>>(fields[7]),
           nb::cast<bool>(fields[8]),
-          nb::cast<std::string>(fields[9]), unless_none(dropout_from, fields[10])};
+          nb::cast<std::string>(fields[9]),
+          unless_none(dropout_from, fields[10])};
 }
 
 void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
@@ -138,18 +139,21 @@ void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out
 }
 
 // `fields` are in the order of AttentionGradients.
-void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse, const nb::tuple& fields) {
+void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::handle out,
+                   nb::handle lse, const nb::tuple& fields) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const AttentionResults results{tensor_from(out), address<float>(lse)};
-  const AttentionGradients gradients{tensor_from(fields[0]), address<float>(fields[1]), tensor_from(fields[2]), tensor_from(fields[3]),
-                                     tensor_from(fields[4]), address<float>(fields[5]), address<float>(fields[6]), nb::cast<bool>(fields[7])};
+  const AttentionGradients gradients{tensor_from(fields[0]),    address<float>(fields[1]),
+                                     tensor_from(fields[2]),    tensor_from(fields[3]),
+                                     tensor_from(fields[4]),    address<float>(fields[5]),
+                                     address<float>(fields[6]), nb::cast<bool>(fields[7])};
   const nb::gil_scoped_release unlocked;
   flex_attention_backward(borrowed, inputs, results, gradients);
 }
 
-nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments,
-                      const std::string& arch, bool backward) {
+nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch,
+                      bool backward) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const Explanation found = [&] {

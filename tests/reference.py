@@ -83,7 +83,9 @@ def check(
             assert_close(*results, out.dtype)
 
 
-def check_gradients(inputs, make_score=None, mask_mod=None, *, block_mask=None, last_is_sinks=False, **options):
+def check_gradients(
+    inputs, make_score=None, mask_mod=None, *, block_mask=None, last_is_sinks=False, **options
+):
     """Through both the output and lse. Inputs past the first three go to `make_score`."""
 
     def run(attend, tensors):
@@ -92,7 +94,9 @@ def check_gradients(inputs, make_score=None, mask_mod=None, *, block_mask=None, 
         sinks = tensors[-1] if last_is_sinks else None
         out, lse = attend(*tensors[:3], score_mod, sinks=sinks, **options)[:2]
         generator = torch.Generator().manual_seed(1)
-        d_out, d_lse = (torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in (out, lse))
+        d_out, d_lse = (
+            torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in (out, lse)
+        )
         return torch.autograd.grad((out, lse), tensors, (d_out, d_lse), materialize_grads=True)
 
     mask = {"mask_mod": mask_mod} if block_mask is None else {"block_mask": block_mask}

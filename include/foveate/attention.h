@@ -71,7 +71,8 @@ struct Explanation {
   std::string source{};
 };
 
-// What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU. With `backward`, the same for the backward pass, where resources are those of its worst kernel.
+// What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.
+// With `backward`, the same for the backward pass, where resources are those of its worst kernel.
 Explanation explain(const Context& context, const AttentionArguments& arguments,
                     const std::string& arch = {}, bool backward = false);
 

@@ -17,7 +17,8 @@ struct CapturedShares {
     for_each([](CapturedShare& share) { share = {0, 0}; });
   }
 
-  FOVEATE_INLINE void add(const CapturedGradients& to, int row, float d_score, const Derived<kReads>& derived) {
+  FOVEATE_INLINE void add(const CapturedGradients& to, int row, float d_score,
+                          const Derived<kReads>& derived) {
     FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
       CapturedShare& share = pending[row][read];
       if (share.offset != derived.reads[read].offset) send(to, share);
@@ -44,7 +45,8 @@ struct CapturedShares {
         if (amount != 0) asm volatile("red.global.add.u64 [%0], %1;" ::"l"(&limb), "l"(amount));
       });
     } else if (share.amount != 0) {
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to.values + share.offset), "f"(share.amount));
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to.values + share.offset),
+                   "f"(share.amount));
     }
     share.amount = 0;
   }

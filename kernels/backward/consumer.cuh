@@ -1,6 +1,6 @@
 // The backward loop, the same for tiles of queries and tiles of keys. A step recomputes the weights
-// and their gradients with two matmuls, and adds to the rows' gradients with up to three more. While
-// one warpgroup is between those, the other has the tensor cores.
+// and their gradients with two matmuls, and adds to the rows' gradients with up to three more.
+// While one warpgroup is between those, the other has the tensor cores.
 #pragma once
 
 #include "kernels/backward/captured.cuh"
@@ -40,13 +40,15 @@ struct BackwardConsumer {
     for (Cursor<kShape.stages> at;; at.advance()) {
       storage.column_ring.await(at);
       const Step step = storage.steps[at.stage].for_warp();
-      if (step.is(Step::kStop)) return;
+      if (step.is(Step::kStop)) return await_tma_stores();
       const bool first = step.is(Step::kFirstOfTask);
       if (first) storage.row_ring.await(row_at);
       Tile scores, d_weights;
-      start_times_transposed(scores, storage.row_products.by_columns(group_row), storage.column_products[at.stage]);
+      start_times_transposed(scores, storage.row_products.by_columns(group_row),
+                             storage.column_products[at.stage]);
       if constexpr (kShape.needs_d_scores()) {
-        start_times_transposed(d_weights, storage.row_values.by_columns(group_row), storage.column_values[at.stage]);
+        start_times_transposed(d_weights, storage.row_values.by_columns(group_row),
+                               storage.column_values[at.stage]);
       }
 
       const Task& task = storage.tasks[at.stage];
@@ -58,12 +60,14 @@ struct BackwardConsumer {
       }
       KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
       if (step.is(Step::kStoredBits)) {
-        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.kTileRows), threadIdx.x - 128);
+        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.kTileRows),
+                  threadIdx.x - 128);
       } else if (step.is(Step::kEvaluateMask)) {
         kept.evaluate(mask, on_rows(mask, task), step.first_key, params.walk.schedule.keys);
       }
       if constexpr (kShape.drops) {
-        undropped.evaluate(dropout, on_rows(dropout, task), step.first_key, params.walk.schedule.keys);
+        undropped.evaluate(dropout, on_rows(dropout, task), step.first_key,
+                           params.walk.schedule.keys);
       }
       bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
       if (kMakesAll && params.walk.schedule.queries - task.first_query < kShape.kTileRows) {
@@ -92,8 +96,10 @@ struct BackwardConsumer {
       if constexpr (kShape.makes_d_value()) weights.round_from(scores);
       if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
       if constexpr (kMakesAll) query_sums.publish(d_scores);
-      if constexpr (kShape.makes_d_value()) start_times(d_value, weights, storage.column_values[at.stage], !first);
-      if constexpr (kShape.needs_d_scores()) start_times(d_products, d_scores, storage.column_products[at.stage], !first);
+      if constexpr (kShape.makes_d_value())
+        start_times(d_value, weights, storage.column_values[at.stage], !first);
+      if constexpr (kShape.needs_d_scores())
+        start_times(d_products, d_scores, storage.column_products[at.stage], !first);
       typename decltype(query_sums)::Patch patch;
       if constexpr (kMakesAll) {
         query_sums.start(patch);
@@ -110,8 +116,11 @@ struct BackwardConsumer {
       }
 
       if (step.is(Step::kLastOfTask)) {
-        if constexpr (kShape.needs_d_scores()) store(kShape.by_key() ? params.d_key : params.d_query, finished, d_products, params.factor);
-        if constexpr (kShape.makes_d_value()) store(params.d_value, finished, d_value, params.kept_scale);
+        if constexpr (kShape.needs_d_scores())
+          store(kShape.by_key() ? params.d_key : params.d_query, params.d_products_map, finished,
+                d_products, params.factor);
+        if constexpr (kShape.makes_d_value())
+          store(params.d_value, params.d_value_map, finished, d_value, params.kept_scale);
         shares.flush(params.captured);
       }
     }
@@ -120,7 +129,8 @@ struct BackwardConsumer {
  private:
   using Shares = CapturedShares<Score::kReads, kShape.exact_sums != 0>;
 
-  // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in `d_weights`.
+  // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in
+  // `d_weights`.
   struct Pairs {
     const BackwardConsumer& self;
     int first_key;
@@ -137,7 +147,8 @@ struct BackwardConsumer {
       return kShape.by_key() ? of_column(self.storage.column_lse[stage], slot) : row_terms[row].lse;
     }
     FOVEATE_INLINE float delta(int row, int slot) const {
-      return kShape.by_key() ? of_column(self.storage.column_delta[stage], slot) : row_terms[row].delta;
+      return kShape.by_key() ? of_column(self.storage.column_delta[stage], slot)
+                             : row_terms[row].delta;
     }
 
     FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
@@ -159,17 +170,23 @@ struct BackwardConsumer {
     }
 
     FOVEATE_INLINE void differentiate_plain(Tile& weights, Tile& d_weights) const {
-      d_weights.for_each([&](float& value, int row, int slot) { value = d_score(weights.at(row, slot), value, row, slot); });
+      d_weights.for_each([&](float& value, int row, int slot) {
+        value = d_score(weights.at(row, slot), value, row, slot);
+      });
     }
 
-    FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights, const OnRows<Score>& on, Shares& shares) const {
-      update_pairs<Score::kUnroll>(scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
-        const auto derived = on.evaluate(self.score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
-        value = kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
-        const float d = d_score(value, gradient, row, slot);
-        shares.add(self.params.captured, row, d, derived);
-        gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
-      });
+    FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
+                                                const OnRows<Score>& on, Shares& shares) const {
+      update_pairs<Score::kUnroll>(
+          scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
+            const auto derived =
+                on.evaluate(self.score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
+            value =
+                kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
+            const float d = d_score(value, gradient, row, slot);
+            shares.add(self.params.captured, row, d, derived);
+            gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
+          });
     }
   };
 
@@ -183,17 +200,27 @@ struct BackwardConsumer {
   template <class Functor>
   FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
     OnRows<Functor> on;
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) on.move_to(functor, row, position(task, row));
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row)
+        on.move_to(functor, row, position(task, row));
     return on;
   }
 
   template <int kWidth>
-  FOVEATE_INLINE void store(const StridedRows& to, const Task& task, Accumulator<kWidth>& gradient, float factor) const {
+  FOVEATE_INLINE void store(const StridedRows& to, const TensorMap& map, const Task& task,
+                            Accumulator<kWidth>& gradient, float factor) const {
     gradient.scale_rows({factor, factor});
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const Coordinates at = coordinates_of<kShape.by_key()>(params, task, position(task, row).query);
-      if (!is_real(at.row)) continue;
-      gradient.template store_row<kShape.aligned_output != 0>(row, to.row<Element>(at.batch, at.head, at.row), to.columns);
+    Coordinates at =
+        coordinates_of<kShape.by_key()>(params, task, task.first_query + warp * kWarpRows);
+    if (params.walk.schedule.member_batches > 1) at.batch = 0;
+    if constexpr (kShape.stages_output()) {
+      storage.staging.store_warp_rows(warp * kWarpRows, gradient, map, at);
+    } else {
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        const int index = position(task, row).query;
+        if (!is_real(index)) continue;
+        gradient.template store_row<kShape.aligned_output != 0>(
+            row, to.row<Element>(at.batch, at.head, index), to.columns);
+      }
     }
   }
 };

@@ -11,8 +11,9 @@ using Storage = BackwardStorage<Element, kShape>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
 extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
-    foveate_backward(const __grid_constant__ BackwardParams params, const __grid_constant__ Mask mask,
-                     const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
+    foveate_backward(const __grid_constant__ BackwardParams params,
+                     const __grid_constant__ Mask mask, const __grid_constant__ Score score,
+                     const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   Storage& storage = shared[0];
   storage.init();
@@ -32,7 +33,9 @@ extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
     }
   } else {
     grow_registers<kShape.kConsumerRegisters>();
-    BackwardConsumer<Element, kShape, Mask, Score, Dropout>{params, mask, score, dropout, storage, warp - 4}.run();
+    BackwardConsumer<Element, kShape, Mask, Score, Dropout>{params,  mask,    score,
+                                                            dropout, storage, warp - 4}
+        .run();
   }
 }
 
@@ -44,8 +47,10 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
     Element values[8];
   };
   const i64 index = (i64{blockIdx.x} * kRowTermsThreads + threadIdx.x) / kLanesPerRow;
-  const i64 stream = index / params.terms.padded_queries, query = index - stream * params.terms.padded_queries;
-  const int batch = static_cast<u32>(stream) / params.heads, head = static_cast<u32>(stream) % params.heads;
+  const i64 stream = index / params.terms.padded_queries,
+            query = index - stream * params.terms.padded_queries;
+  const int batch = static_cast<u32>(stream) / params.heads,
+            head = static_cast<u32>(stream) % params.heads;
   const bool real = stream < params.streams && query < params.queries;
   float dot = 0;
   FOVEATE_UNROLL for (int first = 0; first < kShape.value_size; first += 8 * kLanesPerRow) {
@@ -54,20 +59,24 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
     const Element* out = params.out.row<Element>(batch, head, query) + column;
     const Element* d_out = params.d_out.row<Element>(batch, head, query) + column;
     if (column + 8 <= params.out.columns) {
-      const Chunk a = *reinterpret_cast<const Chunk*>(out), b = *reinterpret_cast<const Chunk*>(d_out);
+      const Chunk a = *reinterpret_cast<const Chunk*>(out),
+                  b = *reinterpret_cast<const Chunk*>(d_out);
       FOVEATE_UNROLL for (int i = 0; i < 8; ++i) dot += decode(a.values[i]) * decode(b.values[i]);
     } else {
-      for (int i = 0; column + i < params.out.columns; ++i) dot += decode(out[i]) * decode(d_out[i]);
+      for (int i = 0; column + i < params.out.columns; ++i)
+        dot += decode(out[i]) * decode(d_out[i]);
     }
   }
   dot = reduce_lanes<kLanesPerRow>(dot, [](float a, float b) { return a + b; });
   if (threadIdx.x % kLanesPerRow != 0 || stream >= params.streams) return;
-  const RowTerms terms = real ? params.inputs.terms(stream * params.queries + query, head, dot) : RowTerms::without_weights();
+  const RowTerms terms = real ? params.inputs.terms(stream * params.queries + query, head, dot)
+                              : RowTerms::without_weights();
   params.terms.lse[index] = terms.lse * params.lse_scale;
   params.terms.delta[index] = terms.delta;
 }
 
-extern "C" __global__ void __launch_bounds__(128) foveate_finish_query(const __grid_constant__ BackwardParams params) {
+extern "C" __global__ void __launch_bounds__(128)
+    foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
   if constexpr (kShape.pass == Pass::kAll) QuerySums<Element, kShape>::finish(params);
 }

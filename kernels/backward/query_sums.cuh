@@ -14,9 +14,9 @@ struct QuerySums {
   using Patch = Accumulator<kSlabColumns>;
   static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
 
-  // A patch lies in memory as the threads hold it, so that every access is whole lines.
-  FOVEATE_INLINE static float4* patch_at(const BackwardParams& params, i64 patch) {
-    return reinterpret_cast<float4*>(params.query_sums + patch * kPatchEntries) + threadIdx.x % 128;
+  // A patch lies in memory as its threads hold it: [warp][four values of eight][lane].
+  FOVEATE_INLINE static float* warps_part(const BackwardParams& params, i64 patch, int warp) {
+    return params.query_sums + patch * kPatchEntries + warp % 4 * (kPatchEntries / 4);
   }
 
   BackwardStorage<Element, kShape>& storage;
@@ -40,35 +40,52 @@ struct QuerySums {
     at.advance();
   }
 
-  FOVEATE_INLINE void add(const BackwardParams& params, const Task& task, int first_query, const Patch& patch) const {
+  FOVEATE_INLINE void add(const BackwardParams& params, const Task& task, int first_query,
+                          const Patch& patch) const {
     if (first_query == params.walk.schedule.keys) return;
     const i64 stream = i64{task.batch} * params.query_heads + task.first_head;
-    const i64 tile = stream * params.walk.plan.tiling.key_tiles + static_cast<u32>(first_query) / kShape.tile_columns;
-    float4* to = patch_at(params, 2 * tile + warp / 4);
-    FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
-      const float* four = patch.values + 4 * i;
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + i * 128), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
-    }
+    const i64 tile = stream * params.walk.plan.tiling.key_tiles +
+                     static_cast<u32>(first_query) / kShape.tile_columns;
+    // It takes the room of the warp's rows in both slabs.
+    constexpr int kHalf = kPatchEntries / 8;
+    const auto half = [&](int slab) { return storage.staging.slabs[slab][warp * kWarpRows]; };
+    const auto write = [&] {
+      FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
+        const float* four = patch.values + 4 * i;
+        reinterpret_cast<float4*>(half(i / 4))[i % 4 * kWarpSize + lane_index()] = {
+            four[0], four[1], four[2], four[3]};
+      }
+    };
+    send_from_warp(write, [&] {
+      float* to = warps_part(params, 2 * tile + warp / 4, warp);
+      FOVEATE_UNROLL for (int slab = 0; slab < 2; ++slab)
+          bulk_add(to + slab * kHalf, half(slab), kHalf * sizeof(float));
+    });
   }
 
   // One block of 128 threads rounds each patch into the gradient.
   FOVEATE_INLINE static void finish(const BackwardParams& params) {
     Patch patch;
-    const float4* from = patch_at(params, blockIdx.x);
+    const auto* from =
+        reinterpret_cast<const float4*>(warps_part(params, blockIdx.x, threadIdx.x / kWarpSize));
     FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
-      const float4 four = from[i * 128];
+      const float4 four = from[i * kWarpSize + lane_index()];
       float* to = patch.values + 4 * i;
       to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
     }
     patch.scale_rows({params.factor, params.factor});
-    const u32 tiles = params.walk.plan.tiling.key_tiles, group = blockIdx.x % 2, stream = blockIdx.x / 2 / tiles;
-    const u32 first_query = blockIdx.x / 2 % tiles * kShape.tile_columns + (kSplitsQueries ? group * kWarpgroupRows : 0);
+    const u32 tiles = params.walk.plan.tiling.key_tiles, group = blockIdx.x % 2,
+              stream = blockIdx.x / 2 / tiles;
+    const u32 first_query = blockIdx.x / 2 % tiles * kShape.tile_columns +
+                            (kSplitsQueries ? group * kWarpgroupRows : 0);
     const int first_column = kSplitsQueries ? 0 : group * kSlabColumns;
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const u32 query = first_query + threadIdx.x / kWarpSize * kWarpRows + row_in_warp(row);
       if (query >= params.walk.schedule.keys) continue;
-      Element* to = params.d_query.row<Element>(stream / params.query_heads, stream % params.query_heads, query);
-      patch.template store_row<kShape.aligned_output != 0, kSlabColumns>(row, to + first_column, params.d_query.columns - first_column);
+      Element* to = params.d_query.row<Element>(stream / params.query_heads,
+                                                stream % params.query_heads, query);
+      patch.template store_row<kShape.aligned_output != 0, kSlabColumns>(
+          row, to + first_column, params.d_query.columns - first_column);
     }
   }
 };

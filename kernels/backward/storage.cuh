@@ -1,7 +1,7 @@
 // What the backward kernel's warps share, and the thread that fills it.
 //
-// A task keeps its rows' two tiles, and the columns' two stream past. "Products" are the tiles whose
-// product is the score: query and key. "Values" are the output's gradient and the value.
+// A task keeps its rows' two tiles, and the columns' two stream past. "Products" are the tiles
+// whose product is the score: query and key. "Values" are the output's gradient and the value.
 #pragma once
 
 #include "kernels/params/backward.h"
@@ -20,9 +20,15 @@ struct BackwardStorage {
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
   struct NoTile {};
-  Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.kTileRows, kShape.tile_columns>, NoTile> d_scores[2];
+  Choose<kShape.has_staging(), SharedTile<Element, kShape.kTileRows, kShape.kStagingColumns>,
+         NoTile>
+      staging;
+  Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.kTileRows, kShape.tile_columns>,
+         NoTile>
+      d_scores[2];
   // Where the columns are queries.
-  alignas(16) float column_lse[kShape.stages][kShape.tile_columns], column_delta[kShape.stages][kShape.tile_columns];
+  alignas(16) float column_lse[kShape.stages][kShape.tile_columns],
+      column_delta[kShape.stages][kShape.tile_columns];
 
   StepQueue queue;
   Task tasks[kShape.stages];
@@ -47,15 +53,18 @@ struct BackwardStorage {
 template <bool kOfKeys>
 FOVEATE_INLINE Coordinates coordinates_of(const BackwardParams& params, const Task& task, int row) {
   const u32 head = task.first_head;
-  return {row, static_cast<int>(kOfKeys ? head / params.walk.schedule.heads_per_key_head : head), task.batch};
+  return {row, static_cast<int>(kOfKeys ? head / params.walk.schedule.heads_per_key_head : head),
+          task.batch};
 }
 
 FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 query) {
-  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries + query;
+  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries +
+         query;
 }
 
 template <class Element, BackwardShape kShape>
-FOVEATE_INLINE void run_loader(const BackwardParams& params, BackwardStorage<Element, kShape>& storage) {
+FOVEATE_INLINE void run_loader(const BackwardParams& params,
+                               BackwardStorage<Element, kShape>& storage) {
   StepQueue::At queue_at;
   Cursor<1> row_at;
   for (Cursor<kShape.stages> at;; at.advance()) {
@@ -82,7 +91,8 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, BackwardStorage<Ele
     if (step.is(Step::kFirstOfTask)) {
       const Coordinates rows = coordinates_of<kShape.by_key()>(params, task, task.first_query);
       Barrier& rows_loaded = storage.row_ring.claim(row_at);
-      if constexpr (kShape.needs_d_scores()) storage.row_values.join_load(params.row_values, rows, rows_loaded);
+      if constexpr (kShape.needs_d_scores())
+        storage.row_values.join_load(params.row_values, rows, rows_loaded);
       storage.row_products.load(params.row_products, rows, rows_loaded);
       row_at.advance();
     }

@@ -25,8 +25,9 @@ struct Turns {
 };
 
 template <class Element, ForwardShape kShape, class Mask, class Score, class Dropout>
-FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score, const Dropout& dropout,
-                                 ForwardStorage<Element, kShape>& storage, int warp) {
+FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score,
+                                 const Dropout& dropout, ForwardStorage<Element, kShape>& storage,
+                                 int warp) {
   const Turns<kShape.warpgroups> turns{warp / 4};
   const Epilogue<Element, kShape> epilogue{params, storage, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
@@ -52,7 +53,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     if (step.is(Step::kStoredBits)) {
-      kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()), threadIdx.x - 128);
+      kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
+                threadIdx.x - 128);
     }
     if (first) {
       storage.query_ring.await(query_at);
@@ -85,7 +87,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       }
       ++tasks_begun;
     }
-    const auto evaluate = [&]<class Functor>(const Functor& functor, KeptBits<kShape.tile_keys>& bits) {
+    const auto evaluate = [&]<class Functor>(const Functor& functor,
+                                             KeptBits<kShape.tile_keys>& bits) {
       OnRows<Functor> on;
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         on.move_to(functor, row, epilogue.position(task(tasks_begun - 1), row));
@@ -109,7 +112,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     storage.value_ring.release_for_warp(at);
 
     softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr,
- [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
+                   [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
     if (first) {
       out.scale_rows(normalisers);
       if (tasks_begun > 1) epilogue.store_output(task(tasks_begun - 2), out);

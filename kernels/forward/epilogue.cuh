@@ -20,7 +20,8 @@ struct Epilogue {
     u32 in_tile = first_row + row_in_warp(row);
     int head = 0;
     if constexpr (kShape.packs_and_splits()) {
-      head = min(in_tile / params.walk.schedule.packed_queries, params.walk.schedule.packed_heads - 1);
+      head =
+          min(in_tile / params.walk.schedule.packed_queries, params.walk.schedule.packed_heads - 1);
       in_tile -= head * params.walk.schedule.packed_queries;
     }
     return {task.batch, task.first_head + head, static_cast<int>(task.first_query + in_tile)};

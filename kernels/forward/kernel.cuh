@@ -1,5 +1,5 @@
-// Attention forward on Hopper. The generated source defines Element, kShape, Mask, Score and Dropout in
-// namespace `instance`, and then includes this file.
+// Attention forward on Hopper. The generated source defines Element, kShape, Mask, Score and
+// Dropout in namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/forward/consumer.cuh"
@@ -26,7 +26,8 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
-      constexpr WalkShape kWalk{kShape.tile_queries(), kShape.tile_keys, kShape.packs_and_splits(), false};
+      constexpr WalkShape kWalk{kShape.tile_queries(), kShape.tile_keys, kShape.packs_and_splits(),
+                                false};
       Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
         Storage::QueryTile::prefetch(params.query, {task.first_query, task.first_head, task.batch});
       });

@@ -20,8 +20,11 @@ FOVEATE_INLINE void tma_load(void* to, const void* map, int column, Coordinates 
 
 // Addresses and size are multiples of 16.
 FOVEATE_INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(done.address()) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(done.address())
+      : "memory");
 }
 
 FOVEATE_INLINE void tma_prefetch(const void* map, int column, Coordinates at) {
@@ -43,6 +46,26 @@ FOVEATE_INLINE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_gro
 // Returns when this thread's stores no longer need their shared memory.
 FOVEATE_INLINE void await_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+FOVEATE_INLINE void bulk_add(float* to, const void* from, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+
+// A warp calls `write` once its last copies are done with the shared memory, and one lane `send`.
+template <class Write, class Send>
+FOVEATE_INLINE void send_from_warp(Write write, Send send) {
+  if (lane_index() == 0) await_tma_stores();
+  __syncwarp();
+  write();
+  fence_async_proxy();
+  __syncwarp();
+  if (lane_index() != 0) return;
+  send();
+  commit_tma_stores();
 }
 
 FOVEATE_INLINE void load_matrices(u32 (&to)[4], u32 address) {

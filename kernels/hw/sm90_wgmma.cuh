@@ -75,18 +75,19 @@ FOVEATE_INLINE void wgmma_wait() {
     FOVEATE_TYPED(N, "bf16", __VA_ARGS__); \
   }
 
-#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3)                                 \
-  template <class Element, bool kTransposeB, bool kTransposeA>                                                      \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,              \
-                            bool accumulate) {                                                    \
-    FOVEATE_EITHER_TYPE(                                                                          \
-        N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose,    \
-        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                               \
-  }                                                                                               \
-  template <class Element, bool kTransposeB, bool kTransposeA>                                                      \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,            \
-                            bool accumulate) {                                                    \
-    FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, %" #a1 ", %" #transpose, "l"(a.bits), "n"(int{kTransposeA})) \
+#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3)                              \
+  template <class Element, bool kTransposeB, bool kTransposeA>                                 \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,           \
+                            bool accumulate) {                                                 \
+    FOVEATE_EITHER_TYPE(                                                                       \
+        N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose, \
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                            \
+  }                                                                                            \
+  template <class Element, bool kTransposeB, bool kTransposeA>                                 \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,         \
+                            bool accumulate) {                                                 \
+    FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, %" #a1 ", %" #transpose,    \
+                        "l"(a.bits), "n"(int{kTransposeA}))                                    \
   }
 
 FOVEATE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)

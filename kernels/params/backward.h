@@ -30,7 +30,8 @@ struct RowInputs {
     float extra = 0;
     if (sinks.given()) {
       const float gap = sinks.of(head) - own;
-      extra = greater(gap, 0.F) + op::apply(op::Log1p{}, op::apply(op::Exp{}, -op::apply(op::Abs{}, gap)));
+      extra = greater(gap, 0.F) +
+              op::apply(op::Log1p{}, op::apply(op::Exp{}, -op::apply(op::Abs{}, gap)));
       if (d_sinks != nullptr) d_sinks[row] = -dot * op::apply(op::Sigmoid{}, gap);
     }
     // The caller's lse leaves the sink out, so it follows weights that are larger by exp(extra).
@@ -60,13 +61,23 @@ struct BackwardShape {
   constexpr bool by_key() const { return pass != Pass::kQuery; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   constexpr bool makes_d_value() const { return pass != Pass::kQuery && pass != Pass::kKey; }
+  // Each warp sends its results through 16 rows of a tile of this width.
+  static constexpr int kStagingColumns = 128;
+  constexpr bool stages_output() const {
+    return aligned_output != 0 && greater(head_size, value_size) <= kStagingColumns;
+  }
+  constexpr bool has_staging() const { return stages_output() || pass == Pass::kAll; }
   constexpr int tile_registers() const {
-    return ((needs_d_scores() ? head_size + tile_columns : 0) + (makes_d_value() ? value_size : 0) + tile_columns) / 2;
+    return ((needs_d_scores() ? head_size + tile_columns : 0) + (makes_d_value() ? value_size : 0) +
+            tile_columns) /
+           2;
   }
   constexpr int shared_bytes() const {
     constexpr int kBarriersAndQueues = 512;
     const int rows = kTileRows + stages * tile_columns;
-    return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) + (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
+    return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) +
+           (has_staging() ? tile_bytes(kTileRows, kStagingColumns) : 0) +
+           (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
            round_up<int>(stages * tile_columns * sizeof(RowTerms) + kBarriersAndQueues, 1024);
   }
 };
@@ -78,7 +89,8 @@ struct StridedRows {
 
   template <class Element>
   FOVEATE_INLINE Element* row(int batch, int head, int index) const {
-    return static_cast<Element*>(data) + batch * strides[0] + head * strides[1] + index * strides[2];
+    return static_cast<Element*>(data) + batch * strides[0] + head * strides[1] +
+           index * strides[2];
   }
 };
 
@@ -110,6 +122,7 @@ struct CapturedGradients {
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
   TensorMap row_products, row_values, column_products, column_values;
+  TensorMap d_products_map, d_value_map;  // The first is for the query's or the key's gradient.
   Walk walk;
   RowTermsTable terms;
   int query_heads;

@@ -66,7 +66,7 @@ struct Results {
   float* lse;  // This and `max_scores` may be null.
   float* max_scores;
   Sinks sinks;
-  float kept_scale;  // 1 / (1 - the probability of dropping).
+  float kept_scale;    // 1 / (1 - the probability of dropping).
   float score_factor;  // Positive. What the score functor leaves to the softmax to multiply by.
 
   // With several splits, what each leaves for the combine kernel.

@@ -12,7 +12,9 @@ constexpr int kSlabColumns = 64;  // 128 bytes, the width of the swizzle.
 constexpr int kSharedBytesPerSm = 228 * 1024;
 constexpr int kReservedBytesPerBlock = 1024;
 
-constexpr int tile_bytes(int rows, int columns) { return rows * round_up(columns, kSlabColumns) * 2; }
+constexpr int tile_bytes(int rows, int columns) {
+  return rows * round_up(columns, kSlabColumns) * 2;
+}
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

@@ -5,12 +5,14 @@
 
 namespace foveate {
 
-template <class Element, int kDepth, bool kTransposeB, bool kTransposeA = false, int kColumns, class A, class B>
+template <class Element, int kDepth, bool kTransposeB, bool kTransposeA = false, int kColumns,
+          class A, class B>
 FOVEATE_INLINE void start_matmul(Accumulator<kColumns>& d, const A& a, B b, bool accumulate) {
   d.pin();
   wgmma_fence();
   FOVEATE_UNROLL for (int step = 0; step < kDepth / 16; ++step) {
-    wgmma<Element, kTransposeB, kTransposeA>(d.values, a.step(step), b.step(step), accumulate || step > 0);
+    wgmma<Element, kTransposeB, kTransposeA>(d.values, a.step(step), b.step(step),
+                                             accumulate || step > 0);
   }
   wgmma_commit();
 }

@@ -61,7 +61,8 @@ struct Accumulator {
     }
   }
 
-  // With kAligned, `to` and `columns` allow stores of two. Only the last kPadding columns may be missing.
+  // With kAligned, `to` and `columns` allow stores of two. Only the last kPadding columns may be
+  // missing.
   template <bool kAligned, int kPadding = 16, class Stored>
   FOVEATE_INLINE void store_row(int row, Stored* to, int columns) {
     FOVEATE_UNROLL for (int slot = 0; slot < kSlots; slot += 2) {

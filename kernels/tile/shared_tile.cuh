@@ -48,22 +48,22 @@ struct alignas(1024) SharedTile {
   }
 
   // Rounds a warp's rows into this tile and sends them on. It needs no other warp.
-  FOVEATE_INLINE void store_warp_rows(int first_row, const Accumulator<kColumns>& from,
+  template <int kWidth>
+  FOVEATE_INLINE void store_warp_rows(int first_row, const Accumulator<kWidth>& from,
                                       const TensorMap& map, Coordinates at) {
-    if (lane_index() == 0) await_tma_stores();
-    __syncwarp();
-    FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
-      u32 packed[4];
-      from.template pack<Element>(step, packed);
-      store_matrices(lane_address(first_row, step), packed);
-    }
-    fence_async_proxy();
-    __syncwarp();
-    if (lane_index() != 0) return;
-    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
-    }
-    commit_tma_stores();
+    static_assert(kWidth <= kColumns);
+    const auto write = [&] {
+      FOVEATE_UNROLL for (int step = 0; step < kWidth / 16; ++step) {
+        u32 packed[4];
+        from.template pack<Element>(step, packed);
+        store_matrices(lane_address(first_row, step), packed);
+      }
+    };
+    send_from_warp(write, [&] {
+      FOVEATE_UNROLL for (int slab = 0; slab < ceil_div(kWidth, kSlabColumns); ++slab) {
+        tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
+      }
+    });
   }
 
   // As a matmul operand that is summed over its columns.

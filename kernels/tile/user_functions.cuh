@@ -85,7 +85,8 @@ FOVEATE_INLINE void update_pairs(Accumulator<kColumns>& a, Accumulator<kColumns>
     // A loop cannot index registers. For a long function the trip through local memory costs
     // little, and 64 copies of it would take long to compile.
     float2 staged[Accumulator<kColumns>::kSlots][kThreadRows];
-    a.for_each([&](float value, int row, int slot) { staged[slot][row] = {value, b.at(row, slot)}; });
+    a.for_each(
+        [&](float value, int row, int slot) { staged[slot][row] = {value, b.at(row, slot)}; });
 #pragma unroll 1
     for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {

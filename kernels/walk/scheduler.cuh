@@ -89,7 +89,8 @@ class Scheduler {
     const int keys = walk_.schedule.keys;
     const int query_tile = static_cast<u32>(task.first_query) / kShape.tile_queries;
     const StoredBits& stored = walk_.stored_bits;
-    int slot = (walk_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) * stored.tiles_per_row;
+    int slot = (walk_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) *
+               stored.tiles_per_row;
     const int slots_end = slot + stored.tiles_per_row;
     int others_to_pass = task.split;
     for (int top = walk_.plan.tiling.words_per_row() - 1; top >= 0; top -= kWarpSize) {
@@ -122,7 +123,9 @@ class Scheduler {
     return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
   }
 
-  FOVEATE_INLINE int packed_heads() const { return kShape.packs_and_splits ? walk_.schedule.packed_heads : 1; }
+  FOVEATE_INLINE int packed_heads() const {
+    return kShape.packs_and_splits ? walk_.schedule.packed_heads : 1;
+  }
 
   const Walk& walk_;
   StepQueue& queue_;

@@ -45,7 +45,9 @@ class Explanation:
         return "\n".join(lines)
 
 
-def explain(*args: Any, arch: str | None = None, backward: bool = False, **kwargs: Any) -> Explanation:
+def explain(
+    *args: Any, arch: str | None = None, backward: bool = False, **kwargs: Any
+) -> Explanation:
     """Takes `flex_attention`'s arguments, and reports what it would do. It waits for the device.
 
     With `arch="sm_90a"` it compiles for an H100, also from CPU tensors on a machine without one.
@@ -57,7 +59,9 @@ def explain(*args: Any, arch: str | None = None, backward: bool = False, **kwarg
     if call.options.dropout_p > 0:
         call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))
     captured = [] if call.score is None else call.score.tensors
-    arguments = call.describe([slot for slot, tensor in enumerate(captured) if tensor.requires_grad])
+    arguments = call.describe(
+        [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
+    )
     return Explanation(**_core.explain(context_of(call.query), arguments, arch or "", backward))
 
 

@@ -96,18 +96,27 @@ def empty_gradients(call: Call, trainable: Sequence[Tensor]) -> Gradients:
     """Of query, key and value; each row's share of the sinks'; and those of `trainable`, flat."""
     query = call.query
     d_query, d_key, d_value = (empty_output(tensor, tensor) for tensor in call[:3])
-    d_sinks = query.new_empty(0 if call.options.sinks is None else query.shape[:3], dtype=torch.float32)
+    d_sinks = query.new_empty(
+        0 if call.options.sinks is None else query.shape[:3], dtype=torch.float32
+    )
     return d_query, d_key, d_value, d_sinks, d_sinks.new_empty(sum(t.numel() for t in trainable))
 
 
 def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
     if (tensor.shape, tensor.dtype, tensor.device) != (out.shape[:3], torch.float32, out.device):
-        raise ValueError("lse and its gradient must be torch.float32, with one value for each row of out")
+        raise ValueError(
+            "lse and its gradient must be torch.float32, with one value for each row of out"
+        )
     return tensor.resolve_neg().contiguous()
 
 
 def differentiate(
-    call: Call, trainable: Sequence[int], out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+    call: Call,
+    trainable: Sequence[int],
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
 ) -> Gradients:
     """`trainable` names tensors of the score's tape by their slots."""
     captured = [] if call.score is None else call.score.tensors
@@ -128,7 +137,9 @@ def differentiate(
         torch.are_deterministic_algorithms_enabled(),
     )
     arguments = call.describe(trainable)
-    _core.differentiate(context_of(call.query), arguments, describe(out, "out"), lse.data_ptr(), fields)
+    _core.differentiate(
+        context_of(call.query), arguments, describe(out, "out"), lse.data_ptr(), fields
+    )
     return gradients
 
 

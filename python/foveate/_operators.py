@@ -98,11 +98,15 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> 
     if inputs[1].shape[0] != inputs[2].shape[0]:  # Autograd sums over what was expanded.
         inputs[1:3] = [tensor.expand(out.shape[0], -1, -1, -1) for tensor in inputs[1:3]]
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    *d_inputs, d_sinks, flat = _flex_attention_backward(d_out, d_lse, out, lse, list(ctx.trainable), *inputs)
+    *d_inputs, d_sinks, flat = _flex_attention_backward(
+        d_out, d_lse, out, lse, list(ctx.trainable), *inputs
+    )
 
     # An empty list counts as a list of tensors, and wants a list of gradients.
     rest: list[Any] = [
-        [None] * len(value) if isinstance(value, list) and all(isinstance(v, Tensor) for v in value) else None
+        [None] * len(value)
+        if isinstance(value, list) and all(isinstance(v, Tensor) for v in value)
+        else None
         for value in inputs
     ]
     captured, sinks, start = inputs[4], inputs[6], 0

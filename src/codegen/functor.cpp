@@ -59,12 +59,14 @@ class Emitter {
   std::string functor(std::string_view name, bool bounds) const {
     const Stages& stages = program_.stages;
     const std::size_t reads = std::max<std::size_t>(program_.results.size() / 2, 1) - 1;
-    const std::string result = program_.results.size() > 1 ? concat("Derived<", reads, ">") : cuda_type(graph_[program_.result].type());
+    const std::string result = program_.results.size() > 1
+                                   ? concat("Derived<", reads, ">")
+                                   : cuda_type(graph_[program_.result].type());
     std::string text = concat(
         "struct ", name,
         " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
-        ";\n  static constexpr int kReads = ", reads, ";\n  Word words[", program_.word_count, "];\n", record("Row", stages.row),
-        record("Column", stages.column),
+        ";\n  static constexpr int kReads = ", reads, ";\n  Word words[", program_.word_count,
+        "];\n", record("Row", stages.row), record("Column", stages.column),
         "\n  FOVEATE_INLINE Row<Plain> row(int b, int h, int q) const {\n", hoisted(stages.row),
         "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> "
         "key) const {\n",

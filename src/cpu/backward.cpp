@@ -41,10 +41,16 @@ class KeySums {
 
 class Worker {
  public:
-  Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward, const Plan& plan,
-         const KeySums& sums, CapturedGradients captured)
-      : kernels_(kernels), call_(call), backward_(backward), plan_(plan), sums_(sums), captured_(captured),
-        mask_(kernels, call.mask, false), score_(kernels, backward.by_query.score, false) {
+  Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
+         const Plan& plan, const KeySums& sums, CapturedGradients captured)
+      : kernels_(kernels),
+        call_(call),
+        backward_(backward),
+        plan_(plan),
+        sums_(sums),
+        captured_(captured),
+        mask_(kernels, call.mask, false),
+        score_(kernels, backward.by_query.score, false) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, false);
     std::fill_n(ones_.data(), kWidest, 1.F);
   }
@@ -53,7 +59,8 @@ class Worker {
     part_ = part;
     std::fill_n(sums_.of_keys(part), sums_.size(), 0);
     const i64 stream = part / sums_.parts, group = call_.heads_per_key_head();
-    for (i64 task = part % sums_.parts; task < sums_.members * sums_.query_tiles; task += sums_.parts) {
+    for (i64 task = part % sums_.parts; task < sums_.members * sums_.query_tiles;
+         task += sums_.parts) {
       const i64 member = task / sums_.query_tiles;
       run_task(static_cast<int>(stream / sums_.key_heads + member / group),
                static_cast<int>(stream % sums_.key_heads * group + member % group),
@@ -65,10 +72,13 @@ class Worker {
   static constexpr int kWidest = 512;
 
   void run_task(int batch, int head, int query_tile) {
-    begin({batch, head, 1, query_tile * kTileQueries, plan_.tiling.queries_in(query_tile), kernels_.lanes});
-    for_each_tile(plan_, batch, head, 1, query_tile, [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
+    begin({batch, head, 1, query_tile * kTileQueries, plan_.tiling.queries_in(query_tile),
+           kernels_.lanes});
+    for_each_tile(plan_, batch, head, 1, query_tile,
+                  [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
     for (int lane = 0; lane < rows_.count; ++lane) {
-      write_row(backward_.d_query, batch, head, rows_.queries[lane], &d_query_[lane], rows_.width, backward_.by_query.score.factor);
+      write_row(backward_.d_query, batch, head, rows_.queries[lane], &d_query_[lane], rows_.width,
+                backward_.by_query.score.factor);
     }
     captured_.flush();
   }
@@ -82,11 +92,15 @@ class Worker {
     read_lanes(backward_.d_out, rows, d_out_.data());
     read_lanes(call_.results.out, rows, widened_key_.data());
     std::fill_n(d_query_.data(), call_.head_size() * rows.width, 0);
-    const i64 first_row = (rows.batch * call_.shape.heads + rows.heads[0]) * call_.shape.queries + rows.queries[0];
+    const i64 first_row =
+        (rows.batch * call_.shape.heads + rows.heads[0]) * call_.shape.queries + rows.queries[0];
     for (int lane = 0; lane < rows.width; ++lane) {
       float dot = 0;
-      for (int i = 0; i < call_.value_size(); ++i) dot += widened_key_[i * rows.width + lane] * d_out_[i * rows.width + lane];
-      const RowTerms terms = lane < rows.count ? backward_.rows.terms(first_row + lane, rows.heads[0], dot) : RowTerms::without_weights();
+      for (int i = 0; i < call_.value_size(); ++i)
+        dot += widened_key_[i * rows.width + lane] * d_out_[i * rows.width + lane];
+      const RowTerms terms = lane < rows.count
+                                 ? backward_.rows.terms(first_row + lane, rows.heads[0], dot)
+                                 : RowTerms::without_weights();
       lse_[lane] = terms.lse;
       delta_[lane] = terms.delta;
     }
@@ -94,50 +108,62 @@ class Worker {
     transpose(d_out_, call_.value_size(), d_out_rows_, sums_.value_width);
   }
 
-  void transpose(const Buffer<float>& lanes, int columns, const Buffer<float>& rows, int width) const {
+  void transpose(const Buffer<float>& lanes, int columns, const Buffer<float>& rows,
+                 int width) const {
     for (int lane = 0; lane < rows_.count; ++lane) {
-      for (int i = 0; i < width; ++i) rows[lane * width + i] = i < columns ? lanes[i * rows_.width + lane] : 0;
+      for (int i = 0; i < width; ++i)
+        rows[lane * width + i] = i < columns ? lanes[i * rows_.width + lane] : 0;
     }
   }
 
   void step(int first_key, int keys, bool partial) {
     const int width = rows_.width, key_head = rows_.heads[0] / call_.heads_per_key_head();
     const int head_size = call_.head_size(), value_size = call_.value_size();
-    const float* key = dense_rows(kernels_, call_.key, rows_.batch, key_head, first_key, keys, widened_key_.data());
-    const float* value = dense_rows(kernels_, call_.value, rows_.batch, key_head, first_key, keys, widened_value_.data());
-    kernels_.multiply({weights_.data(), nullptr, key, head_size, 1, query_.data(), keys, head_size, width});
-    kernels_.multiply({d_scores_.data(), nullptr, value, value_size, 1, d_out_.data(), keys, value_size, width});
+    const float* key = dense_rows(kernels_, call_.key, rows_.batch, key_head, first_key, keys,
+                                  widened_key_.data());
+    const float* value = dense_rows(kernels_, call_.value, rows_.batch, key_head, first_key, keys,
+                                    widened_value_.data());
+    kernels_.multiply(
+        {weights_.data(), nullptr, key, head_size, 1, query_.data(), keys, head_size, width});
+    kernels_.multiply(
+        {d_scores_.data(), nullptr, value, value_size, 1, d_out_.data(), keys, value_size, width});
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
     if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
     differentiate(first_key, keys, partial);
-    kernels_.multiply({d_query_.data(), ones_.data(), key, 1, head_size, d_scores_.data(), head_size, keys, width});
-    kernels_.multiply({sums_.of_keys(part_) + i64{first_key} * sums_.key_width, ones_.data(), d_scores_.data(), width, 1,
-                       query_rows_.data(), keys, rows_.count, sums_.key_width});
-    kernels_.multiply({sums_.of_values(part_) + i64{first_key} * sums_.value_width, ones_.data(), weights_.data(), width, 1,
-                       d_out_rows_.data(), keys, rows_.count, sums_.value_width});
+    kernels_.multiply({d_query_.data(), ones_.data(), key, 1, head_size, d_scores_.data(),
+                       head_size, keys, width});
+    kernels_.multiply({sums_.of_keys(part_) + i64{first_key} * sums_.key_width, ones_.data(),
+                       d_scores_.data(), width, 1, query_rows_.data(), keys, rows_.count,
+                       sums_.key_width});
+    kernels_.multiply({sums_.of_values(part_) + i64{first_key} * sums_.value_width, ones_.data(),
+                       weights_.data(), width, 1, d_out_rows_.data(), keys, rows_.count,
+                       sums_.value_width});
   }
 
   void differentiate(int first_key, int keys, bool partial) {
     const auto weigh = [&](const float* scores, float factor, int start, int count) {
-      kernels_.weigh({scores, &weights_[start], &d_scores_[start], partial ? &kept_[start] : nullptr,
-                      dropout_ ? &undropped_[start] : nullptr, lse_.data(), delta_.data(), factor,
-                      call_.kept_scale, count / rows_.width, rows_.width});
+      kernels_.weigh({scores, &weights_[start], &d_scores_[start],
+                      partial ? &kept_[start] : nullptr, dropout_ ? &undropped_[start] : nullptr,
+                      lse_.data(), delta_.data(), factor, call_.kept_scale, count / rows_.width,
+                      rows_.width});
     };
     const BoundFunction& score = backward_.by_query.score;
     if (backward_.plain_score) return weigh(weights_.data(), score.factor, 0, keys * rows_.width);
     const std::vector<int>& results = score.program->results;
-    score_.each_strip(first_key, keys, weights_.data(), [&](const Routine& strip, int start, int count) {
-      weigh(strip.values<float>(results[0]), 1, start, count);
-      float* gradients = &d_scores_[start];
-      for (std::size_t read = 2; read < results.size(); read += 2) {
-        const auto* amounts = strip.values<float>(results[read]);
-        const auto* offsets = strip.values<i64>(results[read + 1]);
-        for (int i = 0; i < count; ++i) {
-          if (gradients[i] != 0) captured_.add(offsets[i], gradients[i] * amounts[i]);
-        }
-      }
-      kernels_.scale_nonzero(gradients, strip.values<float>(results[1]), count);
-    });
+    score_.each_strip(first_key, keys, weights_.data(),
+                      [&](const Routine& strip, int start, int count) {
+                        weigh(strip.values<float>(results[0]), 1, start, count);
+                        float* gradients = &d_scores_[start];
+                        for (std::size_t read = 2; read < results.size(); read += 2) {
+                          const auto* amounts = strip.values<float>(results[read]);
+                          const auto* offsets = strip.values<i64>(results[read + 1]);
+                          for (int i = 0; i < count; ++i) {
+                            if (gradients[i] != 0)
+                              captured_.add(offsets[i], gradients[i] * amounts[i]);
+                          }
+                        }
+                        kernels_.scale_nonzero(gradients, strip.values<float>(results[1]), count);
+                      });
   }
 
   static Buffer<float> tile(int columns) { return Buffer<float>(i64{kTileQueries} * columns); }
@@ -153,15 +179,18 @@ class Worker {
   TileFunction mask_, score_;
   std::optional<TileFunction> dropout_;
   Buffer<float> ones_{kWidest}, lse_ = tile(1), delta_ = tile(1);
-  Buffer<float> query_ = tile(sums_.key_width), query_rows_ = tile(sums_.key_width), d_query_ = tile(sums_.key_width);
+  Buffer<float> query_ = tile(sums_.key_width), query_rows_ = tile(sums_.key_width),
+                d_query_ = tile(sums_.key_width);
   Buffer<float> d_out_ = tile(sums_.value_width), d_out_rows_ = tile(sums_.value_width);
-  Buffer<float> widened_key_ = tile(std::max(sums_.key_width, sums_.value_width)), widened_value_ = tile(sums_.value_width);
+  Buffer<float> widened_key_ = tile(std::max(sums_.key_width, sums_.value_width)),
+                widened_value_ = tile(sums_.value_width);
   Buffer<float> weights_ = tile(kTileKeys), d_scores_ = tile(kTileKeys);
   Buffer<int> kept_{i64{kTileKeys} * kTileQueries}, undropped_{i64{kTileKeys} * kTileQueries};
 };
 
 // Adds up the parts for one tile of keys.
-void finish_keys(const Attention& call, const Backward& backward, const KeySums& sums, i64 stream, i64 first_key) {
+void finish_keys(const Attention& call, const Backward& backward, const KeySums& sums, i64 stream,
+                 i64 first_key) {
   const i64 keys = std::min<i64>(kTileKeys, call.shape.keys - first_key);
   const auto finish = [&](const TensorView& to, float* first_part, int width, float factor) {
     float* total = first_part + first_key * width;
@@ -170,26 +199,32 @@ void finish_keys(const Attention& call, const Backward& backward, const KeySums&
       for (i64 i = 0; i < keys * width; ++i) total[i] += own[i];
     }
     for (i64 key = 0; key < keys; ++key) {
-      write_row(to, stream / sums.key_heads, stream % sums.key_heads, first_key + key, total + key * width, 1, factor);
+      write_row(to, stream / sums.key_heads, stream % sums.key_heads, first_key + key,
+                total + key * width, 1, factor);
     }
   };
-  finish(backward.d_key, sums.of_keys(stream * sums.parts), sums.key_width, backward.by_query.score.factor);
+  finish(backward.d_key, sums.of_keys(stream * sums.parts), sums.key_width,
+         backward.by_query.score.factor);
   finish(backward.d_value, sums.of_values(stream * sums.parts), sums.value_width, call.kept_scale);
 }
 
 }  // namespace
 
-void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward, int threads) {
+void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward,
+                  int threads) {
   const OwnedPlan plan = plan_for(kernels, call, threads);
   const KeySums sums(call, backward, kernels.lanes);
   std::vector<ExactSum> exact(backward.captured_count);
   const CapturedGradients captured{backward.d_captured, exact.data(), backward.captured_count};
   std::fill_n(captured.values, captured.count, 0);
-  share_items(threads, sums.streams * sums.parts, [&] { return Worker(kernels, call, backward, plan, sums, captured); });
+  share_items(threads, sums.streams * sums.parts,
+              [&] { return Worker(kernels, call, backward, plan, sums, captured); });
 
   const i64 key_tiles = plan.tiling.key_tiles;
   share_items(threads, sums.streams * key_tiles, [&] {
-    return [&](i64 item) { finish_keys(call, backward, sums, item / key_tiles, item % key_tiles * kTileKeys); };
+    return [&](i64 item) {
+      finish_keys(call, backward, sums, item / key_tiles, item % key_tiles * kTileKeys);
+    };
   });
   for (i64 i = 0; i < captured.count; ++i) captured.values[i] += exact[i].total();
 }

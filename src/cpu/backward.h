@@ -6,6 +6,7 @@
 namespace foveate::cpu {
 
 // The shapes alone fix the order of every sum, so the thread count changes no bit.
-void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward, int threads);
+void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward,
+                  int threads);
 
 }  // namespace foveate::cpu

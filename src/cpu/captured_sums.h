@@ -39,7 +39,9 @@ class CapturedSums {
       std::atomic_ref(to_.values[entry.offset]) += amount;
       return;
     }
-    to_.sums[entry.offset].add(amount, [](i64& limb, i64 part) { std::atomic_ref(limb).fetch_add(part, std::memory_order_relaxed); });
+    to_.sums[entry.offset].add(amount, [](i64& limb, i64 part) {
+      std::atomic_ref(limb).fetch_add(part, std::memory_order_relaxed);
+    });
   }
 
   CapturedGradients to_;

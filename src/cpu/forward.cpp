@@ -24,8 +24,8 @@ class Worker {
         query_(i64{kTileQueries} * call.head_size()),
         out_(i64{kTileQueries} * call.value_size()),
         widened_(i64{kTileKeys} * std::max(call.head_size(), call.value_size())) {
- if (call.dropout) dropout_.emplace(kernels, *call.dropout, packed_heads > 1);
-}
+    if (call.dropout) dropout_.emplace(kernels, *call.dropout, packed_heads > 1);
+  }
 
   // Later queries first: under most masks they have the most keys.
   void operator()(i64 task) {
@@ -36,7 +36,8 @@ class Worker {
               head = static_cast<int>(stream % call_.shape.heads);
     begin({batch, head, packed_heads_, query_tile * kTileQueries, tiling.queries_in(query_tile),
            kernels_.lanes});
-    for_each_tile(plan_, batch, head, packed_heads_, query_tile, [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
+    for_each_tile(plan_, batch, head, packed_heads_, query_tile,
+                  [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
     for (int lane = 0; lane < rows_.count; ++lane) finish_row(lane);
   }
 
@@ -56,7 +57,8 @@ class Worker {
     const int width = rows_.width;
     kernels_.multiply({scores_.data(), nullptr, rows_of(call_.key, first_key, keys),
                        call_.head_size(), 1, query_.data(), keys, call_.head_size(), width});
-    if (!call_.score.is_plain_score()) score_.evaluate(first_key, keys, scores_.data(), scores_.data());
+    if (!call_.score.is_plain_score())
+      score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
     kernels_.softmax(scores_.data(), partial ? kept_.data() : nullptr, keys, width,
                      call_.score.factor * kLog2E, softmax_);
@@ -69,7 +71,8 @@ class Worker {
   }
 
   const float* rows_of(const TensorView& tensor, int first, int count) const {
-    return dense_rows(kernels_, tensor, rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first, count, widened_.data());
+    return dense_rows(kernels_, tensor, rows_.batch, rows_.heads[0] / call_.heads_per_key_head(),
+                      first, count, widened_.data());
   }
 
   void finish_row(int lane) {
@@ -81,7 +84,8 @@ class Worker {
     if (results.lse != nullptr) results.lse[row] = largest + std::log(sum);
     if (results.max_scores != nullptr) results.max_scores[row] = largest;
     const float total = call_.sinks.given() ? sum + std::exp(call_.sinks.of(head) - largest) : sum;
-    write_row(results.out, rows_.batch, head, query, &out_[lane], rows_.width, sum == 0 ? 0 : call_.kept_scale / total);
+    write_row(results.out, rows_.batch, head, query, &out_[lane], rows_.width,
+              sum == 0 ? 0 : call_.kept_scale / total);
   }
 
   const VectorKernels& kernels_;

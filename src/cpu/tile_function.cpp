@@ -80,13 +80,15 @@ void TileFunction::run_strip(int first, int lines, const float* scores) const {
       for (int line = 0; line < lines; ++line, to += width) std::fill_n(to, width, T{from[line]});
     });
   }
-  if (auto* score = element_.input<float>(Op::kScore)) std::copy_n(scores + first * width, count, score);
+  if (auto* score = element_.input<float>(Op::kScore))
+    std::copy_n(scores + first * width, count, score);
   element_.run(count);
 }
 
 void TileFunction::evaluate(int first_key, int keys, const float* scores, void* results) {
   each_strip(first_key, keys, scores, [&](const Routine& strip, int start, int count) {
-    std::memcpy(static_cast<u32*>(results) + start, strip.values(program_.result), count * sizeof(u32));
+    std::memcpy(static_cast<u32*>(results) + start, strip.values(program_.result),
+                count * sizeof(u32));
   });
 }
 

@@ -97,7 +97,8 @@ void weigh(const Weighing& tile) {
     const Floats lse = reinterpret_cast<const Floats*>(tile.lse)[vector];
     const Floats delta = reinterpret_cast<const Floats*>(tile.delta)[vector];
     for (int i = vector; i < count; i += stride) {
-      Floats weight = exp2_of_negative((scores[i] * factor - lse) * kLog2E), gradient = gradients[i];
+      Floats weight = exp2_of_negative((scores[i] * factor - lse) * kLog2E),
+             gradient = gradients[i];
       if (kept != nullptr) weight = kept[i] != 0 ? weight : Floats{};
       if (undropped != nullptr) gradient = undropped[i] != 0 ? gradient * kept_scale : Floats{};
       gradients[i] = weight * (gradient - delta);
@@ -171,8 +172,9 @@ Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate)
 
 }  // namespace
 
-#define FOVEATE_TABLE(isa) \
-  const VectorKernels isa##_kernels{#isa, kLanes, multiply, softmax, weigh, zero_unless, scale_nonzero, widen, elementwise};
+#define FOVEATE_TABLE(isa)                                                                   \
+  const VectorKernels isa##_kernels{#isa,        kLanes,        multiply, softmax,    weigh, \
+                                    zero_unless, scale_nonzero, widen,    elementwise};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

@@ -16,16 +16,16 @@ namespace {
 constexpr const char* kHopper = "sm_90a";
 
 void check_support(const Attention& call) {
-    if (call.query.dtype == DType::kFloat32) {
-      throw NotImplementedError(
-          "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
-          "it, or use "
-          "torch.autocast");
-    }
-    if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
-      throw NotImplementedError(concat("the head size is ", size,
-                                       ", but on a GPU it must be at most ", kLargestHeadSize));
-    }
+  if (call.query.dtype == DType::kFloat32) {
+    throw NotImplementedError(
+        "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
+        "it, or use "
+        "torch.autocast");
+  }
+  if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
+    throw NotImplementedError(
+        concat("the head size is ", size, ", but on a GPU it must be at most ", kLargestHeadSize));
+  }
 }
 
 class HopperBackend final : public Backend {
@@ -102,12 +102,15 @@ class HopperBackend final : public Backend {
 
   Explanation describe(const Attention& call, const Backward& backward) override {
     check_support(call);
-    Explanation found{.backend = "hopper", .tile_queries = BackwardShape::kTileRows, .registers = BackwardShape::kConsumerRegisters};
+    Explanation found{.backend = "hopper",
+                      .tile_queries = BackwardShape::kTileRows,
+                      .registers = BackwardShape::kConsumerRegisters};
     for (const auto& module : backward_modules(queue_.target, call, backward)) {
       constexpr const char* kNames[] = {"dq", "dk", "dv", "dkv", "dqkv"};
       const BackwardShape& shape = module->shape;
-      found.config += concat(found.config.empty() ? "" : " + ", kNames[static_cast<int>(shape.pass)], "-",
-                             BackwardShape::kTileRows, "x", shape.tile_columns, "-s", shape.stages);
+      found.config +=
+          concat(found.config.empty() ? "" : " + ", kNames[static_cast<int>(shape.pass)], "-",
+                 BackwardShape::kTileRows, "x", shape.tile_columns, "-s", shape.stages);
       found.tile_keys = shape.tile_columns;  // The queries' pass is the last.
       found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
       found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());

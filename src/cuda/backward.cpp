@@ -7,8 +7,8 @@ namespace foveate::cuda {
 namespace {
 
 StridedRows rows_of(const TensorView& tensor) {
-  // Where one batch of keys serves all, any of them names it.
-  return {tensor.data, {tensor.sizes[0] > 1 ? tensor.strides[0] : 0, tensor.strides[1], tensor.strides[2]},
+  return {tensor.data,
+          {tensor.strides[0], tensor.strides[1], tensor.strides[2]},
           static_cast<int>(tensor.sizes[3])};
 }
 
@@ -25,37 +25,66 @@ CapturedGradients zeroed_gradients(const Queue& queue, const Backward& backward)
 
 }  // namespace
 
-void launch_backward(const Queue& queue, const BackwardModules& modules, const Attention& call, const Backward& backward) {
+void launch_backward(const Queue& queue, const BackwardModules& modules, const Attention& call,
+                     const Backward& backward) {
   const MaskShape& shape = call.shape;
   const TensorView queries[] = {addressable(queue, call.query), addressable(queue, backward.d_out)};
   const TensorView keys[] = {addressable(queue, call.key), addressable(queue, call.value)};
-  const i64 streams = shape.batches * shape.heads, padded = round_up<i64>(shape.queries, 4) + kPaddingRows;
+  const i64 streams = shape.batches * shape.heads,
+            padded = round_up<i64>(shape.queries, 4) + kPaddingRows;
   auto* table = queue.allocate<float>(2 * streams * padded);
-  const RowTermsParams terms{backward.rows, rows_of(addressable(queue, call.results.out)), rows_of(queries[1]),
-                             {table, table + streams * padded, padded}, streams,
-                             static_cast<int>(shape.heads), static_cast<int>(shape.queries), backward.plain_score ? kLog2E : 1};
+  const RowTermsParams terms{backward.rows,
+                             rows_of(addressable(queue, call.results.out)),
+                             rows_of(queries[1]),
+                             {table, table + streams * padded, padded},
+                             streams,
+                             static_cast<int>(shape.heads),
+                             static_cast<int>(shape.queries),
+                             backward.plain_score ? kLog2E : 1};
   const CapturedGradients captured = zeroed_gradients(queue, backward);
-  queue.stream.launch(modules.front()->row_terms, ceil_div<i64>(streams * padded, kRowTermsThreads / kLanesPerRow), &terms);
+  queue.stream.launch(modules.front()->row_terms,
+                      ceil_div<i64>(streams * padded, kRowTermsThreads / kLanesPerRow), &terms);
 
   for (const auto& module : modules) {
     const BackwardShape& tile = module->shape;
-    const i64 patches = tile.pass == Pass::kAll ? 2 * streams * ceil_div<i64>(shape.queries, tile.tile_columns) : 0;
+    const i64 patches =
+        tile.pass == Pass::kAll ? 2 * streams * ceil_div<i64>(shape.queries, tile.tile_columns) : 0;
     float* query_sums = patches > 0 ? queue.allocate<float>(patches * kPatchEntries) : nullptr;
     if (patches > 0) queue.stream.zero(query_sums, patches * kPatchEntries * sizeof(float));
     const Backward::Side& side = backward.side(tile.by_key());
-    const TensorView *rows = tile.by_key() ? keys : queries, *columns = tile.by_key() ? queries : keys;
+    const TensorView *rows = tile.by_key() ? keys : queries,
+                     *columns = tile.by_key() ? queries : keys;
     const int workers = queue.target.multiprocessors;
-    const ReadyWalk ready = ready_walk(queue, {side.mask, side.shape, schedule_pass(call, backward, tile, workers, queue.target.cache_bytes),
-                                               BackwardShape::kTileRows, tile.tile_columns, workers});
-    const BackwardParams params{
-        tensor_map(rows[0], BackwardShape::kTileRows), tensor_map(rows[1], BackwardShape::kTileRows),
-        tensor_map(columns[0], tile.tile_columns), tensor_map(columns[1], tile.tile_columns),
-        ready.walk, terms.terms, terms.heads, rows_of(backward.d_query), rows_of(backward.d_key), rows_of(backward.d_value), query_sums, captured, side.score.factor, call.kept_scale};
-    queue.stream.launch(module->kernel, ready.blocks, &params, side.mask.words.data(), side.score.words.data(),
+    const ReadyWalk ready =
+        ready_walk(queue, {side.mask, side.shape,
+                           schedule_pass(call, backward, tile, workers, queue.target.cache_bytes),
+                           BackwardShape::kTileRows, tile.tile_columns, workers});
+    const auto output_map = [&](const TensorView& tensor) {
+      return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
+    };
+    const BackwardParams params{tensor_map(rows[0], BackwardShape::kTileRows),
+                                tensor_map(rows[1], BackwardShape::kTileRows),
+                                tensor_map(columns[0], tile.tile_columns),
+                                tensor_map(columns[1], tile.tile_columns),
+                                output_map(tile.by_key() ? backward.d_key : backward.d_query),
+                                output_map(backward.d_value),
+                                ready.walk,
+                                terms.terms,
+                                terms.heads,
+                                rows_of(backward.d_query),
+                                rows_of(backward.d_key),
+                                rows_of(backward.d_value),
+                                query_sums,
+                                captured,
+                                side.score.factor,
+                                call.kept_scale};
+    queue.stream.launch(module->kernel, ready.blocks, &params, side.mask.words.data(),
+                        side.score.words.data(),
                         (side.dropout ? *side.dropout : side.mask).words.data());
     if (patches > 0) queue.stream.launch(module->finish_query, patches, &params);
   }
-  if (captured.sums != nullptr) queue.launch_utility(&UtilityModule::total, ceil_div<i64>(captured.count, 32), captured);
+  if (captured.sums != nullptr)
+    queue.launch_utility(&UtilityModule::total, ceil_div<i64>(captured.count, 32), captured);
 }
 
 }  // namespace foveate::cuda

@@ -34,7 +34,8 @@ ForwardShape shape_for(const Attention& call, Config config) {
           config.blocks_per_sm,
           round_up(call.head_size(), 16),
           round_up(call.value_size(), 16),
-          tma_can_address(out) && call.value_size() % 8 == 0, call.dropout.has_value()};
+          tma_can_address(out) && call.value_size() % 8 == 0,
+          call.dropout.has_value()};
 }
 
 bool fits(const ForwardShape& shape) {
@@ -105,18 +106,27 @@ std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocesso
   return shapes;
 }
 
-std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call, const Backward& backward) {
-  const auto aligned = [](const TensorView& tensor) { return tma_can_address(tensor) && tensor.sizes[3] % 2 == 0; };
+std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
+                                                      const Backward& backward) {
+  const auto aligned = [](const TensorView& tensor) {
+    return tma_can_address(tensor) && tensor.sizes[3] % 8 == 0;
+  };
   const auto shapes_for = [&](Pass pass) {
     // A function's values need registers too.
     const int beside_tiles = backward.plain_score || pass != Pass::kQuery ? 32 : 64;
     std::vector<BackwardShape> shapes;
     for (const int columns : {128, 64, 48, 32}) {
       for (const int stages : {4, 3, 2}) {
-        const BackwardShape shape{pass, columns, stages, round_up(call.head_size(), 16), round_up(call.value_size(), 16),
-                                  int{backward.plain_score}, int{call.dropout.has_value()},
-                                  int{pass == Pass::kQuery && backward.deterministic && backward.captured_count > 0},
-                                  int{aligned(backward.d_query) && aligned(backward.d_key) && aligned(backward.d_value)}};
+        const BackwardShape shape{
+            pass,
+            columns,
+            stages,
+            round_up(call.head_size(), 16),
+            round_up(call.value_size(), 16),
+            int{backward.plain_score},
+            int{call.dropout.has_value()},
+            int{pass == Pass::kQuery && backward.deterministic && backward.captured_count > 0},
+            int{aligned(backward.d_query) && aligned(backward.d_key) && aligned(backward.d_value)}};
         if (shape.shared_bytes() > kSharedBytesPerSm - kReservedBytesPerBlock ||
             shape.tile_registers() + beside_tiles > BackwardShape::kConsumerRegisters) {
           continue;
@@ -131,7 +141,8 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call, con
   if (!backward.deterministic && backward.captured_count == 0) {
     std::vector<BackwardShape> fused = shapes_for(Pass::kAll);
     std::erase_if(fused, [](const BackwardShape& shape) {
-      return shape.tile_columns % kSlabColumns != 0 || shape.tile_columns * round_up(shape.head_size, kSlabColumns) != 2 * kPatchEntries;
+      return shape.tile_columns % kSlabColumns != 0 ||
+             shape.tile_columns * round_up(shape.head_size, kSlabColumns) != 2 * kPatchEntries;
     });
     if (!fused.empty()) return {fused};
   }

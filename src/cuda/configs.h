@@ -20,6 +20,7 @@ std::vector<std::string> feasible_configs(const Attention& call);
 std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocessors);
 
 // For each launch of the backward pass, the same.
-std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call, const Backward& backward);
+std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
+                                                      const Backward& backward);
 
 }  // namespace foveate::cuda

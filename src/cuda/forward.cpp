@@ -13,7 +13,9 @@ Results results_of(const Queue& queue, const Attention& call, int splits) {
                   call.value_size(),
                   call.results.lse,
                   call.results.max_scores,
-                  call.sinks, call.kept_scale, call.score.factor,
+                  call.sinks,
+                  call.kept_scale,
+                  call.score.factor,
                   nullptr,
                   nullptr};
   if (splits > 1) {
@@ -43,9 +45,12 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   params.results = results_of(queue, call, schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
-  const ReadyWalk ready = ready_walk(queue, {call.mask, call.shape, schedule, shape.tile_queries(), shape.tile_keys, queue.target.multiprocessors * shape.blocks_per_sm});
+  const ReadyWalk ready =
+      ready_walk(queue, {call.mask, call.shape, schedule, shape.tile_queries(), shape.tile_keys,
+                         queue.target.multiprocessors * shape.blocks_per_sm});
   params.walk = ready.walk;
-  queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(), call.score.words.data(),
+  queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),
+                      call.score.words.data(),
                       (call.dropout ? *call.dropout : call.mask).words.data());
   if (schedule.splits > 1) {
     queue.stream.launch(module.combine, ceil_div<i64>(call.rows(), kCombineThreads / 32), &params);

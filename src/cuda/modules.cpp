@@ -26,19 +26,25 @@ std::string planner_source(const Program& mask) {
                   "kernels/plan/kernels.cuh");
 }
 
-std::string functors(const BoundFunction& mask, const BoundFunction& score, const std::optional<BoundFunction>& dropout) {
-  return concat(emit_functor(*mask.program, "Mask", false), "\n", emit_functor(*score.program, "Score", false), "\n",
-                dropout ? emit_functor(*dropout->program, "Dropout", false) : "using Dropout = Mask;  // Unused.\n");
+std::string functors(const BoundFunction& mask, const BoundFunction& score,
+                     const std::optional<BoundFunction>& dropout) {
+  return concat(emit_functor(*mask.program, "Mask", false), "\n",
+                emit_functor(*score.program, "Score", false), "\n",
+                dropout ? emit_functor(*dropout->program, "Dropout", false)
+                        : "using Dropout = Mask;  // Unused.\n");
 }
 
-std::string backward_source(const Attention& call, const Backward& backward, const BackwardShape& shape) {
+std::string backward_source(const Attention& call, const Backward& backward,
+                            const BackwardShape& shape) {
   const Backward::Side& side = backward.side(shape.by_key());
   const std::string definitions =
-      concat("using Element = ", cuda_type(call.query.dtype), ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{",
-             static_cast<int>(shape.pass), "}, .tile_columns = ", shape.tile_columns, ", .stages = ", shape.stages,
+      concat("using Element = ", cuda_type(call.query.dtype),
+             ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{", static_cast<int>(shape.pass),
+             "}, .tile_columns = ", shape.tile_columns, ", .stages = ", shape.stages,
              ", .head_size = ", shape.head_size, ", .value_size = ", shape.value_size,
-             ",\n    .plain_score = ", shape.plain_score, ", .drops = ", shape.drops, ", .exact_sums = ", shape.exact_sums,
-             ", .aligned_output = ", shape.aligned_output, "};\n\n", functors(side.mask, side.score, side.dropout));
+             ",\n    .plain_score = ", shape.plain_score, ", .drops = ", shape.drops,
+             ", .exact_sums = ", shape.exact_sums, ", .aligned_output = ", shape.aligned_output,
+             "};\n\n", functors(side.mask, side.score, side.dropout));
   return instance("kernels/params/backward.h", definitions, "kernels/backward/kernel.cuh");
 }
 
@@ -50,7 +56,7 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ", .query_in_registers = ", shape.query_in_registers,
              ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
-", .drops = ", shape.drops, "};\n\n", functors(call.mask, call.score, call.dropout));
+             ", .drops = ", shape.drops, "};\n\n", functors(call.mask, call.score, call.dropout));
   return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
 }
 
@@ -70,7 +76,8 @@ jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const cha
 
 // Compiles shapes until one barely spills, and fills in the module's shape, source and resources.
 template <class Module, class Shape, class SourceOf>
-const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes, const char* kernel, SourceOf source_of, Module& best) {
+const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes,
+                                const char* kernel, SourceOf source_of, Module& best) {
   // A few spills outside the main loop cost less than a smaller tile.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
@@ -89,20 +96,29 @@ const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& 
   return *binary;
 }
 
-std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call, const std::vector<ForwardShape>& shapes) {
+std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call,
+                                                   const std::vector<ForwardShape>& shapes) {
   auto module = std::make_shared<ForwardModule>();
-  const jit::Binary& binary = compile_best(target, shapes, "foveate_forward", [&](const ForwardShape& shape) { return forward_source(call, shape); }, *module);
-  module->forward = kernel_of(target, binary, "foveate_forward", module->shape.threads(), module->shape.shared_bytes());
+  const jit::Binary& binary = compile_best(
+      target, shapes, "foveate_forward",
+      [&](const ForwardShape& shape) { return forward_source(call, shape); }, *module);
+  module->forward = kernel_of(target, binary, "foveate_forward", module->shape.threads(),
+                              module->shape.shared_bytes());
   module->combine = kernel_of(target, binary, "foveate_combine", kCombineThreads);
   return module;
 }
 
-std::shared_ptr<const BackwardModule> build_backward(const Target& target, const Attention& call, const Backward& backward, const std::vector<BackwardShape>& shapes) {
+std::shared_ptr<const BackwardModule> build_backward(const Target& target, const Attention& call,
+                                                     const Backward& backward,
+                                                     const std::vector<BackwardShape>& shapes) {
   auto module = std::make_shared<BackwardModule>();
-  const jit::Binary& binary = compile_best(target, shapes, "foveate_backward", [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
+  const jit::Binary& binary = compile_best(
+      target, shapes, "foveate_backward",
+      [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
   std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
   if (target.device != kCpu) scope.emplace(target.device);
-  module->kernel = kernel_of(target, binary, "foveate_backward", BackwardShape::kThreads, module->shape.shared_bytes());
+  module->kernel = kernel_of(target, binary, "foveate_backward", BackwardShape::kThreads,
+                             module->shape.shared_bytes());
   module->row_terms = kernel_of(target, binary, "foveate_row_terms", kRowTermsThreads);
   module->finish_query = kernel_of(target, binary, "foveate_finish_query", 128);
   return module;
@@ -129,8 +145,9 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kUtilityWarps * 32);
     };
-    return std::make_shared<UtilityModule>(UtilityModule{
-        kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack"), kernel("foveate_total")});
+    return std::make_shared<UtilityModule>(
+        UtilityModule{kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack"),
+                      kernel("foveate_total")});
   });
 }
 
@@ -141,7 +158,8 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
   const std::string key =
       key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
              first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, call.dropout ? call.dropout->program->id : 0);
+             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output,
+             call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,
@@ -159,21 +177,24 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
   });
 }
 
-std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target, const Attention& call, const Backward& backward) {
+std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
+                                                                    const Attention& call,
+                                                                    const Backward& backward) {
   using Modules = std::vector<std::shared_ptr<const BackwardModule>>;
   static auto& cache = *new LruCache<Modules>(kModulesKept);
   const auto passes = passes_to_try(call, backward);
   std::string key;
   for (const std::vector<BackwardShape>& shapes : passes) {
     const Backward::Side& side = backward.side(shapes.at(0).by_key());
-    key += key_of(target, call.query.dtype, shapes[0], side.mask.program->id, side.score.program->id,
-                  side.dropout ? side.dropout->program->id : 0);
+    key += key_of(target, call.query.dtype, shapes[0], side.mask.program->id,
+                  side.score.program->id, side.dropout ? side.dropout->program->id : 0);
   }
   return *cache.get(key, [&] {
     std::vector<std::future<std::shared_ptr<const BackwardModule>>> building;
     building.reserve(passes.size());
     for (const std::vector<BackwardShape>& shapes : passes) {
-      building.push_back(std::async(std::launch::async, [&] { return build_backward(target, call, backward, shapes); }));
+      building.push_back(std::async(
+          std::launch::async, [&] { return build_backward(target, call, backward, shapes); }));
     }
     if (call.masked) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
     auto modules = std::make_shared<Modules>();

@@ -45,6 +45,8 @@ struct BackwardModule {
   jit::Kernel kernel, row_terms, finish_query;
 };
 // One for each launch. On a miss they compile side by side.
-std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target, const Attention& call, const Backward& backward);
+std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
+                                                                    const Attention& call,
+                                                                    const Backward& backward);
 
 }  // namespace foveate::cuda

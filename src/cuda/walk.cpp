@@ -18,13 +18,15 @@ TensorView zero_row_like(const Queue& queue, TensorView tensor) {
   return tensor;
 }
 
-std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& request, bool several_waves, StreamMemory* lasting) {
+std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& request,
+                                     bool several_waves, StreamMemory* lasting) {
   const Schedule& schedule = request.schedule;
   // With fewer steps than this in a launch, skipping some saves less than planning costs.
   constexpr int kStepsWorthPlanning = 3;
   // With fewer users of a tile than this, each may as well evaluate it.
   constexpr int kUsersWorthStoring = 4;
-  const Tiling tiling = shared_tiling(request.mask, request.shape, request.tile_queries, request.tile_keys);
+  const Tiling tiling =
+      shared_tiling(request.mask, request.shape, request.tile_queries, request.tile_keys);
   const bool brief =
       !several_waves && ceil_div(tiling.key_tiles, schedule.splits) < kStepsWorthPlanning;
   if (request.mask.always_true || brief || tiling.key_tiles == 0) {
@@ -64,12 +66,16 @@ TensorView addressable(const Queue& queue, const TensorView& tensor) {
 }
 
 ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
-  ReadyWalk ready{{request.schedule, {}, {}, nullptr}, std::min<u32>(request.schedule.tasks, request.workers), {}};
+  ReadyWalk ready{{request.schedule, {}, {}, nullptr},
+                  std::min<u32>(request.schedule.tasks, request.workers),
+                  {}};
   const bool several_waves = ready.blocks < request.schedule.tasks;
   StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
-  if (several_waves) ready.walk.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+  if (several_waves)
+    ready.walk.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
   if (lasting != nullptr) ready.lock = lasting->lock();
-  std::tie(ready.walk.plan, ready.walk.stored_bits) = plan_for(queue, request, several_waves, lasting);
+  std::tie(ready.walk.plan, ready.walk.stored_bits) =
+      plan_for(queue, request, several_waves, lasting);
   return ready;
 }
 

@@ -31,7 +31,8 @@ i64 table_block_of(const Graph& graph, int result) {
 std::vector<int> with_derivatives(Analysis& analysis, const Function& function) {
   Graph& graph = analysis.typed.graph;
   std::vector<Trainable> trainable;
-  for (const int slot : function.trainable) trainable.push_back({slot, function.tensors.at(slot).rank});
+  for (const int slot : function.trainable)
+    trainable.push_back({slot, function.tensors.at(slot).rank});
   std::vector<int> results = differentiate(graph, analysis.result, trainable);
   const int scale = graph.operation(Op::kAbs, {graph.add({Op::kScale, DType::kFloat32})});
   const int least = graph.add({Op::kConstant, DType::kFloat32, {}, to_word(0x1p-10F)});
@@ -59,7 +60,8 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
   analysis->result = roots.score;
   analysis->factor = roots.factor;
   analysis->table_block = table_block_of(graph, result);
-  const std::vector<int> results = role == Role::kDerived ? with_derivatives(*analysis, function) : std::vector{roots.score};
+  const std::vector<int> results =
+      role == Role::kDerived ? with_derivatives(*analysis, function) : std::vector{roots.score};
 
   const std::vector<Range> least = bound_nodes_for_small_inputs(graph);
   std::vector<bool> narrow(graph.size());
@@ -69,7 +71,8 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
   }
   for (const bool factored : {false, true}) {
     if (!factored && (role == Role::kDerived || roots.core == roots.score)) continue;
-    const std::vector<int> own = factored && role == Role::kScore ? std::vector{roots.core} : results;
+    const std::vector<int> own =
+        factored && role == Role::kScore ? std::vector{roots.core} : results;
     analysis->programs[factored][0] = lower(graph, own, narrow);
     analysis->programs[factored][1] = lower(graph, own, {});
   }
@@ -135,7 +138,8 @@ std::shared_ptr<const Analysis> analyse(const Function& function, Role role) {
   append_bytes(key, function.code.data(), function.code.size());
   append_bytes(key, &function.result);
   append_bytes(key, &role);
-  if (role == Role::kDerived) append_bytes(key, function.trainable.data(), function.trainable.size());
+  if (role == Role::kDerived)
+    append_bytes(key, function.trainable.data(), function.trainable.size());
   return analyses.get(key, [&] { return analyse_anew(function, role); });
 }
 

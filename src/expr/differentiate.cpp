@@ -16,10 +16,13 @@ struct Term {
 
   DType type() const { return (*graph)[node].type(); }
   Term number(double value) const {
-    return {graph, graph->cast(graph->add({Op::kConstant, DType::kFloat64, {}, to_word(value)}), type())};
+    return {graph,
+            graph->cast(graph->add({Op::kConstant, DType::kFloat64, {}, to_word(value)}), type())};
   }
   Term apply(Op op) const { return {graph, relaxed_operation(*graph, op, {node})}; }
-  Term apply(Op op, Term other) const { return {graph, relaxed_operation(*graph, op, {node, other.node})}; }
+  Term apply(Op op, Term other) const {
+    return {graph, relaxed_operation(*graph, op, {node, other.node})};
+  }
   int test(Op op, Term other) const { return graph->operation(op, {node, other.node}); }
   Term where(int condition, Term otherwise) const {
     return {graph, graph->operation(Op::kSelect, {condition, node, otherwise.node})};
@@ -30,7 +33,9 @@ struct Term {
   Term operator-(Term other) const { return apply(Op::kSubtract, other); }
   Term operator/(Term other) const { return apply(Op::kDivide, other); }
   Term operator*(double value) const { return *this * number(value); }
-  Term operator*(Term other) const { return node == number(1).node ? other : apply(Op::kMultiply, other); }
+  Term operator*(Term other) const {
+    return node == number(1).node ? other : apply(Op::kMultiply, other);
+  }
 };
 
 // For y = op(a), with g the derivative by y.
@@ -39,7 +44,8 @@ std::optional<Term> through_unary(Op op, Term g, Term a, Term y) {
   const Term zero = y.number(0), one = y.number(1);
   switch (op) {
     case Op::kNegate: return -g;
-    case Op::kAbs: return g.where(zero.test(Op::kLess, a), (-g).where(a.test(Op::kLess, zero), zero));
+    case Op::kAbs:
+      return g.where(zero.test(Op::kLess, a), (-g).where(a.test(Op::kLess, zero), zero));
     case Op::kExp: return g * y;
     case Op::kExp2: return g * y * ln2;
     case Op::kExpm1: return g * (y + one);
@@ -79,7 +85,8 @@ std::optional<Term> through_binary(Op op, bool first, Term g, Term a, Term b, Te
     case Op::kTruncModulo: return first ? g : -g * a.apply(Op::kTruncDivide, b);
     case Op::kAtan2: return g * (first ? b : -a) / (a * a + b * b);
     case Op::kPower:
-      if (first) return zero.where(b.test(Op::kEqual, zero), g * b * a.apply(Op::kPower, b - y.number(1)));
+      if (first)
+        return zero.where(b.test(Op::kEqual, zero), g * b * a.apply(Op::kPower, b - y.number(1)));
       return zero.where(a.test(Op::kEqual, zero), g * y * a.apply(Op::kLog));
     case Op::kMinimum:
     case Op::kMaximum: {
@@ -114,7 +121,8 @@ int offset_of(Graph& graph, const Node load, std::span<const Trainable> trainabl
       const int length = size_of_axis(graph, tensor.slot, axis);
       size = graph.operation(Op::kMultiply, {size, length});
       if (tensor.slot != load.value) continue;
-      offset = graph.operation(Op::kAdd, {graph.operation(Op::kMultiply, {offset, length}), load.operands[axis]});
+      offset = graph.operation(
+          Op::kAdd, {graph.operation(Op::kMultiply, {offset, length}), load.operands[axis]});
     }
     if (tensor.slot == load.value) break;
     start = graph.operation(Op::kAdd, {start, size});
@@ -132,7 +140,9 @@ std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainabl
     if (!is_real(node.dtype)) continue;
     active[index] = node.op == Op::kLoad
                         ? std::ranges::count(trainable, node.value, &Trainable::slot) > 0
-                        : node.op == Op::kScore || std::ranges::any_of(node.operands, [&](int at) { return active[at]; });
+                        : node.op == Op::kScore || std::ranges::any_of(node.operands, [&](int at) {
+                            return active[at];
+                          });
   }
 
   std::vector<std::optional<Term>> adjoints(graph.size());

@@ -8,7 +8,9 @@ namespace foveate {
 
 Function dropout_mask(const Dropout& dropout) {
   Function mask;
-  const auto with = [&](Op op, int value, i64 constant) { return mask.add(op, value, mask.add_constant(constant)); };
+  const auto with = [&](Op op, int value, i64 constant) {
+    return mask.add(op, value, mask.add_constant(constant));
+  };
   const auto fold = [&](int value, int bits) {
     const int high = with(Op::kAnd, with(Op::kShiftRight, value, bits), (1 << (32 - bits)) - 1);
     return mask.add(Op::kXor, value, high);
@@ -27,7 +29,8 @@ Function dropout_mask(const Dropout& dropout) {
   };
   const int of_query = along(0, Op::kQuery);
   const int hash = stir(mask.add(Op::kXor, of_query, along(1, Op::kKey)));
-  const auto least = static_cast<i64>(std::min(dropout.probability * 0x1p32, 0x1p32 - 1)) - (i64{1} << 31);
+  const auto least =
+      static_cast<i64>(std::min(dropout.probability * 0x1p32, 0x1p32 - 1)) - (i64{1} << 31);
   mask.result = mask.add(Op::kLessEqual, mask.add_integer(least), hash);
   return mask;
 }

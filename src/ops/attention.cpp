@@ -36,7 +36,8 @@ Sinks sinks_of(const std::optional<TensorView>& sinks) {
 Function transposed(Function function) {
   constexpr auto kQuery = static_cast<i64>(Op::kQuery), kKey = static_cast<i64>(Op::kKey);
   for (Instruction& instruction : function.code) {
-    if (instruction.op == kQuery || instruction.op == kKey) instruction.op = kQuery + kKey - instruction.op;
+    if (instruction.op == kQuery || instruction.op == kKey)
+      instruction.op = kQuery + kKey - instruction.op;
   }
   function.trainable.clear();  // The pass over the queries sums their gradients.
   return function;
@@ -99,15 +100,19 @@ class BoundCall {
     backend.attend(call_);
   }
 
-  void differentiate(Backend& backend, const AttentionGradients& gradients, i64 captured_count) const {
+  void differentiate(Backend& backend, const AttentionGradients& gradients,
+                     i64 captured_count) const {
     tabulate(backend);
     backend.differentiate(call_, backward_of(gradients, captured_count));
   }
 
   // `backend` counts the tiles that `target` would use.
-  Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients, i64 captured_count) const {
+  Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients,
+                      i64 captured_count) const {
     if (gradients == nullptr) target.prepare(call_);
-    Explanation explanation = gradients == nullptr ? target.describe(call_) : target.describe(call_, backward_of(*gradients, captured_count));
+    Explanation explanation = gradients == nullptr
+                                  ? target.describe(call_)
+                                  : target.describe(call_, backward_of(*gradients, captured_count));
     const auto is_wide = [](const BoundFunction& bound) {
       return bound.program->offset_type == DType::kInt64;
     };
@@ -130,12 +135,22 @@ class BoundCall {
     const Role role = plain ? Role::kScore : Role::kDerived;
     const MaskShape& shape = call_.shape;
     const MaskShape swapped{shape.batches, shape.heads, shape.keys, shape.queries};
-    Backward::Side by_key{swapped, bind(transposed(*mask_), Role::kMask, swapped), bind(transposed(*score_), role, swapped, scale_), {}};
+    Backward::Side by_key{swapped,
+                          bind(transposed(*mask_), Role::kMask, swapped),
+                          bind(transposed(*score_), role, swapped, scale_),
+                          {}};
     if (call_.dropout) by_key.dropout = bind(transposed(dropout_), Role::kMask, swapped);
-    return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout}, by_key, plain,
-            gradients.out, gradients.query, gradients.key, gradients.value,
+    return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout},
+            by_key,
+            plain,
+            gradients.out,
+            gradients.query,
+            gradients.key,
+            gradients.value,
             {call_.results.lse, gradients.lse, gradients.sinks, call_.sinks},
-            gradients.captured, captured_count, gradients.deterministic};
+            gradients.captured,
+            captured_count,
+            gradients.deterministic};
   }
 
   void choose_functions(const AttentionArguments& arguments, MaskShape shape) {
@@ -179,11 +194,13 @@ void flex_attention(const Context& context, const AttentionArguments& arguments,
   BoundCall(context, arguments, results, shape).attend(*backend_for(context));
 }
 
-void flex_attention_backward(const Context& context, const AttentionArguments& arguments, const AttentionResults& results, const AttentionGradients& gradients) {
+void flex_attention_backward(const Context& context, const AttentionArguments& arguments,
+                             const AttentionResults& results, const AttentionGradients& gradients) {
   const MaskShape shape = check_attention(context, arguments);
   check_results(arguments, results);
   check_gradients(arguments, results, gradients);
-  BoundCall(context, arguments, results, shape).differentiate(*backend_for(context), gradients, count_trainable(arguments));
+  BoundCall(context, arguments, results, shape)
+      .differentiate(*backend_for(context), gradients, count_trainable(arguments));
 }
 
 Explanation explain(const Context& context, const AttentionArguments& arguments,
@@ -196,11 +213,14 @@ Explanation explain(const Context& context, const AttentionArguments& arguments,
   const auto backend = backend_for(context);
   const auto compiler = arch.empty() ? nullptr : cuda::make_compiler(context, arch);
   const auto dense = [&](const TensorView& like) {
-    return dense_view(nullptr, like.dtype, like.device, {like.sizes[0], like.sizes[1], like.sizes[2], like.sizes[3]});
+    return dense_view(nullptr, like.dtype, like.device,
+                      {like.sizes[0], like.sizes[1], like.sizes[2], like.sizes[3]});
   };
-  const AttentionGradients gradients{out, nullptr, dense(arguments.query), dense(arguments.key), dense(arguments.value)};
+  const AttentionGradients gradients{out, nullptr, dense(arguments.query), dense(arguments.key),
+                                     dense(arguments.value)};
   return BoundCall(context, arguments, {out}, shape)
-      .explain(*backend, compiler ? *compiler : *backend, backward ? &gradients : nullptr, count_trainable(arguments));
+      .explain(*backend, compiler ? *compiler : *backend, backward ? &gradients : nullptr,
+               count_trainable(arguments));
 }
 
 }  // namespace foveate

@@ -153,7 +153,9 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
       throw ValueError(concat("dropout_p is ", dropout->probability, " but must be from 0 to 1"));
     }
     check_device("the seed", dropout->seed, query.device);
-    check_shape(dropout->seed.dtype == DType::kInt32 && dropout->seed.rank == 1 && dropout->seed.sizes[0] == 2, "the seed", dropout->seed, "must be two torch.int32");
+    check_shape(dropout->seed.dtype == DType::kInt32 && dropout->seed.rank == 1 &&
+                    dropout->seed.sizes[0] == 2,
+                "the seed", dropout->seed, "must be two torch.int32");
   }
   if (arguments.mask_mod) check_function(context, *arguments.mask_mod, Role::kMask);
   if (arguments.score_mod) check_function(context, *arguments.score_mod, Role::kScore);
@@ -170,20 +172,26 @@ void check_results(const AttentionArguments& arguments, const AttentionResults& 
               "must have query's first three sizes, then value's head size with stride 1");
 }
 
-void check_gradients(const AttentionArguments& arguments, const AttentionResults& results, const AttentionGradients& gradients) {
-  const auto check = [&](const char* name, const TensorView& gradient, const TensorView& of, bool written) {
+void check_gradients(const AttentionArguments& arguments, const AttentionResults& results,
+                     const AttentionGradients& gradients) {
+  const auto check = [&](const char* name, const TensorView& gradient, const TensorView& of,
+                         bool written) {
     check_input(name, gradient, arguments.query);
     const bool dense = gradient.strides[3] == 1 || gradient.sizes[3] == 1 || is_empty(gradient);
-    check_shape(gradient.sizes == of.sizes && (dense || !written), name, gradient, "must have shape ", shape_of(of), written ? ", with the last axis dense" : "");
+    check_shape(gradient.sizes == of.sizes && (dense || !written), name, gradient,
+                "must have shape ", shape_of(of), written ? ", with the last axis dense" : "");
   };
   check("out's gradient", gradients.out, results.out, false);
   check("query's gradient", gradients.query, arguments.query, true);
   check("key's gradient", gradients.key, arguments.key, true);
   check("value's gradient", gradients.value, arguments.value, true);
-  check_shape(arguments.key.sizes[0] == arguments.value.sizes[0], "value", arguments.value, "must have key's batch size");
-  if (is_empty(arguments.query) || is_empty(arguments.key)) throw ValueError("query and key must not be empty: their gradients would be zeros");
+  check_shape(arguments.key.sizes[0] == arguments.value.sizes[0], "value", arguments.value,
+              "must have key's batch size");
+  if (is_empty(arguments.query) || is_empty(arguments.key))
+    throw ValueError("query and key must not be empty: their gradients would be zeros");
   if (results.lse == nullptr || (gradients.captured == nullptr && count_trainable(arguments) > 0)) {
-    throw ValueError("the backward pass needs lse, and room for the gradients of trainable tensors");
+    throw ValueError(
+        "the backward pass needs lse, and room for the gradients of trainable tensors");
   }
 }
 

@@ -8,7 +8,8 @@ namespace foveate {
 
 MaskShape check_attention(const Context& context, const AttentionArguments& arguments);
 void check_results(const AttentionArguments& arguments, const AttentionResults& results);
-void check_gradients(const AttentionArguments& arguments, const AttentionResults& results, const AttentionGradients& gradients);
+void check_gradients(const AttentionArguments& arguments, const AttentionResults& results,
+                     const AttentionGradients& gradients);
 // The entries of all trainable tensors.
 i64 count_trainable(const AttentionArguments& arguments);
 void check_function(const Context& context, const Function& function, Role role);

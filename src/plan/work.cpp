@@ -26,9 +26,11 @@ int choose_splits(i64 tasks, i64 key_tiles, int workers) {
 
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.
-void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int workers, i64 cache_bytes, Schedule& schedule) {
+void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int workers,
+                   i64 cache_bytes, Schedule& schedule) {
   const i64 members = i64{schedule.member_batches} * schedule.member_heads;
-  const i64 bytes = std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
+  const i64 bytes =
+      std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
   // Without a mask all tasks are equal, and only the cache matters.
   const auto fitting = [&](i64 room) {
     return call.masked ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
@@ -53,9 +55,12 @@ Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
 }
 
 u32 count_tasks(const Schedule& schedule) {
-  const i64 tasks = i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads) * schedule.query_tiles;
+  const i64 tasks = i64{schedule.batches} *
+                    (schedule.heads / schedule.packed_heads / schedule.member_heads) *
+                    schedule.query_tiles;
   if (tasks > std::numeric_limits<int>::max()) {
-    throw ValueError(concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
+    throw ValueError(
+        concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
   }
   return static_cast<u32>(tasks);
 }
@@ -80,14 +85,18 @@ Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int wor
   if (tile.packs_and_splits()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
-    schedule.splits = choose_splits(count_tasks(schedule), ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
+    schedule.splits = choose_splits(count_tasks(schedule),
+                                    ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
   }
   schedule.tasks = count_tasks(schedule) * schedule.splits;
-  group_streams(call, call.shape.batches * call.key.sizes[1], schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes, schedule);
+  group_streams(call, call.shape.batches * call.key.sizes[1],
+                schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes,
+                schedule);
   return schedule;
 }
 
-Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile, int workers, i64 cache_bytes) {
+Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile,
+                       int workers, i64 cache_bytes) {
   Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, BackwardShape::kTileRows);
   if (tile.by_key()) {
     schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
@@ -95,7 +104,9 @@ Schedule schedule_pass(const Attention& call, const Backward& backward, const Ba
     schedule.member_heads = schedule.heads_per_key_head;
   }
   schedule.tasks = count_tasks(schedule);
-  group_streams(call, schedule.batches * call.key.sizes[1], schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes, schedule);
+  group_streams(call, schedule.batches * call.key.sizes[1],
+                schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
+                schedule);
   return schedule;
 }
 

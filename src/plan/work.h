@@ -56,6 +56,7 @@ int packable_heads(const Attention& call, int rows);
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes);
 
-Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile, int workers, i64 cache_bytes);
+Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile,
+                       int workers, i64 cache_bytes);
 
 }  // namespace foveate

@@ -22,10 +22,13 @@ TEST(ExactSum, KeepsAValueOfAnySizeThatItHolds) {
   }
 }
 
-TEST(ExactSum, CancelsExactly) { EXPECT_EQ(sum_of({1e11F, -3e-12F, 0.1F, -1e11F, -0.1F}), -3e-12F); }
+TEST(ExactSum, CancelsExactly) {
+  EXPECT_EQ(sum_of({1e11F, -3e-12F, 0.1F, -1e11F, -0.1F}), -3e-12F);
+}
 
 TEST(ExactSum, LeavesTheRestToFloats) {
-  EXPECT_FALSE(ExactSum::holds(0x1p39F) || ExactSum::holds(-infinity()) || ExactSum::holds(std::nanf("")));
+  EXPECT_FALSE(ExactSum::holds(0x1p39F) || ExactSum::holds(-infinity()) ||
+               ExactSum::holds(std::nanf("")));
 }
 
 }  // namespace

@@ -52,11 +52,30 @@ def test_derivatives_match_eager_pytorch(isa, seeds):
         ours = [q.to(device, dtype).requires_grad_(), trainable_vectors(device)]
         theirs = [q.clone().requires_grad_(), trainable_vectors("cpu")]
         keys = k.to(device, dtype)
-        _, lse = foveate.flex_attention(ours[0], keys, keys, build(source, device, ours[1]), None, 1.0, False, True, {"config": isa})
-        expected = (eagerly(source, shape, theirs[0], vectors=theirs[1]) + 0 * theirs[0]).float().logsumexp(-1)
-        gradients = [torch.autograd.grad(y.sum(), x, materialize_grads=True) for y, x in ((lse, ours), (expected, theirs))]
+        _, lse = foveate.flex_attention(
+            ours[0],
+            keys,
+            keys,
+            build(source, device, ours[1]),
+            None,
+            1.0,
+            False,
+            True,
+            {"config": isa},
+        )
+        expected = (
+            (eagerly(source, shape, theirs[0], vectors=theirs[1]) + 0 * theirs[0])
+            .float()
+            .logsumexp(-1)
+        )
+        gradients = [
+            torch.autograd.grad(y.sum(), x, materialize_grads=True)
+            for y, x in ((lse, ours), (expected, theirs))
+        ]
         for actual, wanted in zip(*gradients, strict=True):
-            assert (actual.cpu() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(min=1), source
+            assert (actual.cpu() - wanted).abs().max() <= tolerance * wanted.abs().max().clamp(
+                min=1
+            ), source
 
 
 def test_even_the_gpu_seeds_draw_every_operation():

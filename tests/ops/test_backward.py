@@ -4,11 +4,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import INF, assert_close, attention, check_gradients, make_qkv
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import foveate
 from foveate import masks, scores
+from reference import INF, assert_close, attention, check_gradients, make_qkv
 
 SHAPES = {
     "one_token": {"L": 1},
@@ -61,7 +65,9 @@ def test_strided_inputs_and_one_batch_of_keys_alone(device):
 def test_a_block_mask_and_a_score_function(device):
     mask_mod = masks.documents(torch.arange(400, device=device) // 150)
     blocks = foveate.create_block_mask(mask_mod, None, None, 400, 400, device, (64, 128))
-    check_gradients(make_qkv(device, 5, 8, 400), lambda: scores.soft_cap(2), mask_mod, block_mask=blocks)
+    check_gradients(
+        make_qkv(device, 5, 8, 400), lambda: scores.soft_cap(2), mask_mod, block_mask=blocks
+    )
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3])
@@ -74,10 +80,14 @@ def test_what_is_masked_may_be_nan(device):
     weight = torch.ones((), device=device, requires_grad=True)
 
     def gradients(root):
-        out = foveate.flex_attention(*qkv, lambda s, b, h, q, kv: s * weight * root(q - kv + 0.5), mask_mod=masks.causal)
+        out = foveate.flex_attention(
+            *qkv, lambda s, b, h, q, kv: s * weight * root(q - kv + 0.5), mask_mod=masks.causal
+        )
         return torch.autograd.grad(out.float().sum(), [*qkv, weight])
 
-    torch.testing.assert_close(gradients(torch.rsqrt), gradients(lambda x: x.abs().rsqrt()), rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(
+        gradients(torch.rsqrt), gradients(lambda x: x.abs().rsqrt()), rtol=1e-2, atol=1e-3
+    )
 
 
 def test_rows_whose_scores_are_all_the_lowest_float_stay_finite(device):
@@ -91,7 +101,12 @@ CAPTURED = {
     "relative": ([(2, 400)], lambda t: lambda s, b, h, q, kv: s + t[h, q - kv]),
     "bucketed": ([(2, 9)], scores.relative_bias),
     "full": ([(2, 2, 200, 200)], lambda t: lambda s, b, h, q, kv: s + t[b, h, q, kv]),
-    "several": ([(200,), (2,), (200, 2)], lambda u, w, x: lambda s, b, h, q, kv: w[h] * (s + u[q] * u[kv]).tanh() + x[q, h] * x[kv, 1 - h]),
+    "several": (
+        [(200,), (2,), (200, 2)],
+        lambda u, w, x: (
+            lambda s, b, h, q, kv: w[h] * (s + u[q] * u[kv]).tanh() + x[q, h] * x[kv, 1 - h]
+        ),
+    ),
     "detached": ([(200,)], lambda t: lambda s, b, h, q, kv: s.detach() * t[kv] + s * t[q].detach()),
 }
 
@@ -105,7 +120,16 @@ def test_captured_tensors(device, name, exact):
         check_gradients([*make_qkv(device, dtype=torch.float16), *captured], make, masks.causal)
 
 
-@pytest.mark.parametrize("function", [torch.relu, torch.abs, lambda x: x.clamp(min=0), lambda x: torch.maximum(x, x * 0), lambda x: x.unsqueeze(0).norm()])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.relu,
+        torch.abs,
+        lambda x: x.clamp(min=0),
+        lambda x: torch.maximum(x, x * 0),
+        lambda x: x.unsqueeze(0).norm(),
+    ],
+)
 def test_ties_follow_pytorch(function):
     inputs = [*make_qkv("cpu", L=20, dtype=torch.float32), torch.zeros(20)]
     check_gradients(inputs, lambda t: lambda s, b, h, q, kv: s + function(t[kv]))
@@ -121,13 +145,17 @@ def test_a_cpu_scalar_gets_its_gradient_from_any_device(device):
 
 def test_sinks(device):
     sinks = torch.tensor([-3.0, 0.0, 5.0, 9.0], device=device)
-    check_gradients([*make_qkv(device, H=4), sinks], mask_mod=lambda b, h, q, kv: q > kv + 9, last_is_sinks=True)
+    check_gradients(
+        [*make_qkv(device, H=4), sinks], mask_mod=lambda b, h, q, kv: q > kv + 9, last_is_sinks=True
+    )
 
 
 @pytest.mark.parametrize("sizes", [{"B": 0}, {"L": 0, "S": 5}, {"S": 0}], ids=str)
 def test_empty_inputs(device, sizes):
     qkv = [t.requires_grad_() for t in make_qkv(device, **sizes)]
-    for gradient, tensor in zip(torch.autograd.grad(foveate.flex_attention(*qkv).sum(), qkv), qkv, strict=True):
+    for gradient, tensor in zip(
+        torch.autograd.grad(foveate.flex_attention(*qkv).sum(), qkv), qkv, strict=True
+    ):
         assert torch.equal(gradient, torch.zeros_like(tensor))
 
 
@@ -138,7 +166,9 @@ def test_gradients_repeat_bitwise(device):
     with deterministic(device == "cuda"):
         for count in [1, 2, 5] * (20 if device == "cuda" else 1):
             torch.set_num_threads(count)
-            out = foveate.flex_attention(*inputs[:3], lambda s, b, h, q, kv: s + table[h, q - kv], enable_gqa=True)
+            out = foveate.flex_attention(
+                *inputs[:3], lambda s, b, h, q, kv: s + table[h, q - kv], enable_gqa=True
+            )
             runs.append(torch.autograd.grad(out, inputs, out))
     torch.set_num_threads(threads)
     assert all(all(map(torch.equal, run, runs[0])) for run in runs)
@@ -179,17 +209,35 @@ def test_dropout_in_both_passes(device, score_mod, length):
         return out, lse, *torch.autograd.grad(out, inputs, d_out.to(dtype))
 
     reference = lambda *t: attention(*t, score_mod, dropout=keep)
-    ours = run(lambda *t: foveate.flex_attention(*t, score_mod, enable_gqa=True, return_lse=True, dropout_p=0.25), torch.bfloat16)
-    for results in zip(ours, run(reference, torch.float64), run(reference, torch.bfloat16), strict=True):
+    ours = run(
+        lambda *t: foveate.flex_attention(
+            *t, score_mod, enable_gqa=True, return_lse=True, dropout_p=0.25
+        ),
+        torch.bfloat16,
+    )
+    for results in zip(
+        ours, run(reference, torch.float64), run(reference, torch.bfloat16), strict=True
+    ):
         assert_close(*results, torch.bfloat16)
 
 
 def saving_attention():
-    policy = lambda _, op, *args, **kwargs: CheckpointPolicy.MUST_SAVE if op.namespace == "foveate" else CheckpointPolicy.PREFER_RECOMPUTE
+    policy = lambda _, op, *args, **kwargs: (
+        CheckpointPolicy.MUST_SAVE
+        if op.namespace == "foveate"
+        else CheckpointPolicy.PREFER_RECOMPUTE
+    )
     return create_selective_checkpoint_contexts(policy)
 
 
-@pytest.mark.parametrize("options", [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": saving_attention}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": saving_attention},
+    ],
+)
 def test_checkpointing_drops_the_same_weights(device, options):
     layer = lambda *t: foveate.flex_attention(*t, dropout_p=0.25) * 2
     qkv, runs = make_qkv(device), []
@@ -218,7 +266,9 @@ def test_a_second_derivative_is_an_error():
 
 def test_only_lse_is_used(device):
     q, k, v = (t.requires_grad_() for t in make_qkv(device))
-    _, aux = foveate.flex_attention(q, k, v, return_aux=foveate.AuxRequest(lse=True, max_scores=True))
+    _, aux = foveate.flex_attention(
+        q, k, v, return_aux=foveate.AuxRequest(lse=True, max_scores=True)
+    )
     assert not aux.max_scores.requires_grad
     d_q, d_v = torch.autograd.grad(aux.lse.sum(), (q, v))
     torch.testing.assert_close(d_q, attention(q, k, k)[0].detach() / 8, atol=2e-3, rtol=2e-2)

@@ -119,14 +119,20 @@ def test_training(device, backend):
     for length in (150, 170):
         extras = torch.randn(2, 2 * length, device=device), torch.randn(2, device=device)
         inputs = [t.requires_grad_() for t in (*make_qkv(device, L=length), *extras)]
-        ours, eager = (torch.autograd.grad(f(*inputs), inputs, inputs[0]) for f in (compiled, layer))
+        ours, eager = (
+            torch.autograd.grad(f(*inputs), inputs, inputs[0]) for f in (compiled, layer)
+        )
         torch.testing.assert_close(ours, eager, atol=1e-3, rtol=1e-3)
 
 
 def test_dropout_draws_anew_and_backward_follows(device):
     q, k, _ = make_qkv(device, L=64)
     eye = torch.eye(64, device=device).to(q).repeat(2, 2, 1, 1).requires_grad_()
-    layer = torch.compile(lambda v: foveate.flex_attention(q, k, v, dropout_p=0.5), fullgraph=True, backend="aot_eager")
+    layer = torch.compile(
+        lambda v: foveate.flex_attention(q, k, v, dropout_p=0.5),
+        fullgraph=True,
+        backend="aot_eager",
+    )
     first, second = layer(eye), layer(eye)
     assert not torch.equal(first, second)
     assert torch.equal(torch.autograd.grad(first, eye, eye)[0].mT == 0, first == 0)
@@ -165,7 +171,9 @@ def test_the_operators_pass_opcheck(device):
         foveate.flex_attention(*qkv, scores.soft_cap(3), blocks)
     table = torch.randn(2, 9, device=device, requires_grad=True)
     with Spy() as training:
-        foveate.flex_attention(*[t.clone().requires_grad_() for t in qkv], scores.relative_bias(table), dropout_p=0.1)
+        foveate.flex_attention(
+            *[t.clone().requires_grad_() for t in qkv], scores.relative_bias(table), dropout_p=0.1
+        )
     for spy in (listing, attending, training):
         assert set(torch.library.opcheck(*spy.call).values()) == {"SUCCESS"}
 
