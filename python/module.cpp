@@ -153,12 +153,12 @@ void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::han
 }
 
 nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch,
-                      bool backward) {
+                      bool backward, bool deterministic) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
   const Explanation found = [&] {
     const nb::gil_scoped_release unlocked;
-    return explain(borrowed, inputs, arch, backward);
+    return explain(borrowed, inputs, arch, backward, deterministic);
   }();
   nb::dict fields;
   fields["backend"] = found.backend;

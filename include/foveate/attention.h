@@ -74,6 +74,7 @@ struct Explanation {
 // What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.
 // With `backward`, the same for the backward pass, where resources are those of its worst kernel.
 Explanation explain(const Context& context, const AttentionArguments& arguments,
-                    const std::string& arch = {}, bool backward = false);
+                    const std::string& arch = {}, bool backward = false,
+                    bool deterministic = false);
 
 }  // namespace foveate

@@ -37,9 +37,15 @@ struct BackwardConsumer {
       storage.row_ring.release_for_warp(row_at);
       row_at.advance();
     };
-    for (Cursor<kShape.stages> at;; at.advance()) {
-      storage.column_ring.await(at);
-      const Step step = storage.steps[at.stage].for_warp();
+    Cursor<kShape.stages> ahead;
+    const auto await_step = [&] {
+      storage.column_ring.await(ahead);
+      return storage.steps[ahead.stage].for_warp();
+    };
+    for (Step next = await_step();;) {
+      const Step step = next;
+      const Cursor<kShape.stages> at = ahead;
+      ahead.advance();
       if (step.is(Step::kStop)) return await_tma_stores();
       const bool first = step.is(Step::kFirstOfTask);
       if (first) storage.row_ring.await(row_at);
@@ -96,31 +102,36 @@ struct BackwardConsumer {
       if constexpr (kShape.makes_d_value()) weights.round_from(scores);
       if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
       if constexpr (kMakesAll) query_sums.publish(d_scores);
-      if constexpr (kShape.makes_d_value())
+      if constexpr (kShape.makes_d_value()) {
         start_times(d_value, weights, storage.column_values[at.stage], !first);
-      if constexpr (kShape.needs_d_scores())
-        start_times(d_products, d_scores, storage.column_products[at.stage], !first);
-      typename decltype(query_sums)::Patch patch;
-      if constexpr (kMakesAll) {
-        query_sums.start(patch);
       }
+      typename decltype(query_sums)::Patch patch;
+      if constexpr (kMakesAll) query_sums.start(patch);
+      if constexpr (kShape.needs_d_scores()) {
+        start_times(d_products, d_scores, storage.column_products[at.stage], !first);
+      }
+
+      // All this runs beside the last matmul.
       const Task finished = task;
-      await_matmul<kMakesAll ? 1 : 0>(d_products);
-      d_value.pin();
-      __syncwarp();
-      storage.column_ring.release_for_warp(at);
       if constexpr (kMakesAll) {
-        await_matmul<0>(patch);
+        await_matmul<1>(patch);
         if (step.is(Step::kLastOfTask)) release_rows();
         query_sums.add(params, finished, step.first_key, patch);
       }
+      next = await_step();
+      await_matmul<0>(d_products);
+      d_value.pin();
+      __syncwarp();
+      storage.column_ring.release_for_warp(at);
 
       if (step.is(Step::kLastOfTask)) {
-        if constexpr (kShape.needs_d_scores())
+        if constexpr (kShape.needs_d_scores()) {
           store(kShape.by_key() ? params.d_key : params.d_query, params.d_products_map, finished,
                 d_products, params.factor);
-        if constexpr (kShape.makes_d_value())
+        }
+        if constexpr (kShape.makes_d_value()) {
           store(params.d_value, params.d_value_map, finished, d_value, params.kept_scale);
+        }
         shares.flush(params.captured);
       }
     }

@@ -63,8 +63,9 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
                   b = *reinterpret_cast<const Chunk*>(d_out);
       FOVEATE_UNROLL for (int i = 0; i < 8; ++i) dot += decode(a.values[i]) * decode(b.values[i]);
     } else {
-      for (int i = 0; column + i < params.out.columns; ++i)
+      for (int i = 0; column + i < params.out.columns; ++i) {
         dot += decode(out[i]) * decode(d_out[i]);
+      }
     }
   }
   dot = reduce_lanes<kLanesPerRow>(dot, [](float a, float b) { return a + b; });

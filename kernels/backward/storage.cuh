@@ -91,8 +91,9 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
     if (step.is(Step::kFirstOfTask)) {
       const Coordinates rows = coordinates_of<kShape.by_key()>(params, task, task.first_query);
       Barrier& rows_loaded = storage.row_ring.claim(row_at);
-      if constexpr (kShape.needs_d_scores())
+      if constexpr (kShape.needs_d_scores()) {
         storage.row_values.join_load(params.row_values, rows, rows_loaded);
+      }
       storage.row_products.load(params.row_products, rows, rows_loaded);
       row_at.advance();
     }

@@ -56,6 +56,7 @@ struct BackwardShape {
   int aligned_output;
 
   static constexpr int kTileRows = 2 * kWarpgroupRows, kThreads = 3 * 128;
+  // The consumers need them all. The scheduler spills a few, which nobody waits for.
   static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 
   constexpr bool by_key() const { return pass != Pass::kQuery; }
@@ -78,7 +79,7 @@ struct BackwardShape {
     return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) +
            (has_staging() ? tile_bytes(kTileRows, kStagingColumns) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
-           round_up<int>(stages * tile_columns * sizeof(RowTerms) + kBarriersAndQueues, 1024);
+           round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
   }
 };
 

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--rounds", type=int, default=3, help="timings to take the median of (default: 3)"
     )
+    bench.add_argument("--backward", action="store_true", help="time the backward pass instead")
     bench.add_argument("--no-peers", dest="peers", action="store_false", help="time Foveate alone")
     bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"

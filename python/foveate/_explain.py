@@ -62,7 +62,9 @@ def explain(
     arguments = call.describe(
         [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
     )
-    return Explanation(**_core.explain(context_of(call.query), arguments, arch or "", backward))
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    fields = _core.explain(context_of(call.query), arguments, arch or "", backward, deterministic)
+    return Explanation(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,8 +96,9 @@ class Worker {
         (rows.batch * call_.shape.heads + rows.heads[0]) * call_.shape.queries + rows.queries[0];
     for (int lane = 0; lane < rows.width; ++lane) {
       float dot = 0;
-      for (int i = 0; i < call_.value_size(); ++i)
+      for (int i = 0; i < call_.value_size(); ++i) {
         dot += widened_key_[i * rows.width + lane] * d_out_[i * rows.width + lane];
+      }
       const RowTerms terms = lane < rows.count
                                  ? backward_.rows.terms(first_row + lane, rows.heads[0], dot)
                                  : RowTerms::without_weights();
@@ -111,8 +112,9 @@ class Worker {
   void transpose(const Buffer<float>& lanes, int columns, const Buffer<float>& rows,
                  int width) const {
     for (int lane = 0; lane < rows_.count; ++lane) {
-      for (int i = 0; i < width; ++i)
+      for (int i = 0; i < width; ++i) {
         rows[lane * width + i] = i < columns ? lanes[i * rows_.width + lane] : 0;
+      }
     }
   }
 
@@ -158,8 +160,9 @@ class Worker {
                           const auto* amounts = strip.values<float>(results[read]);
                           const auto* offsets = strip.values<i64>(results[read + 1]);
                           for (int i = 0; i < count; ++i) {
-                            if (gradients[i] != 0)
+                            if (gradients[i] != 0) {
                               captured_.add(offsets[i], gradients[i] * amounts[i]);
+                            }
                           }
                         }
                         kernels_.scale_nonzero(gradients, strip.values<float>(results[1]), count);

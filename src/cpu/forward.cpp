@@ -57,8 +57,9 @@ class Worker {
     const int width = rows_.width;
     kernels_.multiply({scores_.data(), nullptr, rows_of(call_.key, first_key, keys),
                        call_.head_size(), 1, query_.data(), keys, call_.head_size(), width});
-    if (!call_.score.is_plain_score())
+    if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
+    }
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
     kernels_.softmax(scores_.data(), partial ? kept_.data() : nullptr, keys, width,
                      call_.score.factor * kLog2E, softmax_);

@@ -19,8 +19,9 @@ inline void read_lanes(const TensorView& tensor, const TileRows& rows, float* to
   with_float_type(tensor.dtype, [&]<class Stored>() {
     for (int lane = 0; lane < rows.width; ++lane) {
       const Stored* from = row_of<Stored>(tensor, rows.batch, rows.heads[lane], rows.queries[lane]);
-      for (int i = 0; i < tensor.sizes[3]; ++i)
+      for (int i = 0; i < tensor.sizes[3]; ++i) {
         to[i * rows.width + lane] = decode(from[i * tensor.strides[3]]);
+      }
     }
   });
 }
@@ -39,8 +40,9 @@ inline const float* dense_rows(const VectorKernels& kernels, const TensorView& t
                                int head, int first, int count, float* spare) {
   const auto* from = row_of<float>(tensor, batch, head, first);
   const int columns = static_cast<int>(tensor.sizes[3]);
-  if (tensor.dtype == DType::kFloat32 && tensor.strides[3] == 1 && tensor.strides[2] == columns)
+  if (tensor.dtype == DType::kFloat32 && tensor.strides[3] == 1 && tensor.strides[2] == columns) {
     return from;
+  }
   kernels.widen(spare, from, tensor.dtype, count, columns, tensor.strides[2], tensor.strides[3]);
   return spare;
 }

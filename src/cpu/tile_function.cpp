@@ -80,8 +80,9 @@ void TileFunction::run_strip(int first, int lines, const float* scores) const {
       for (int line = 0; line < lines; ++line, to += width) std::fill_n(to, width, T{from[line]});
     });
   }
-  if (auto* score = element_.input<float>(Op::kScore))
+  if (auto* score = element_.input<float>(Op::kScore)) {
     std::copy_n(scores + first * width, count, score);
+  }
   element_.run(count);
 }
 

@@ -83,8 +83,9 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
                         (side.dropout ? *side.dropout : side.mask).words.data());
     if (patches > 0) queue.stream.launch(module->finish_query, patches, &params);
   }
-  if (captured.sums != nullptr)
+  if (captured.sums != nullptr) {
     queue.launch_utility(&UtilityModule::total, ceil_div<i64>(captured.count, 32), captured);
+  }
 }
 
 }  // namespace foveate::cuda

@@ -71,8 +71,9 @@ ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
                   {}};
   const bool several_waves = ready.blocks < request.schedule.tasks;
   StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
-  if (several_waves)
+  if (several_waves) {
     ready.walk.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+  }
   if (lasting != nullptr) ready.lock = lasting->lock();
   std::tie(ready.walk.plan, ready.walk.stored_bits) =
       plan_for(queue, request, several_waves, lasting);

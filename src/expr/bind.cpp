@@ -31,8 +31,10 @@ i64 table_block_of(const Graph& graph, int result) {
 std::vector<int> with_derivatives(Analysis& analysis, const Function& function) {
   Graph& graph = analysis.typed.graph;
   std::vector<Trainable> trainable;
-  for (const int slot : function.trainable)
+  trainable.reserve(function.trainable.size());
+  for (const int slot : function.trainable) {
     trainable.push_back({slot, function.tensors.at(slot).rank});
+  }
   std::vector<int> results = differentiate(graph, analysis.result, trainable);
   const int scale = graph.operation(Op::kAbs, {graph.add({Op::kScale, DType::kFloat32})});
   const int least = graph.add({Op::kConstant, DType::kFloat32, {}, to_word(0x1p-10F)});
@@ -138,8 +140,9 @@ std::shared_ptr<const Analysis> analyse(const Function& function, Role role) {
   append_bytes(key, function.code.data(), function.code.size());
   append_bytes(key, &function.result);
   append_bytes(key, &role);
-  if (role == Role::kDerived)
+  if (role == Role::kDerived) {
     append_bytes(key, function.trainable.data(), function.trainable.size());
+  }
   return analyses.get(key, [&] { return analyse_anew(function, role); });
 }
 

@@ -85,8 +85,9 @@ std::optional<Term> through_binary(Op op, bool first, Term g, Term a, Term b, Te
     case Op::kTruncModulo: return first ? g : -g * a.apply(Op::kTruncDivide, b);
     case Op::kAtan2: return g * (first ? b : -a) / (a * a + b * b);
     case Op::kPower:
-      if (first)
+      if (first) {
         return zero.where(b.test(Op::kEqual, zero), g * b * a.apply(Op::kPower, b - y.number(1)));
+      }
       return zero.where(a.test(Op::kEqual, zero), g * y * a.apply(Op::kLog));
     case Op::kMinimum:
     case Op::kMaximum: {
@@ -113,7 +114,7 @@ int size_of_axis(Graph& graph, int slot, int axis) {
   return graph.add({Op::kSize, DType::kInt64, {}, slot * kMaxRank + axis});
 }
 
-int offset_of(Graph& graph, const Node load, std::span<const Trainable> trainable) {
+int offset_of(Graph& graph, const Node& load, std::span<const Trainable> trainable) {
   int start = graph.constant(0, DType::kInt64), offset = start;
   for (const Trainable& tensor : trainable) {
     int size = graph.constant(1, DType::kInt64);

@@ -36,8 +36,9 @@ Sinks sinks_of(const std::optional<TensorView>& sinks) {
 Function transposed(Function function) {
   constexpr auto kQuery = static_cast<i64>(Op::kQuery), kKey = static_cast<i64>(Op::kKey);
   for (Instruction& instruction : function.code) {
-    if (instruction.op == kQuery || instruction.op == kKey)
+    if (instruction.op == kQuery || instruction.op == kKey) {
       instruction.op = kQuery + kKey - instruction.op;
+    }
   }
   function.trainable.clear();  // The pass over the queries sums their gradients.
   return function;
@@ -204,7 +205,7 @@ void flex_attention_backward(const Context& context, const AttentionArguments& a
 }
 
 Explanation explain(const Context& context, const AttentionArguments& arguments,
-                    const std::string& arch, bool backward) {
+                    const std::string& arch, bool backward, bool deterministic) {
   const MaskShape shape = check_attention(context, arguments);
   if (is_empty(arguments.query)) return {.backend = "none"};
   const TensorView out =
@@ -216,8 +217,9 @@ Explanation explain(const Context& context, const AttentionArguments& arguments,
     return dense_view(nullptr, like.dtype, like.device,
                       {like.sizes[0], like.sizes[1], like.sizes[2], like.sizes[3]});
   };
-  const AttentionGradients gradients{out, nullptr, dense(arguments.query), dense(arguments.key),
-                                     dense(arguments.value)};
+  const AttentionGradients gradients{
+      out,     nullptr, dense(arguments.query), dense(arguments.key), dense(arguments.value),
+      nullptr, nullptr, deterministic};
   return BoundCall(context, arguments, {out}, shape)
       .explain(*backend, compiler ? *compiler : *backend, backward ? &gradients : nullptr,
                count_trainable(arguments));

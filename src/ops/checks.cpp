@@ -187,8 +187,9 @@ void check_gradients(const AttentionArguments& arguments, const AttentionResults
   check("value's gradient", gradients.value, arguments.value, true);
   check_shape(arguments.key.sizes[0] == arguments.value.sizes[0], "value", arguments.value,
               "must have key's batch size");
-  if (is_empty(arguments.query) || is_empty(arguments.key))
+  if (is_empty(arguments.query) || is_empty(arguments.key)) {
     throw ValueError("query and key must not be empty: their gradients would be zeros");
+  }
   if (results.lse == nullptr || (gradients.captured == nullptr && count_trainable(arguments) > 0)) {
     throw ValueError(
         "the backward pass needs lse, and room for the gradients of trainable tensors");

@@ -33,6 +33,38 @@ def test_benchmark_kernels_neither_spill_nor_serialise(name):
     assert 0 < report.shared_bytes <= 227 * 1024
 
 
+@pytest.mark.parametrize("name", ["causal", "softcap", "documents", "dim64", "dim256"])
+def test_backward_kernels_do_not_serialise(name):
+    w = WORKLOADS[name]
+    report = explain(
+        w.batch,
+        w.q_heads,
+        w.kv_heads,
+        w.q_len,
+        w.kv_len,
+        w.head_dim,
+        w.score_mod,
+        mask_mod=w.mask_mod,
+        backward=True,
+    )
+    assert not report.serialized_matmuls
+    assert report.spilled_bytes <= 64  # The scheduler's.
+
+
+def test_dropout_and_exact_sums_compile():
+    score_mod = foveate.scores.relative_bias(torch.zeros(2, 9, requires_grad=True))
+    torch.use_deterministic_algorithms(True)
+    try:
+        reports = [
+            explain(1, 2, 2, 300, 300, 64, score_mod, dropout_p=0.1, backward=b)
+            for b in (False, True)
+        ]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all("struct Dropout" in report.source for report in reports)
+    assert ".exact_sums = 1" in reports[1].source
+
+
 @pytest.mark.parametrize("E", [8, 31, 96, 160, 192, 256])
 @pytest.mark.parametrize("L", [1, 4096])
 def test_head_sizes(E, L):

@@ -57,6 +57,21 @@ def test_keys_and_captured_tensors_past_2_to_the_31_elements():
     torch.cuda.empty_cache()
 
 
+@pytest.mark.xdist_group("large")
+def test_gradients_past_2_to_the_31_elements():
+    q = torch.randn(33, 8, 65536, 128, device="cuda", dtype=torch.bfloat16)
+    _, k, v = make_qkv("cuda", 33, 8, 1, 140, 128)
+
+    def gradients(*inputs):
+        inputs = [t.detach().requires_grad_() for t in inputs]
+        return torch.autograd.grad(foveate.flex_attention(*inputs), inputs, inputs[0].detach())
+
+    for whole, last in zip(gradients(q, k, v), gradients(q[-1:], k[-1:], v[-1:]), strict=True):
+        assert torch.equal(whole[-1:], last)  # Two tiles of keys give the same sum in either order.
+    del q, whole
+    torch.cuda.empty_cache()
+
+
 def test_more_partial_tiles_than_there_is_room_to_store():
     q, k, v = make_qkv("cuda", 1, 4, 40000, 9001, 128)
     mask_mod = lambda b, h, q, kv: ((q * 7 + kv * 3) % 11 < 4) | (kv // 128 % 3 == 1)

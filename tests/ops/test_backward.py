@@ -38,9 +38,13 @@ def deterministic(on=True):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_shape(device, name):
+@pytest.mark.parametrize("exact", [False, True])
+def test_shape(device, name, exact):
     q, k, v = make_qkv(device, **SHAPES[name])
-    check_gradients([q, k, v], mask_mod=masks.shifted(masks.causal, k.shape[2] - q.shape[2] - 3))
+    with deterministic(exact):
+        check_gradients(
+            [q, k, v], mask_mod=masks.shifted(masks.causal, k.shape[2] - q.shape[2] - 3)
+        )
 
 
 @settings(max_examples=20)
@@ -48,13 +52,15 @@ def test_shape(device, name):
     sizes=st.tuples(st.integers(1, 9), st.integers(1, 3), st.integers(1, 400), st.integers(1, 400)),
     group=st.sampled_from([1, 3]),
     shared=st.booleans(),
+    exact=st.booleans(),
     window=st.integers(1, 300),
 )
-def test_any_lengths(device, sizes, group, shared, window):
+def test_any_lengths(device, sizes, group, shared, exact, window):
     B, Hkv, L, S = sizes
     q, k, v = make_qkv(device, B, Hkv * group, L, S, Hkv=Hkv)
     qkv = [q, k[:1], v[:1]] if shared else [q, k, v]
-    check_gradients(qkv, mask_mod=lambda b, h, q, kv: (q - kv).abs() < window + 40 * h + b)
+    with deterministic(exact):
+        check_gradients(qkv, mask_mod=lambda b, h, q, kv: (q - kv).abs() < window + 40 * h + b)
 
 
 def test_strided_inputs_and_one_batch_of_keys_alone(device):
@@ -73,6 +79,12 @@ def test_a_block_mask_and_a_score_function(device):
 @pytest.mark.parametrize("scale", [0.0, -0.3])
 def test_scale(device, scale):
     check_gradients(make_qkv(device), scale=scale)
+
+
+def test_scores_far_below_zero(device):
+    """Against these, the zeros that pad a tile of keys would have enormous weights."""
+    q, k, v = make_qkv(device, L=70, dtype=torch.float16)
+    check_gradients([q / 4 + 2, k / 4 - 2, v])
 
 
 def test_what_is_masked_may_be_nan(device):

@@ -30,6 +30,14 @@ def test_bench_writes_a_table_a_chart_and_the_timings(tmp_path, capsys, monkeypa
     assert set(row["seconds"]) == {"Foveate", "Foveate, mask_mod="}
 
 
+def test_bench_checks_gradients(monkeypatch):
+    row = throughput.measure("small", SMALL, "cpu", 1, with_peers=False, backward=True)
+    assert row.work * 1e9 == pytest.approx(2.5 * 4 * 16 * 2 * (130 * 131 // 2))
+    monkeypatch.setattr(foveate, "flex_attention", lambda q, k, v, *_, **__: q + k + v)
+    with pytest.raises(reference.WrongResultError):
+        throughput.measure("small", SMALL, "cpu", 1, with_peers=False, backward=True)
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(foveate, "flex_attention", lambda q, *_, **__: q)
     with pytest.raises(reference.WrongResultError):

@@ -85,6 +85,24 @@ def test_padding(device, name, side):
     )
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_gradients(device, name):
+    tokens, real = batch(device, "right")
+    gradients = []
+    for model in pair(name, DECODERS[name], device):
+        with torch.enable_grad():
+            model(tokens, attention_mask=real).logits[real.bool()].float().logsumexp(
+                -1
+            ).sum().backward()
+        attention = model.model.layers[0].self_attn
+        gradients.append(
+            torch.cat([parameter.grad.flatten() for parameter in attention.parameters()])
+        )
+    assert (gradients[0] - gradients[1]).float().norm() <= (
+        1e-4 if device == "cpu" else 5e-2
+    ) * gradients[1].float().norm()
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_packed_sequences(device, name):
     ours, eager = pair(name, DECODERS[name], device)

@@ -12,7 +12,7 @@ from rich.progress import track
 
 from foveate import _core
 from foveate._bench import latency, report, throughput
-from foveate._bench.workloads import workloads
+from foveate._bench.workloads import backward_workloads, workloads
 
 
 def _hardware(device: str) -> str:
@@ -36,14 +36,19 @@ def _check(options: Namespace) -> None:
 
 def run(options: Namespace) -> None:
     _check(options)
-    device, known = options.device, workloads(options.device)
+    device, known = (
+        options.device,
+        (backward_workloads if options.backward else workloads)(options.device),
+    )
     if unknown := [name for name in options.workloads if name not in known]:
         raise ValueError(
             f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
         )
     console, hardware = Console(markup=False, highlight=False), _hardware(device)
     rows = [
-        throughput.measure(name, known[name], device, options.rounds, options.peers)
+        throughput.measure(
+            name, known[name], device, options.rounds, options.peers, options.backward
+        )
         for name in track(
             options.workloads or known,
             "Checking and timing",
@@ -51,11 +56,12 @@ def run(options: Namespace) -> None:
             auto_refresh=False,
         )
     ]
-    console.print(report.table(rows, hardware))
+    title = f"{'Backward' if options.backward else 'Forward'} on {hardware}"
+    console.print(report.table(rows, title))
     for row in rows:
         for peer, reason in row.failures.items():
             console.print(f"{peer} failed on {row.workload}: {reason}")
-    report.save_chart(rows, hardware, options.chart)
+    report.save_chart(rows, title, options.chart)
     console.print(f"The chart is in {options.chart}")
 
     results: dict[str, Any] = {
@@ -63,7 +69,7 @@ def run(options: Namespace) -> None:
         "torch": torch.__version__,
         "rows": [dataclasses.asdict(r) for r in rows],
     }
-    if device == "cuda" and not options.workloads:
+    if device == "cuda" and not options.workloads and not options.backward:
         host = results["host_seconds"] = latency.host_seconds(options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
         console.print(

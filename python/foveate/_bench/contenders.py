@@ -1,5 +1,6 @@
 """The calls that are timed against each other."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from foveate._bench.workloads import Workload
 
 FOVEATE = "Foveate"  # With the block mask that FlexAttention gets.
 FROM_FUNCTION = "Foveate, mask_mod="
+DETERMINISTIC = "Foveate, deterministic"
 FLEX = "FlexAttention"
 
-Contender = Callable[[], Tensor]
+Contender = Callable[[], Any]
 
 
 def contenders(
@@ -63,4 +65,30 @@ def contenders(
 
     if score_mod is None and mask_mod in (None, foveate.masks.causal):
         calls["cuDNN" if q.is_cuda else "SDPA"] = sdpa
+    return calls
+
+
+def backward_contenders(
+    forward: dict[str, Contender], leaves: Sequence[Tensor], d_out: Tensor
+) -> dict[str, Contender]:
+    """Each runs its forward pass once, and then the backward pass at every call."""
+    torch._functorch.config.donated_buffer = False  # It would allow only one backward pass.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def backward_of(call: Contender, deterministic: bool = False) -> Contender:
+        once = functools.cache(call)
+
+        def backward() -> tuple[Tensor, ...]:
+            out = once()
+            torch.use_deterministic_algorithms(deterministic)
+            try:
+                return torch.autograd.grad(out, leaves, d_out, retain_graph=True)
+            finally:
+                torch.use_deterministic_algorithms(False)
+
+        return backward
+
+    calls = {name: backward_of(call) for name, call in forward.items() if name != FROM_FUNCTION}
+    if d_out.is_cuda:
+        calls[DETERMINISTIC] = backward_of(forward[FOVEATE], deterministic=True)
     return calls

@@ -1,6 +1,8 @@
 """Plain PyTorch on a workload: right answers for some rows, and the amount of work."""
 
+import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,8 +19,8 @@ class WrongResultError(RuntimeError):
 def _attend(
     workload: Workload, inputs: Sequence[Tensor], b: int, h: int, rows: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    q = inputs[0][b, h, rows].to(dtype)
-    k, v = (t[b, h * workload.kv_heads // workload.q_heads].to(dtype) for t in inputs[1:])
+    """`inputs` are one head's."""
+    q, k, v = inputs[0][rows].to(dtype), inputs[1].to(dtype), inputs[2].to(dtype)
     at = (
         rows.new_tensor(b),
         rows.new_tensor(h),
@@ -41,14 +43,46 @@ def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
         (workload.batch // 2, workload.q_heads // 2),
         (workload.batch - 1, workload.q_heads - 1),
     ):
-        exact, plain = (
-            _attend(workload, inputs, b, h, rows, t) for t in (torch.float64, out.dtype)
+        head = (
+            inputs[0][b, h],
+            *(t[b, h * workload.kv_heads // workload.q_heads] for t in inputs[1:]),
         )
-        error = (out[b, h, rows] - exact).abs().max().item()
-        allowed = 2 * (plain - exact).abs().max().item()
-        allowed += _FLOOR[out.dtype] * max(exact.abs().max().item(), 0.25)
-        if not error <= allowed:
-            raise WrongResultError(f"wrong result: error {error:.3g}, allowed {allowed:.3g}")
+        exact, plain = (_attend(workload, head, b, h, rows, t) for t in (torch.float64, out.dtype))
+        _compare(out[b, h, rows], exact, plain)
+
+
+def check_gradients(
+    workload: Workload, inputs: Sequence[Tensor], d_out: Tensor, gradients: Sequence[Tensor]
+) -> None:
+    """The same for the last batch's last head of keys, and the heads of queries that share it."""
+    b, group = workload.batch - 1, workload.q_heads // workload.kv_heads
+    chunks = torch.arange(workload.q_len, device=d_out.device).split(2048)
+
+    def reference(dtype: torch.dtype) -> list[Tensor]:
+        leaves = [
+            t[b, -heads:].detach().double().requires_grad_()
+            for t, heads in zip(inputs, (group, 1, 1), strict=True)
+        ]
+        for member, rows in itertools.product(range(group), chunks):
+            h = workload.q_heads - group + member
+            out = _attend(
+                workload, (leaves[0][member], leaves[1][0], leaves[2][0]), b, h, rows, dtype
+            )
+            torch.autograd.backward(out, d_out[b, h, rows].double(), inputs=leaves)
+        return [cast(Tensor, leaf.grad) for leaf in leaves]
+
+    for ours, exact, plain in zip(
+        gradients[:3], reference(torch.float64), reference(d_out.dtype), strict=True
+    ):
+        _compare(ours[b, -len(exact) :], exact, plain)
+
+
+def _compare(ours: Tensor, exact: Tensor, plain: Tensor) -> None:
+    error = (ours - exact).abs().max().item()
+    allowed = 2 * (plain - exact).abs().max().item()
+    allowed += _FLOOR[ours.dtype] * max(exact.abs().max().item(), 0.25)
+    if not error <= allowed:
+        raise WrongResultError(f"wrong result: error {error:.3g}, allowed {allowed:.3g}")
 
 
 def flops(workload: Workload, device: str) -> int:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
-from foveate._bench.contenders import FLEX, FOVEATE, FROM_FUNCTION
+from foveate._bench.contenders import FLEX, FOVEATE
 from foveate._bench.throughput import Row
 
 _COLOURS = {FOVEATE: "#0b63ce", FLEX: "#e69f00", "cuDNN": "#8c8c8c", "SDPA": "#8c8c8c"}
@@ -22,9 +22,9 @@ def _speedup(row: Row, peer: str) -> float:
     return row.seconds[peer] / row.seconds[FOVEATE]
 
 
-def table(rows: Sequence[Row], hardware: str) -> Table:
-    names = sorted(_contenders(rows), key=lambda name: name not in (FOVEATE, FROM_FUNCTION))
-    result = Table("workload", "unit", title=f"Forward on {hardware}", box=box.SIMPLE_HEAD)
+def table(rows: Sequence[Row], title: str) -> Table:
+    names = sorted(_contenders(rows), key=lambda name: not name.startswith(FOVEATE))
+    result = Table("workload", "unit", title=title, box=box.SIMPLE_HEAD)
     for name in names:
         result.add_column(name.removeprefix(f"{FOVEATE}, "), justify="right")
 
@@ -32,7 +32,7 @@ def table(rows: Sequence[Row], hardware: str) -> Table:
         if name not in row.seconds:
             return "failed" if name in row.failures else ""
         rate = f"{row.work / row.seconds[name]:,.0f}"
-        return rate if name in (FOVEATE, FROM_FUNCTION) else f"{rate} ({_speedup(row, name):.2f}x)"
+        return rate if name.startswith(FOVEATE) else f"{rate} ({_speedup(row, name):.2f}x)"
 
     for row in rows:
         result.add_row(row.workload, row.unit, *[cell(row, name) for name in names])
@@ -44,7 +44,7 @@ def table(rows: Sequence[Row], hardware: str) -> Table:
     return result
 
 
-def save_chart(rows: Sequence[Row], hardware: str, path: Path) -> None:
+def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:
     rows = [row for row in rows if row.unit == rows[0].unit]
     names = [name for name in _contenders(rows) if name in _COLOURS]
     figure = Figure(figsize=(max(5, 0.8 * len(rows)), 4), layout="constrained")
@@ -64,7 +64,7 @@ def save_chart(rows: Sequence[Row], hardware: str, path: Path) -> None:
         )
         axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
     axes.set_xticks(range(len(rows)), [row.workload for row in rows], rotation=25, ha="right")
-    axes.set(ylabel=f"{rows[0].unit}, higher is better", title=f"Forward on {hardware}")
+    axes.set(ylabel=f"{rows[0].unit}, higher is better", title=title)
     axes.margins(x=0.01, y=0.16)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(names), loc="upper right")

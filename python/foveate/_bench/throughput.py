@@ -3,10 +3,15 @@
 import statistics
 import time
 import timeit
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
 
 from foveate._bench import reference
-from foveate._bench.contenders import FOVEATE, FROM_FUNCTION, Contender, contenders
+from foveate._bench.contenders import FOVEATE, Contender, backward_contenders, contenders
 from foveate._bench.workloads import Workload
 
 
@@ -29,20 +34,33 @@ def _seconds(call: Contender, device: str) -> float:
     return float(do_bench(call, warmup=20, rep=80, return_mode="median")) / 1e3
 
 
-def measure(name: str, workload: Workload, device: str, rounds: int, with_peers: bool) -> Row:
+def measure(
+    name: str,
+    workload: Workload,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+    backward: bool = False,
+) -> Row:
     inputs = workload.inputs(device)
     if workload.q_len == 1:
-        row = Row(name, "GB/s", sum(t.nbytes for t in inputs) / 1e9, workload.in_geomean)
+        row = Row(name, "GB/s", sum(t.nbytes for t in inputs) / 1e9, not workload.special)
     else:
         unit, size = ("GFLOP/s", 1e9) if device == "cpu" else ("TFLOP/s", 1e12)
-        row = Row(name, unit, reference.flops(workload, device) / size, workload.in_geomean)
+        row = Row(name, unit, reference.flops(workload, device) / size, not workload.special)
 
     calls = contenders(workload, inputs, with_peers)
+    check: Callable[[Any], None] = partial(reference.check, workload, inputs)
+    if backward:
+        row.work *= 2.5
+        d_out, leaves = torch.randn_like(inputs[0]), [t.requires_grad_() for t in inputs]
+        calls = backward_contenders(calls, [*leaves, *workload.learned], d_out)
+        check = partial(reference.check_gradients, workload, inputs, d_out)
     for contender, call in calls.items():
         try:
-            reference.check(workload, inputs, call())
+            check(call())
         except Exception as error:
-            if contender in (FOVEATE, FROM_FUNCTION):
+            if contender.startswith(FOVEATE):
                 raise
             row.failures[contender] = f"{type(error).__name__}: {error}".splitlines()[0]
 

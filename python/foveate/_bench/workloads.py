@@ -28,6 +28,8 @@ class Workload:
     block_size: int = 128
     mask_per_head: bool = False
     dtype: torch.dtype = torch.bfloat16
+    learned: tuple[Tensor, ...] = ()  # What `score_mod` reads that gets a gradient.
+    special: bool = False  # A case of its own, outside the geomean.
 
     def inputs(self, device: str) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -43,11 +45,6 @@ class Workload:
             )
             for heads, length in [(self.q_heads, self.q_len), *2 * [(self.kv_heads, self.kv_len)]]
         ]
-
-    @property
-    def in_geomean(self) -> bool:
-        """Decoding is bound by memory, and small blocks are outside PyTorch's defaults."""
-        return self.q_len > 1 and self.block_size >= 128
 
 
 def _window(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
@@ -87,7 +84,16 @@ def _random_blocks(block: int, device: str) -> Workload:
     keep = (keep | torch.eye(n, dtype=torch.bool)).to(device)
     mask_mod: MaskMod = lambda b, h, q, kv: keep[h, q // block, kv // block]
     return Workload(
-        1, heads, heads, length, length, 128, mask_mod, block_size=block, mask_per_head=True
+        1,
+        heads,
+        heads,
+        length,
+        length,
+        128,
+        mask_mod,
+        block_size=block,
+        mask_per_head=True,
+        special=block < 128,
     )
 
 
@@ -117,5 +123,27 @@ def gpu_workloads(device: str) -> dict[str, Workload]:
         "short": Workload(32, 16, 16, 1024, 1024, 128, causal),
         "blocks128": _random_blocks(128, device),
         "blocks64": _random_blocks(64, device),
-        "decode": Workload(32, 32, 8, 1, 8192, 128),
+        "decode": Workload(32, 32, 8, 1, 8192, 128, special=True),
+    }
+
+
+def backward_workloads(device: str) -> dict[str, Workload]:
+    known = workloads(device)
+    if device == "cpu":
+        return known
+    del known["decode"]
+    bias = (
+        torch.randn(16, 16384, generator=torch.Generator().manual_seed(0))
+        .to(device)
+        .requires_grad_()
+    )
+    relative: ScoreMod = lambda score, b, h, q, kv: score + bias[h, q - kv]
+    with_global: MaskMod = lambda b, h, q, kv: _window(b, h, q, kv) | (kv < 128)
+    long = (1, 4, 4, 65536, 65536, 128)
+    return known | {
+        "learned_bias": Workload(
+            4, 16, 16, 8192, 8192, 128, causal, relative, learned=(bias,), special=True
+        ),
+        "long_window": Workload(*long, _window, special=True),
+        "global_keys": Workload(*long, with_global, special=True),
     }
