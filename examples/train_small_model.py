@@ -8,6 +8,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -97,7 +98,9 @@ def main() -> None:
 
     rivals: dict[str, Attend] = {"Foveate": foveate.flex_attention}
     if options.device == "cuda":
-        rivals["FlexAttention"] = torch.compile(pytorch.flex_attention, dynamic=False)
+        compiled: Attend = torch.compile(pytorch.flex_attention, dynamic=False)
+        # With its default stages, this bias needs more shared memory than there is.
+        rivals["FlexAttention"] = partial(compiled, kernel_options={"num_stages": 1})
     length = 512 if options.device == "cpu" else 8192
     runs = [
         train(attend, name, options.device, options.steps, length)

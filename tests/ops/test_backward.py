@@ -137,7 +137,6 @@ def test_captured_tensors(device, name, exact):
     [
         torch.relu,
         torch.abs,
-        lambda x: x.clamp(min=0),
         lambda x: torch.maximum(x, x * 0),
         lambda x: x.unsqueeze(0).norm(),
     ],
@@ -145,6 +144,14 @@ def test_captured_tensors(device, name, exact):
 def test_ties_follow_pytorch(function):
     inputs = [*make_qkv("cpu", L=20, dtype=torch.float32), torch.zeros(20)]
     check_gradients(inputs, lambda t: lambda s, b, h, q, kv: s + function(t[kv]))
+
+
+def test_clamp_passes_the_gradient_at_its_bounds():
+    """PyTorch's versions disagree here."""
+    q, bias = torch.zeros(1, 1, 4, 8), torch.zeros(4, requires_grad=True)
+    score_mod = lambda s, b, h, q, kv: s + bias[kv].clamp(0, 1)
+    foveate.flex_attention(q, q, q, score_mod, return_lse=True)[1].sum().backward()
+    assert bias.grad.tolist() == pytest.approx([1] * 4)
 
 
 def test_a_cpu_scalar_gets_its_gradient_from_any_device(device):

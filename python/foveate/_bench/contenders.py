@@ -48,13 +48,12 @@ def contenders(
 
     torch.compiler.reset()  # Past its limit of recompilations, Dynamo would run it uncompiled.
     compiled: Any = torch.compile(pytorch.flex_attention, dynamic=False)
-    tiles = (
-        {"BLOCK_M": workload.block_size, "BLOCK_N": workload.block_size}
-        if workload.block_size < 128
-        else None
-    )
+    # With PyTorch's defaults, these two do not compile.
+    hints = {"num_stages": 2} if workload.learned else {}
+    if workload.block_size < 128:
+        hints = {"BLOCK_M": workload.block_size, "BLOCK_N": workload.block_size}
     calls[FLEX] = lambda: compiled(
-        q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=tiles
+        q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=hints
     )
 
     def sdpa() -> Tensor:
