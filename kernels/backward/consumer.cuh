@@ -210,10 +210,7 @@ struct BackwardConsumer {
 
   template <class Functor>
   FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
-    OnRows<Functor> on;
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row)
-        on.move_to(functor, row, position(task, row));
-    return on;
+    return OnRows<Functor>::at(functor, [&](int row) { return position(task, row); });
   }
 
   template <int kWidth>

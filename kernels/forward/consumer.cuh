@@ -31,6 +31,9 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   const Turns<kShape.warpgroups> turns{warp / 4};
   const Epilogue<Element, kShape> epilogue{params, storage, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
+  const auto on_rows = [&]<class Functor>(const Functor& functor, const Task& of) {
+    return OnRows<Functor>::at(functor, [&](int row) { return epilogue.position(of, row); });
+  };
 
   RegisterTile<Element, kShape.head_size> query;
   Accumulator<kShape.tile_keys> scores;
@@ -82,18 +85,11 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
 
     if (first) {
       softmax.reset();
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        score_rows.move_to(score, row, epilogue.position(task(tasks_begun), row));
-      }
-      ++tasks_begun;
+      score_rows = on_rows(score, task(tasks_begun++));
     }
-    const auto evaluate = [&]<class Functor>(const Functor& functor,
-                                             KeptBits<kShape.tile_keys>& bits) {
-      OnRows<Functor> on;
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        on.move_to(functor, row, epilogue.position(task(tasks_begun - 1), row));
-      }
-      bits.evaluate(functor, on, step.first_key, params.walk.schedule.keys);
+    const auto evaluate = [&](const auto& functor, KeptBits<kShape.tile_keys>& bits) {
+      bits.evaluate(functor, on_rows(functor, task(tasks_begun - 1)), step.first_key,
+                    params.walk.schedule.keys);
     };
     if (step.is(Step::kEvaluateMask)) evaluate(mask, kept);
     KeptBits<kShape.tile_keys> undropped;

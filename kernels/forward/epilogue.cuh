@@ -60,10 +60,10 @@ struct Epilogue {
         const RowPosition at = position(task, row);
         if (!is_real(at)) continue;
         if (is_split()) {
-          store_row(params.results.split_out + split_row(task, at) * params.results.value_size, out,
-                    row);
+          store_row(params.results.split_out + split_row(task, at) * params.results.out.columns,
+                    out, row);
         } else {
-          store_row(output_row<Element>(params.results, at), out, row);
+          store_row(params.results.out.row<Element>(at.batch, at.head, at.query), out, row);
         }
       }
     }
@@ -82,7 +82,7 @@ struct Epilogue {
 
   template <class Stored>
   FOVEATE_INLINE void store_row(Stored* to, Output& out, int row) const {
-    out.template store_row<kShape.aligned_output>(row, to, params.results.value_size);
+    out.template store_row<kShape.aligned_output>(row, to, params.results.out.columns);
   }
 };
 

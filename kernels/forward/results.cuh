@@ -10,12 +10,6 @@ FOVEATE_INLINE i64 row_number(const Schedule& schedule, RowPosition at) {
   return (i64{at.batch} * schedule.heads + at.head) * schedule.queries + at.query;
 }
 
-template <class Element>
-FOVEATE_INLINE Element* output_row(const Results& results, RowPosition at) {
-  return static_cast<Element*>(results.out) + at.batch * results.out_strides[0] +
-         at.head * results.out_strides[1] + at.query * results.out_strides[2];
-}
-
 // Returns what the row's output is to be multiplied by. With `write`, stores its statistics.
 FOVEATE_INLINE float finish_row(const ForwardParams& params, RowPosition at, float maximum,
                                 float sum, bool write) {
@@ -61,19 +55,19 @@ FOVEATE_INLINE void combine_splits(const ForwardParams& params) {
   for (int split = 0; split < schedule.splits; ++split) {
     const float2 own = statistics[split];
     const float weight = approximate(op::Exp2{}, (own.x - maximum) * params.exponent_scale);
-    const float* part = results.split_out + (row * schedule.splits + split) * results.value_size;
+    const float* part = results.split_out + (row * schedule.splits + split) * results.out.columns;
     sum += weight * own.y;
     FOVEATE_UNROLL for (int i = 0; i < kColumnsPerLane; ++i) {
       const int column = i * kWarpSize + lane_index();
-      if (column < results.value_size) out[i] += weight * part[column];
+      if (column < results.out.columns) out[i] += weight * part[column];
     }
   }
 
   const float factor = finish_row(params, at, maximum, sum, lane_index() == 0);
-  Element* to = output_row<Element>(results, at);
+  Element* to = results.out.row<Element>(at.batch, at.head, at.query);
   FOVEATE_UNROLL for (int i = 0; i < kColumnsPerLane; ++i) {
     const int column = i * kWarpSize + lane_index();
-    if (column < results.value_size) to[column] = encode<Element>(out[i] * factor);
+    if (column < results.out.columns) to[column] = encode<Element>(out[i] * factor);
   }
 }
 

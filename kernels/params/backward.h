@@ -3,6 +3,7 @@
 
 #include "kernels/expr/exact_sum.h"
 #include "kernels/expr/ops.h"
+#include "kernels/params/rows.h"
 #include "kernels/params/sinks.h"
 #include "kernels/params/walk.h"
 
@@ -80,18 +81,6 @@ struct BackwardShape {
            (has_staging() ? tile_bytes(kTileRows, kStagingColumns) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
            round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
-  }
-};
-
-struct StridedRows {
-  void* data;
-  i64 strides[3];
-  int columns;
-
-  template <class Element>
-  FOVEATE_INLINE Element* row(int batch, int head, int index) const {
-    return static_cast<Element*>(data) + batch * strides[0] + head * strides[1] +
-           index * strides[2];
   }
 };
 

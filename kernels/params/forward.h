@@ -1,6 +1,7 @@
 // The Hopper forward kernel's constants and arguments.
 #pragma once
 
+#include "kernels/params/rows.h"
 #include "kernels/params/sinks.h"
 #include "kernels/params/walk.h"
 
@@ -60,9 +61,7 @@ struct ForwardShape {
 };
 
 struct Results {
-  void* out;
-  i64 out_strides[3];
-  int value_size;
+  StridedRows out;
   float* lse;  // This and `max_scores` may be null.
   float* max_scores;
   Sinks sinks;

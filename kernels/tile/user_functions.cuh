@@ -16,9 +16,14 @@ struct OnRows {
   RowPosition positions[kThreadRows];
   typename Functor::template Row<Plain> hoisted[kThreadRows];
 
-  FOVEATE_INLINE void move_to(const Functor& functor, int row, RowPosition at) {
-    positions[row] = at;
-    hoisted[row] = functor.row(at.batch, at.head, at.query);
+  template <class PositionOf>
+  FOVEATE_INLINE static OnRows at(const Functor& functor, PositionOf position_of) {
+    OnRows on;
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const RowPosition at = on.positions[row] = position_of(row);
+      on.hoisted[row] = functor.row(at.batch, at.head, at.query);
+    }
+    return on;
   }
 
   // The compiler merges the two rows' columns unless they are of different heads.

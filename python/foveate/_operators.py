@@ -13,6 +13,7 @@ from foveate._record.tape import Tape
 from foveate._serialize import pack, score_tensor_places, unpack
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_KEY, _VALUE, _FUNCTIONS, _CAPTURED, _SINKS = 1, 2, 3, 4, 6  # Among the forward arguments.
 
 
 def _unpacked(*arguments: Any, max_scores: bool = False) -> Call:
@@ -86,7 +87,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     leaves, ctx.structure = pytree.tree_flatten((*output[:2], *inputs[:-1]))
     ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
-    places, captured = score_tensor_places(inputs[3]), inputs[4]
+    places, captured = score_tensor_places(inputs[_FUNCTIONS]), inputs[_CAPTURED]
     ctx.trainable = {slot: at for slot, at in enumerate(places) if captured[at].requires_grad}
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
@@ -95,8 +96,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
     out, lse, *inputs = pytree.tree_unflatten(leaves, ctx.structure)
-    if inputs[1].shape[0] != inputs[2].shape[0]:  # Autograd sums over what was expanded.
-        inputs[1:3] = [tensor.expand(out.shape[0], -1, -1, -1) for tensor in inputs[1:3]]
+    if inputs[_KEY].shape[0] != inputs[_VALUE].shape[0]:  # Autograd sums over what was expanded.
+        for at in (_KEY, _VALUE):
+            inputs[at] = inputs[at].expand(out.shape[0], -1, -1, -1)
     d_out = torch.zeros_like(out) if d_out is None else d_out
     *d_inputs, d_sinks, flat = _flex_attention_backward(
         d_out, d_lse, out, lse, list(ctx.trainable), *inputs
@@ -109,14 +111,16 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> 
         else None
         for value in inputs
     ]
-    captured, sinks, start = inputs[4], inputs[6], 0
+    captured, sinks, start = inputs[_CAPTURED], inputs[_SINKS], 0
     for at in ctx.trainable.values():
         tensor = captured[at]
-        rest[4][at] = flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype)
+        rest[_CAPTURED][at] = (
+            flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype)
+        )
         start += tensor.numel()
     if sinks is not None:
-        rest[6] = d_sinks.sum((0, 2)).to(sinks.dtype)
-    return *d_inputs, *rest[3:], None
+        rest[_SINKS] = d_sinks.sum((0, 2)).to(sinks.dtype)
+    return *d_inputs, *rest[_FUNCTIONS:], None
 
 
 def _refuse_second_derivative(*_: Any) -> NoReturn:

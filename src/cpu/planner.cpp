@@ -159,7 +159,7 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
 
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads) {
   OwnedPlan plan{{shared_tiling(call.mask, call.shape, kTileQueries, kTileKeys)}, {}};
-  if (call.masked) plan.memory = classify(kernels, call.mask, plan.tiling, threads);
+  if (call.masked()) plan.memory = classify(kernels, call.mask, plan.tiling, threads);
   plan.words = plan.memory.data();
   return plan;
 }

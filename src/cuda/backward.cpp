@@ -6,12 +6,6 @@
 namespace foveate::cuda {
 namespace {
 
-StridedRows rows_of(const TensorView& tensor) {
-  return {tensor.data,
-          {tensor.strides[0], tensor.strides[1], tensor.strides[2]},
-          static_cast<int>(tensor.sizes[3])};
-}
-
 CapturedGradients zeroed_gradients(const Queue& queue, const Backward& backward) {
   CapturedGradients captured{backward.d_captured, nullptr, backward.captured_count};
   if (captured.count == 0) return captured;

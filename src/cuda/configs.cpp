@@ -1,6 +1,7 @@
 #include "src/cuda/configs.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "src/cuda/tensor_maps.h"
@@ -26,7 +27,6 @@ constexpr Config kForFewRows[] = {{1, 64, 2, true, 2},
                                   {1, 32, 2, false, 1}};
 
 ForwardShape shape_for(const Attention& call, Config config) {
-  const TensorView& out = call.results.out;
   return {config.warpgroups,
           config.tile_keys,
           config.stages,
@@ -34,7 +34,7 @@ ForwardShape shape_for(const Attention& call, Config config) {
           config.blocks_per_sm,
           round_up(call.head_size(), 16),
           round_up(call.value_size(), 16),
-          tma_can_address(out) && call.value_size() % 8 == 0,
+          tma_can_store(call.results.out),
           call.dropout.has_value()};
 }
 
@@ -108,9 +108,8 @@ std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocesso
 
 std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
                                                       const Backward& backward) {
-  const auto aligned = [](const TensorView& tensor) {
-    return tma_can_address(tensor) && tensor.sizes[3] % 8 == 0;
-  };
+  const bool aligned = std::ranges::all_of(
+      std::array{backward.d_query, backward.d_key, backward.d_value}, tma_can_store);
   const auto shapes_for = [&](Pass pass) {
     // A function's values need registers too.
     const int beside_tiles = backward.plain_score || pass != Pass::kQuery ? 32 : 64;
@@ -126,7 +125,7 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
             int{backward.plain_score},
             int{call.dropout.has_value()},
             int{pass == Pass::kQuery && backward.deterministic && backward.captured_count > 0},
-            int{aligned(backward.d_query) && aligned(backward.d_key) && aligned(backward.d_value)}};
+            int{aligned}};
         if (shape.shared_bytes() > kSharedBytesPerSm - kReservedBytesPerBlock ||
             shape.tile_registers() + beside_tiles > BackwardShape::kConsumerRegisters) {
           continue;
@@ -146,11 +145,11 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
     });
     if (!fused.empty()) return {fused};
   }
-  // Wide heads leave no room for both of the keys' gradients.
-  if (shapes_for(Pass::kKeyAndValue).empty()) {
-    return {shapes_for(Pass::kValue), shapes_for(Pass::kKey), shapes_for(Pass::kQuery)};
+  if (auto both = shapes_for(Pass::kKeyAndValue); !both.empty()) {
+    return {both, shapes_for(Pass::kQuery)};
   }
-  return {shapes_for(Pass::kKeyAndValue), shapes_for(Pass::kQuery)};
+  // Wide heads leave no room for both of the keys' gradients.
+  return {shapes_for(Pass::kValue), shapes_for(Pass::kKey), shapes_for(Pass::kQuery)};
 }
 
 }  // namespace foveate::cuda

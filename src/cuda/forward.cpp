@@ -7,10 +7,7 @@ namespace foveate::cuda {
 namespace {
 
 Results results_of(const Queue& queue, const Attention& call, int splits) {
-  const TensorView& out = call.results.out;
-  Results results{out.data,
-                  {out.strides[0], out.strides[1], out.strides[2]},
-                  call.value_size(),
+  Results results{rows_of(call.results.out),
                   call.results.lse,
                   call.results.max_scores,
                   call.sinks,

@@ -167,7 +167,7 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
     };
     std::vector<std::future<void>> others;
     const Program& mask = *call.mask.program;
-    if (mask.graph[mask.result].op != Op::kConstant || call.masked) {
+    if (mask.graph[mask.result].op != Op::kConstant || call.masked()) {
       others.push_back(in_background(planner_source(mask)));
     }
     others.push_back(in_background(kUtilitySource));
@@ -196,7 +196,7 @@ std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target
       building.push_back(std::async(
           std::launch::async, [&] { return build_backward(target, call, backward, shapes); }));
     }
-    if (call.masked) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
+    if (call.masked()) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
     auto modules = std::make_shared<Modules>();
     for (auto& module : building) modules->push_back(module.get());
     return modules;

@@ -22,6 +22,10 @@ bool tma_can_address(const TensorView& tensor) {
          (tensor.strides[3] == 1 || tensor.sizes[3] == 1);
 }
 
+bool tma_can_store(const TensorView& tensor) {
+  return tma_can_address(tensor) && tensor.sizes[3] * kElementBytes % kAlignment == 0;
+}
+
 TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
   jit::TiledTensor tiled{
       tensor.data, {}, {}, {kSlabColumns, static_cast<u32>(rows), static_cast<u32>(heads), 1}};

@@ -45,9 +45,10 @@ Function transposed(Function function) {
 }
 
 // A guess from the mask's form. Lists of large blocks mostly just repeat what their function says.
-i64 scattered_block_of(const AttentionArguments& arguments) {
+i64 scattered_block_of(const AttentionArguments& arguments, const BoundFunction& whole_mask) {
+  if (!arguments.block_mask) return whole_mask.analysis->table_block;
   const auto mask = analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask);
-  if (mask->table_block > 0 || !arguments.block_mask) return mask->table_block;
+  if (mask->table_block > 0) return mask->table_block;
   const bool lists_alone = (mask->typed.graph[mask->result].dependence & kOnQuery) == 0;
   const i64 block = arguments.block_mask->block_queries;
   return lists_alone || block <= kWarpgroupRows ? block : 0;
@@ -71,16 +72,15 @@ class BoundCall {
              shape,
              bind(*mask_, Role::kMask, shape),
              bind(*score_, Role::kScore, shape, scale_),
-             false,
-             scattered_block_of(arguments),
+             0,
              arguments.config};
+    call_.scattered_block = scattered_block_of(arguments, call_.mask);
     if (arguments.dropout) {
       const double kept = 1 - arguments.dropout->probability;
       dropout_ = dropout_mask(*arguments.dropout);
       call_.dropout = bind(dropout_, Role::kMask, shape);
       call_.kept_scale = kept == 0 ? 0 : static_cast<float>(1 / kept);
     }
-    call_.masked = !call_.mask.always_true;
     const FunctionInUse mask{*mask_, call_.mask};
     refuse_proven_faults(mask, Role::kMask, shape);
     refuse_proven_faults({*score_, call_.score}, Role::kScore, shape, &mask);
@@ -120,7 +120,7 @@ class BoundCall {
     explanation.wide_integers = is_wide(call_.mask) || is_wide(call_.score);
     const Tiling tiling =
         shared_tiling(call_.mask, call_.shape, explanation.tile_queries, explanation.tile_keys);
-    if (call_.masked) {
+    if (call_.masked()) {
       tabulate(backend);
       explanation.tiles = count_tiles(backend.classify(call_.mask, tiling), tiling, call_.shape);
     } else {

@@ -33,7 +33,7 @@ void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int w
       std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
   // Without a mask all tasks are equal, and only the cache matters.
   const auto fitting = [&](i64 room) {
-    return call.masked ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
+    return call.masked() ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
   };
   const i64 two_waves = ceil_div(i64{2} * workers, streams_each * schedule.query_tiles);
   const i64 last = std::min(two_waves, fitting(cache_bytes * 2 / 3));

@@ -16,12 +16,12 @@ struct Attention {
   Sinks sinks;
   MaskShape shape;
   BoundFunction mask, score;
-  bool masked;          // If not, every tile is full.
   i64 scattered_block;  // If the mask may pick its keys anew every so many queries; else 0.
   std::string config;
   std::optional<BoundFunction> dropout{};
   float kept_scale = 1;
 
+  bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key.sizes[1]); }
   int head_size() const { return static_cast<int>(query.sizes[3]); }
