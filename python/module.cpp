@@ -167,6 +167,7 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
   fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
   fields["packed_heads"] = found.packed_heads;
   fields["splits"] = found.splits;
+  fields["why_unsplit"] = found.why_unsplit;
   fields["registers"] = found.registers;
   fields["spilled_bytes"] = found.spilled_bytes;
   fields["shared_bytes"] = found.shared_bytes;

@@ -69,6 +69,7 @@ struct Explanation {
   bool serialized_matmuls = false, wide_integers = false;
   TileCounts tiles{};  // Over all batches and heads.
   std::string source{};
+  std::string why_unsplit{};  // In the backward pass on a GPU, if `splits` is 1.
 };
 
 // What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.

@@ -1,29 +1,45 @@
 // Adds a thread's shares to the gradients of captured tensors.
 #pragma once
 
-#include "kernels/expr/functor.cuh"
+#include "kernels/backward/diagonal_sums.cuh"
 #include "kernels/params/backward.h"
-#include "kernels/tile/register_tile.cuh"
+#include "kernels/tile/user_functions.cuh"
 
 namespace foveate {
 
 // Shares for the same entry as the one before are summed here first. So a scalar, or a value for
-// each head or row, costs one atomic addition per task.
-template <int kReads, bool kExact>
+// each head or row, costs one atomic addition per task. A relative bias costs one per diagonal.
+template <class Score, int kColumns, bool kExact>
 struct CapturedShares {
+  static constexpr int kReads = Score::kReads;
+  using Diagonals = DiagonalSums<kColumns>[kReads + 1];  // Of one step.
+
   CapturedShare pending[kThreadRows][kReads + 1];
 
   FOVEATE_INLINE void clear() {
     for_each([](CapturedShare& share) { share = {0, 0}; });
   }
 
-  FOVEATE_INLINE void add(const CapturedGradients& to, int row, float d_score,
-                          const Derived<kReads>& derived) {
+  FOVEATE_INLINE void add(const CapturedGradients& to, Diagonals& diagonals, int row, int slot,
+                          float d_score, const Derived<kReads>& derived) {
     FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
-      CapturedShare& share = pending[row][read];
-      if (share.offset != derived.reads[read].offset) send(to, share);
-      share.offset = derived.reads[read].offset;
-      share.amount += d_score == 0 ? 0 : d_score * derived.reads[read].amount;
+      const float amount = d_score == 0 ? 0 : d_score * derived.reads[read].amount;
+      if (is_diagonal(read)) {
+        diagonals[read].add(row, slot, amount);
+      } else {
+        merge(to, pending[row][read], {amount, derived.reads[read].offset});
+      }
+    }
+  }
+
+  FOVEATE_INLINE void end_step(const CapturedGradients& to, Diagonals& diagonals,
+                               const Score& score, const OnRows<Score>& on, int first_key) {
+    FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
+      if (!is_diagonal(read)) continue;
+      diagonals[read].collect([&](int column, float sum) {
+        const auto derived = on.evaluate(score, 0, Key<kColumns>{first_key, column}, 0);
+        merge(to, pending[0][read], {sum, derived.reads[read].offset});
+      });
     }
   }
 
@@ -32,11 +48,21 @@ struct CapturedShares {
   }
 
  private:
+  static constexpr bool is_diagonal(int read) {
+    return read < 32 && (Score::kDiagonalReads >> read & 1) != 0;
+  }
+
   template <class Visit>
   FOVEATE_INLINE void for_each(Visit visit) {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) visit(pending[row][read]);
     }
+  }
+
+  FOVEATE_INLINE static void merge(const CapturedGradients& to, CapturedShare& into,
+                                   CapturedShare share) {
+    if (into.offset != share.offset) send(to, into);
+    into = {into.amount + share.amount, share.offset};
   }
 
   FOVEATE_INLINE static void send(const CapturedGradients& to, CapturedShare& share) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/backward/captured.cuh"
+#include "kernels/backward/parts.cuh"
 #include "kernels/backward/query_sums.cuh"
 #include "kernels/tile/user_functions.cuh"
 
@@ -126,11 +127,12 @@ struct BackwardConsumer {
 
       if (step.is(Step::kLastOfTask)) {
         if constexpr (kShape.needs_d_scores()) {
-          store(kShape.by_key() ? params.d_key : params.d_query, params.d_products_map, finished,
-                d_products, params.factor);
+          store(d_products_of<kShape>(params), params.d_products_map, 0, finished, d_products,
+                params.factor);
         }
         if constexpr (kShape.makes_d_value()) {
-          store(params.d_value, params.d_value_map, finished, d_value, params.kept_scale);
+          store(params.d_value, params.d_value_map, kShape.d_value_column(), finished, d_value,
+                params.kept_scale);
         }
         shares.flush(params.captured);
       }
@@ -138,7 +140,7 @@ struct BackwardConsumer {
   }
 
  private:
-  using Shares = CapturedShares<Score::kReads, kShape.exact_sums != 0>;
+  using Shares = CapturedShares<Score, kColumns, kShape.exact_sums != 0>;
 
   // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in
   // `d_weights`.
@@ -188,6 +190,7 @@ struct BackwardConsumer {
 
     FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
                                                 const OnRows<Score>& on, Shares& shares) const {
+      typename Shares::Diagonals diagonals;
       update_pairs<Score::kUnroll>(
           scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
             const auto derived =
@@ -195,9 +198,10 @@ struct BackwardConsumer {
             value =
                 kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
             const float d = d_score(value, gradient, row, slot);
-            shares.add(self.params.captured, row, d, derived);
+            shares.add(self.params.captured, diagonals, row, slot, d, derived);
             gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
           });
+      shares.end_step(self.params.captured, diagonals, self.score, on, first_key);
     }
   };
 
@@ -214,9 +218,17 @@ struct BackwardConsumer {
   }
 
   template <int kWidth>
-  FOVEATE_INLINE void store(const StridedRows& to, const TensorMap& map, const Task& task,
-                            Accumulator<kWidth>& gradient, float factor) const {
+  FOVEATE_INLINE void store(const StridedRows& to, const TensorMap& map, int part_column,
+                            const Task& task, Accumulator<kWidth>& gradient, float factor) const {
     gradient.scale_rows({factor, factor});
+    if (task.split != Task::kWhole) {
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        float* part =
+            Parts<Element, kShape>::row(params, task.split, warp * kWarpRows + row_in_warp(row));
+        gradient.template store_row<true, 0>(row, part + part_column, kWidth);
+      }
+      return;
+    }
     Coordinates at =
         coordinates_of<kShape.by_key()>(params, task, task.first_query + warp * kWarpRows);
     if (params.walk.schedule.member_batches > 1) at.batch = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/backward/consumer.cuh"
+#include "kernels/backward/parts.cuh"
 #include "kernels/walk/scheduler.cuh"
 
 namespace foveate::instance {
@@ -24,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
-      constexpr WalkShape kWalk{kShape.kTileRows, kShape.tile_columns, false, kShape.by_key()};
+      constexpr WalkShape kWalk{kShape.kTileRows, kShape.tile_columns, false, kShape.by_key(),
+                                true};
       Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
         const Coordinates at = coordinates_of<kShape.by_key()>(params, task, task.first_query);
         Storage::RowProducts::prefetch(params.row_products, at);
@@ -80,6 +82,12 @@ extern "C" __global__ void __launch_bounds__(128)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
   if constexpr (kShape.pass == Pass::kAll) QuerySums<Element, kShape>::finish(params);
+}
+
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    foveate_merge(const __grid_constant__ BackwardParams params) {
+  await_earlier_kernels();
+  Parts<Element, kShape>::merge(params);
 }
 
 }  // namespace foveate::instance

@@ -57,6 +57,11 @@ FOVEATE_INLINE Coordinates coordinates_of(const BackwardParams& params, const Ta
           task.batch};
 }
 
+template <BackwardShape kShape>
+FOVEATE_INLINE const StridedRows& d_products_of(const BackwardParams& params) {
+  return kShape.by_key() ? params.d_key : params.d_query;
+}
+
 FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 query) {
   return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries +
          query;

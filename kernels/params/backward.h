@@ -69,10 +69,13 @@ struct BackwardShape {
     return aligned_output != 0 && greater(head_size, value_size) <= kStagingColumns;
   }
   constexpr bool has_staging() const { return stages_output() || pass == Pass::kAll; }
+  // A row's gradients, side by side.
+  constexpr int d_value_column() const { return needs_d_scores() ? head_size : 0; }
+  constexpr int gradient_columns() const {
+    return d_value_column() + (makes_d_value() ? value_size : 0);
+  }
   constexpr int tile_registers() const {
-    return ((needs_d_scores() ? head_size + tile_columns : 0) + (makes_d_value() ? value_size : 0) +
-            tile_columns) /
-           2;
+    return (gradient_columns() + (needs_d_scores() ? 2 : 1) * tile_columns) / 2;
   }
   constexpr int shared_bytes() const {
     constexpr int kBarriersAndQueues = 512;
@@ -101,7 +104,7 @@ struct RowTermsParams {
   int heads, queries;
   float lse_scale;
 };
-constexpr int kRowTermsThreads = 256, kLanesPerRow = 8;
+constexpr int kRowTermsThreads = 256, kLanesPerRow = 8, kMergeThreads = 1024;
 
 struct CapturedGradients {
   float* values;
@@ -118,6 +121,7 @@ struct BackwardParams {
   int query_heads;
   StridedRows d_query, d_key, d_value;
   float* query_sums;  // [batch][head][tile][2 patches], for kAll.
+  float* parts;       // [stream][part][row][gradient column], for split tiles.
   CapturedGradients captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).

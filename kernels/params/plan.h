@@ -21,8 +21,11 @@ struct Tiling {
   FOVEATE_INLINE int words_per_row() const { return ceil_div(key_tiles, kTilesPerWord); }
   FOVEATE_INLINE i64 slices() const { return i64{batches} * heads; }
   FOVEATE_INLINE i64 rows() const { return slices() * query_tiles; }
+  FOVEATE_INLINE i64 slice(int batch, int head) const {
+    return i64{batches > 1 ? batch : 0} * heads + (heads > 1 ? head : 0);
+  }
   FOVEATE_INLINE i64 first_row(int batch, int head) const {
-    return (i64{batches > 1 ? batch : 0} * heads + (heads > 1 ? head : 0)) * query_tiles;
+    return slice(batch, head) * query_tiles;
   }
   FOVEATE_INLINE int queries_in(int query_tile) const {
     return lesser(tile_queries, queries - query_tile * tile_queries);
@@ -37,6 +40,11 @@ struct Plan {
   TileWord* words = nullptr;  // [slice][query tile][word]. Without them, every tile is kept.
   int* order = nullptr;       // [slice][rank]: query tiles, most work first. Null if any will do.
   bool all_partial = false;   // The class of every tile, if there are no words.
+  int* kept_tiles = nullptr;  // [slice][query tile], beside the words.
+
+  FOVEATE_INLINE int ranked(i64 first_row, int rank) const {
+    return order == nullptr ? tiling.query_tiles - 1 - rank : order[first_row + rank];
+  }
 
   // The classes for a tile that holds `head_count` heads.
   FOVEATE_INLINE TileWord word(int batch, int first_head, int head_count, int query_tile,
@@ -80,7 +88,6 @@ struct StoredBits {
 
 struct PlannerParams {
   Plan plan;
-  int* kept_tiles;      // [slice][query tile]
   void* row_bounds;     // [slice][query tile]
   void* column_bounds;  // [slice][key tile]
   StoredBits stored_bits;

@@ -115,22 +115,23 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     }
     kept_tiles += __syncthreads_count(range.high);
   }
-  if (threadIdx.x == 0) params.kept_tiles[row] = kept_tiles;
+  if (threadIdx.x == 0) params.plan.kept_tiles[row] = kept_tiles;
 }
 
-// One block sorts each run of kPlannerThreads rows by their work. Longer slices need no more:
-// only the last few tasks of a launch decide its balance.
+// One block sorts each run of kPlannerThreads rows by their work. The runs stay whole, since their
+// rows share keys in the cache, and start from the slice's heavier end.
 FOVEATE_INLINE void order_rows(const PlannerParams& params) {
   __shared__ int work[kPlannerThreads];
   const int tiles = params.plan.tiling.query_tiles;
   const u32 runs = ceil_div(tiles, kPlannerThreads);
   const u32 first_row = blockIdx.x / runs * tiles;
+  const int* kept = params.plan.kept_tiles + first_row;
   const int first_tile = blockIdx.x % runs * kPlannerThreads;
   const int count = min(kPlannerThreads, tiles - first_tile), mine = threadIdx.x;
-  if (mine < count) work[mine] = params.kept_tiles[first_row + first_tile + mine];
+  if (mine < count) work[mine] = kept[first_tile + mine];
   __syncthreads();
   if (mine >= count) return;
-  int rank = tiles - first_tile - count;
+  int rank = kept[0] > kept[tiles - 1] ? first_tile : tiles - first_tile - count;
   for (int other = 0; other < count; ++other) {
     rank += work[other] > work[mine] || (work[other] == work[mine] && other > mine);
   }

@@ -4,6 +4,7 @@
 #include "kernels/hw/warp.cuh"
 #include "kernels/params/backward.h"
 #include "kernels/params/repack.h"
+#include "kernels/utility/balance.cuh"
 
 namespace foveate {
 

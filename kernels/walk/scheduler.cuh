@@ -9,7 +9,7 @@ namespace foveate {
 
 struct WalkShape {
   int tile_queries, tile_keys;
-  bool packs_and_splits, has_members;
+  bool packs_and_splits, has_members, may_have_list;
 };
 
 template <WalkShape kShape>
@@ -21,7 +21,8 @@ class Scheduler {
   template <class Prefetch>
   FOVEATE_INLINE void run(Prefetch prefetch) {
     for (u32 ticket = blockIdx.x; ticket < walk_.schedule.tasks; ticket = next_ticket()) {
-      const Task task = task_of(ticket);
+      const Task task = begin_task(ticket);
+      if (kShape.may_have_list && splits() == 0) continue;
       if (elected()) prefetch(task);
       queue_task(task);
     }
@@ -38,30 +39,36 @@ class Scheduler {
   }
 
   // Groups of streams follow each other. Within a group, the longest tasks come first.
-  FOVEATE_INLINE Task task_of(u32 ticket) const {
+  FOVEATE_INLINE Task begin_task(u32 ticket) {
     const Schedule& schedule = walk_.schedule;
     const u32 splits = kShape.packs_and_splits ? schedule.splits : 1;
     const u32 heads_per_stream = kShape.has_members ? schedule.member_heads : packed_heads();
     const u32 streams_per_batch = schedule.heads / heads_per_stream;
-    const u32 number = ticket / splits, its_stream = number / schedule.query_tiles;
+    const u32 ranks = kShape.may_have_list ? schedule.ranks() : schedule.query_tiles;
+    const u32 number = ticket / splits, its_stream = number / ranks;
     const bool last = its_stream >= schedule.last_group;
     const u32 first_stream =
         last ? schedule.last_group : its_stream - its_stream % schedule.streams_per_group;
     const u32 streams = last ? schedule.batches * streams_per_batch - first_stream
                              : min(schedule.streams_per_group, schedule.last_group - first_stream);
-    const u32 within = number - first_stream * schedule.query_tiles;
+    const u32 within = number - first_stream * ranks;
     const u32 stream = first_stream + within % streams, rank = within / streams;
 
     Task task;
     task.batch = stream / streams_per_batch;
     task.first_head = stream % streams_per_batch * heads_per_stream;
-    task.split = ticket % splits;
     const Plan& plan = walk_.plan;
-    const int query_tile =
-        plan.order == nullptr
-            ? schedule.query_tiles - 1 - rank
-            : plan.order[plan.tiling.first_row(task.batch, task.first_head) + rank];
-    task.first_query = query_tile * kShape.tile_queries;
+    const Piece piece =
+        kShape.may_have_list && schedule.parts > 0
+            ? walk_.piece(task.batch, task.first_head, rank)
+            : Piece{plan.ranked(plan.tiling.first_row(task.batch, task.first_head), rank), 0, 1};
+    task.first_query = piece.tile * kShape.tile_queries;
+    if constexpr (kShape.may_have_list) {
+      task.split = piece.splits > 1 ? stream * schedule.parts + rank : Task::kWhole;
+      others_to_pass_ = piece.split, listed_splits_ = piece.splits;
+    } else {
+      others_to_pass_ = task.split = ticket % splits;
+    }
     return task;
   }
 
@@ -92,7 +99,6 @@ class Scheduler {
     int slot = (walk_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) *
                stored.tiles_per_row;
     const int slots_end = slot + stored.tiles_per_row;
-    int others_to_pass = task.split;
     for (int top = walk_.plan.tiling.words_per_row() - 1; top >= 0; top -= kWarpSize) {
       const TileWord mine = read_word(task, query_tile, top - lane_index());
       for (u32 lanes = __ballot_sync(kAllLanes, mine.kept != 0); lanes != 0; lanes &= lanes - 1) {
@@ -105,9 +111,9 @@ class Scheduler {
           const bool partial = (full >> bit & 1) == 0;
           int masking = partial || keys - first_key < kShape.tile_keys ? Step::kEvaluateMask : 0;
           if (partial && slot < slots_end) masking = Step::kStoredBits | slot++ << Step::kFlagBits;
-          if constexpr (kShape.packs_and_splits) {  // Splits take the kept tiles in turn.
-            if (others_to_pass-- > 0) continue;
-            others_to_pass = walk_.schedule.splits - 1;
+          if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
+            if (others_to_pass_-- > 0) continue;  // Splits take the kept tiles in turn.
+            others_to_pass_ = splits() - 1;
           }
           const bool first = held_.first_key == keys;
           if (!first) queue_.push(at_, held_task_, held_);
@@ -123,6 +129,10 @@ class Scheduler {
     return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
   }
 
+  FOVEATE_INLINE int splits() const {
+    return kShape.may_have_list ? listed_splits_ : walk_.schedule.splits;
+  }
+
   FOVEATE_INLINE int packed_heads() const {
     return kShape.packs_and_splits ? walk_.schedule.packed_heads : 1;
   }
@@ -132,6 +142,7 @@ class Scheduler {
   StepQueue::At at_;
   Step held_;
   Task held_task_;
+  int listed_splits_, others_to_pass_;
 };
 
 }  // namespace foveate

@@ -7,7 +7,9 @@ namespace foveate {
 
 // One tile of queries against its keys, or against one split's share of them.
 struct alignas(16) Task {
-  int batch, first_head, first_query, split;
+  static constexpr int kWhole = -1;
+  int batch, first_head, first_query;
+  int split;  // From a task list: kWhole, or which part of the launch takes its sums.
 };
 
 // One tile of keys.

@@ -19,7 +19,8 @@ class Explanation:
     configs: tuple[str, ...] = field(repr=False)  # All that kernel_options could pin for this call.
     tile: tuple[int, int]  # Queries and keys.
     packed_heads: int  # That share one tile.
-    splits: int  # Of each row's keys among thread blocks.
+    splits: int  # Of each row's keys among thread blocks. Backward: of a key tile's work, at most.
+    why_unsplit: str = ""  # In the backward pass on a GPU, if splits is 1.
     registers: int  # For each thread that computes.
     spilled_bytes: int
     shared_bytes: int
@@ -35,7 +36,8 @@ class Explanation:
             f"back end: {self.backend}, configuration {self.config}",
             f"tiles of {self.tile[0]} x {self.tile[1]}: {self.full_tiles:,} full, "
             f"{self.partial_tiles:,} partial, {self.empty_tiles:,} empty",
-            f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}",
+            f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}"
+            + (f" ({self.why_unsplit})" if self.why_unsplit else ""),
         ]
         if self.registers:
             lines.append(

@@ -1,7 +1,10 @@
 #include "src/codegen/functor.h"
 
 #include <algorithm>
+#include <bit>
 #include <vector>
+
+#include "src/expr/diagonal.h"
 
 namespace foveate {
 namespace {
@@ -52,6 +55,19 @@ bool is_short(const Program& program) {
   return twice_cost <= 2 * kLongest;
 }
 
+// A bit for each read of a trainable tensor that is to be summed along diagonals.
+u32 diagonal_reads(const Program& program) {
+  constexpr int kMostSummed = 2;  // Each takes registers.
+  constexpr std::size_t kFirstOffset = 3, kBits = 32;
+  u32 bits = 0;
+  for (std::size_t read = 0; read < kBits && std::popcount(bits) < kMostSummed; ++read) {
+    const std::size_t offset = kFirstOffset + 2 * read;
+    if (offset >= program.results.size()) break;
+    if (follows_diagonals(program.graph, program.results[offset])) bits |= 1U << read;
+  }
+  return bits;
+}
+
 class Emitter {
  public:
   explicit Emitter(const Program& program) : program_(program), graph_(program.graph) {}
@@ -65,8 +81,9 @@ class Emitter {
     std::string text = concat(
         "struct ", name,
         " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
-        ";\n  static constexpr int kReads = ", reads, ";\n  Word words[", program_.word_count,
-        "];\n", record("Row", stages.row), record("Column", stages.column),
+        ";\n  static constexpr int kReads = ", reads,
+        ";\n  static constexpr u32 kDiagonalReads = ", diagonal_reads(program_), ";\n  Word words[",
+        program_.word_count, "];\n", record("Row", stages.row), record("Column", stages.column),
         "\n  FOVEATE_INLINE Row<Plain> row(int b, int h, int q) const {\n", hoisted(stages.row),
         "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> "
         "key) const {\n",

@@ -106,11 +106,14 @@ class HopperBackend final : public Backend {
                       .tile_queries = BackwardShape::kTileRows,
                       .registers = BackwardShape::kConsumerRegisters};
     for (const auto& module : backward_modules(queue_.target, call, backward)) {
-      constexpr const char* kNames[] = {"dq", "dk", "dv", "dkv", "dqkv"};
       const BackwardShape& shape = module->shape;
-      found.config +=
-          concat(found.config.empty() ? "" : " + ", kNames[static_cast<int>(shape.pass)], "-",
-                 BackwardShape::kTileRows, "x", shape.tile_columns, "-s", shape.stages);
+      const auto [schedule, why_unsplit] = schedule_pass(
+          call, backward, shape, queue_.target.multiprocessors, queue_.target.cache_bytes);
+      if (found.config.empty()) {  // The keys' pass is the first.
+        found.splits = std::clamp(schedule.parts, 1, kMostPieces);
+        found.why_unsplit = why_unsplit == nullptr ? "" : why_unsplit;
+      }
+      found.config += concat(found.config.empty() ? "" : " + ", name_of(shape));
       found.tile_keys = shape.tile_columns;  // The queries' pass is the last.
       found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
       found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());

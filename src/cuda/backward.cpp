@@ -1,5 +1,8 @@
 #include "src/cuda/backward.h"
 
+#include <iostream>
+
+#include "src/cuda/configs.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/cuda/walk.h"
 
@@ -49,10 +52,16 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     const TensorView *rows = tile.by_key() ? keys : queries,
                      *columns = tile.by_key() ? queries : keys;
     const int workers = queue.target.multiprocessors;
-    const ReadyWalk ready =
-        ready_walk(queue, {side.mask, side.shape,
-                           schedule_pass(call, backward, tile, workers, queue.target.cache_bytes),
-                           BackwardShape::kTileRows, tile.tile_columns, workers});
+    const auto [schedule, why_unsplit] =
+        schedule_pass(call, backward, tile, workers, queue.target.cache_bytes);
+    if (why_unsplit != nullptr && switched_on("FOVEATE_DEBUG")) {
+      std::clog << "foveate: " << name_of(tile) << " runs unsplit: " << why_unsplit << '\n';
+    }
+    const i64 parts = count_streams(schedule) * schedule.parts;
+    const i64 part_entries = parts * BackwardShape::kTileRows * tile.gradient_columns();
+    const ReadyWalk ready = ready_walk(
+        queue,
+        {side.mask, side.shape, schedule, BackwardShape::kTileRows, tile.tile_columns, workers});
     const auto output_map = [&](const TensorView& tensor) {
       return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
     };
@@ -69,12 +78,14 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
                                 rows_of(backward.d_key),
                                 rows_of(backward.d_value),
                                 query_sums,
+                                parts > 0 ? queue.allocate<float>(part_entries) : nullptr,
                                 captured,
                                 side.score.factor,
                                 call.kept_scale};
     queue.stream.launch(module->kernel, ready.blocks, &params, side.mask.words.data(),
                         side.score.words.data(),
                         (side.dropout ? *side.dropout : side.mask).words.data());
+    if (parts > 0) queue.stream.launch(module->merge, parts, &params);
     if (patches > 0) queue.stream.launch(module->finish_query, patches, &params);
   }
   if (captured.sums != nullptr) {

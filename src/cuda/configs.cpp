@@ -91,6 +91,12 @@ std::string name_of(const ForwardShape& shape) {
          (shape.blocks_per_sm > 1 ? "-b" + to_string(shape.blocks_per_sm) : "");
 }
 
+std::string name_of(const BackwardShape& shape) {
+  constexpr const char* kNames[] = {"dq", "dk", "dv", "dkv", "dqkv"};
+  return concat(kNames[static_cast<int>(shape.pass)], "-", BackwardShape::kTileRows, "x",
+                shape.tile_columns, "-s", shape.stages);
+}
+
 std::vector<std::string> feasible_configs(const Attention& call) {
   std::vector<std::string> names;
   for (const ForwardShape& shape : feasible_shapes(call)) names.push_back(name_of(shape));

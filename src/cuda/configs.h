@@ -13,6 +13,8 @@ constexpr int kLargestHeadSize = 256;
 // Such as "128x128-s2-regs": the tile, the stages, where the query is kept, and then any number of
 // blocks that share a multiprocessor.
 std::string name_of(const ForwardShape& shape);
+// Such as "dkv-128x64-s3".
+std::string name_of(const BackwardShape& shape);
 
 std::vector<std::string> feasible_configs(const Attention& call);
 

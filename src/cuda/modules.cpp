@@ -121,6 +121,7 @@ std::shared_ptr<const BackwardModule> build_backward(const Target& target, const
                              module->shape.shared_bytes());
   module->row_terms = kernel_of(target, binary, "foveate_row_terms", kRowTermsThreads);
   module->finish_query = kernel_of(target, binary, "foveate_finish_query", 128);
+  module->merge = kernel_of(target, binary, "foveate_merge", kMergeThreads);
   return module;
 }
 
@@ -147,7 +148,7 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
     };
     return std::make_shared<UtilityModule>(
         UtilityModule{kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack"),
-                      kernel("foveate_total")});
+                      kernel("foveate_total"), kernel("foveate_balance")});
   });
 }
 

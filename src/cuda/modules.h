@@ -24,7 +24,7 @@ struct PlannerModule {
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 
 struct UtilityModule {
-  jit::Kernel tabulate, list, repack, total;
+  jit::Kernel tabulate, list, repack, total, balance;
 };
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);
@@ -42,7 +42,7 @@ struct BackwardModule {
   BackwardShape shape;
   std::string source;
   jit::Resources resources;
-  jit::Kernel kernel, row_terms, finish_query;
+  jit::Kernel kernel, row_terms, finish_query, merge;
 };
 // One for each launch. On a miss they compile side by side.
 std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,

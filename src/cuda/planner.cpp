@@ -35,17 +35,12 @@ std::string Planner::key() const {
 }
 
 Plan Planner::plan_in(std::byte* memory) const {
-  return {tiling_, reinterpret_cast<TileWord*>(memory)};
+  return {tiling_, reinterpret_cast<TileWord*>(memory), nullptr, false,
+          reinterpret_cast<int*>(memory + kept_tiles_at_)};
 }
 
 PlannerParams Planner::params_in(std::byte* memory) const {
-  return {plan_in(memory),
-          reinterpret_cast<int*>(memory + kept_tiles_at_),
-          memory + row_bounds_at_,
-          memory + column_bounds_at_,
-          {},
-          0,
-          0};
+  return {plan_in(memory), memory + row_bounds_at_, memory + column_bounds_at_, {}, 0, 0};
 }
 
 void Planner::build(const Queue& queue, std::byte* memory) const {

@@ -66,7 +66,7 @@ TensorView addressable(const Queue& queue, const TensorView& tensor) {
 }
 
 ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
-  ReadyWalk ready{{request.schedule, {}, {}, nullptr},
+  ReadyWalk ready{{request.schedule, {}, {}, nullptr, nullptr},
                   std::min<u32>(request.schedule.tasks, request.workers),
                   {}};
   const bool several_waves = ready.blocks < request.schedule.tasks;
@@ -77,6 +77,12 @@ ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
   if (lasting != nullptr) ready.lock = lasting->lock();
   std::tie(ready.walk.plan, ready.walk.stored_bits) =
       plan_for(queue, request, several_waves, lasting);
+  if (request.schedule.parts > 0) {
+    const i64 slices = ready.walk.plan.tiling.slices();
+    ready.walk.pieces = queue.allocate<Piece>(slices * request.schedule.ranks());
+    const BalanceParams params{ready.walk, workers_per_stream(request.schedule, request.workers)};
+    queue.stream.launch(utility_module(queue.target)->balance, slices, &params);
+  }
   return ready;
 }
 

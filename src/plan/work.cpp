@@ -55,9 +55,7 @@ Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
 }
 
 u32 count_tasks(const Schedule& schedule) {
-  const i64 tasks = i64{schedule.batches} *
-                    (schedule.heads / schedule.packed_heads / schedule.member_heads) *
-                    schedule.query_tiles;
+  const i64 tasks = count_streams(schedule) * schedule.ranks();
   if (tasks > std::numeric_limits<int>::max()) {
     throw ValueError(
         concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
@@ -95,19 +93,40 @@ Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int wor
   return schedule;
 }
 
-Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile,
-                       int workers, i64 cache_bytes) {
+int workers_per_stream(const Schedule& schedule, int workers) {
+  return static_cast<int>(
+      std::max<i64>(1, workers / (count_streams(schedule) - schedule.last_group)));
+}
+
+PassSchedule schedule_pass(const Attention& call, const Backward& backward,
+                           const BackwardShape& tile, int workers, i64 cache_bytes) {
   Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, BackwardShape::kTileRows);
   if (tile.by_key()) {
     schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
     schedule.member_batches = static_cast<int>(call.shape.batches) / schedule.batches;
     schedule.member_heads = schedule.heads_per_key_head;
   }
-  schedule.tasks = count_tasks(schedule);
   group_streams(call, schedule.batches * call.key.sizes[1],
                 schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
                 schedule);
-  return schedule;
+
+  // Scratch holds one part for each worker, whatever the lengths.
+  const i64 room = workers / count_streams(schedule);
+  const i64 most_pieces = std::min<i64>(
+      kMostPieces, i64{schedule.member_batches} * schedule.member_heads *
+                       ceil_div(schedule.keys, tile.tile_columns) / kLeastStepsInPiece);
+  const char* why_unsplit = nullptr;
+  if (most_pieces < 2) {
+    why_unsplit = "no tile has enough work";
+  } else if (!call.masked() && room / schedule.query_tiles < 2) {
+    why_unsplit = "all tiles have the same work, and there are enough of them";
+  } else if (room < 2) {
+    why_unsplit = "scratch has no room for the partial sums of so many batches and heads";
+  } else {
+    schedule.parts = static_cast<int>(std::min(room, most_pieces * schedule.query_tiles));
+  }
+  schedule.tasks = count_tasks(schedule);
+  return {schedule, why_unsplit};
 }
 
 }  // namespace foveate

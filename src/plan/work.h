@@ -56,7 +56,19 @@ int packable_heads(const Attention& call, int rows);
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes);
 
-Schedule schedule_pass(const Attention& call, const Backward& backward, const BackwardShape& tile,
-                       int workers, i64 cache_bytes);
+// The same for a launch of the backward pass, where the device may split heavy tiles.
+struct PassSchedule {
+  Schedule schedule;
+  const char* why_unsplit;  // Null if it has parts.
+};
+PassSchedule schedule_pass(const Attention& call, const Backward& backward,
+                           const BackwardShape& tile, int workers, i64 cache_bytes);
+
+inline i64 count_streams(const Schedule& schedule) {
+  return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);
+}
+
+// How many workers each stream of the last group has to itself.
+int workers_per_stream(const Schedule& schedule, int workers);
 
 }  // namespace foveate

@@ -51,6 +51,38 @@ def test_backward_kernels_do_not_serialise(name):
     assert report.spilled_bytes <= 64  # The scheduler's.
 
 
+@pytest.mark.parametrize(
+    ("heads", "length", "mask_mod", "reason"),
+    [
+        (4, 65536, masks.causal, ""),
+        (1, 2048, None, ""),
+        (4, 512, masks.causal, "no tile has enough work"),
+        (4, 65536, None, "all tiles have the same work"),
+        (128, 8192, masks.causal, "scratch has no room"),
+    ],
+)
+def test_backward_says_why_it_does_not_split(heads, length, mask_mod, reason):
+    report = explain(1, heads, heads, length, length, 128, mask_mod=mask_mod, backward=True)
+    assert (report.splits > 1, bool(report.why_unsplit)) == (not reason, bool(reason))
+    assert reason in str(report)
+
+
+@pytest.mark.parametrize(
+    ("index", "on_diagonals"),
+    [
+        (lambda h, q, kv: (kv + h - q).clamp(-9, 9), True),
+        (lambda h, q, kv: q + kv, False),
+        (lambda h, q, kv: q // 2 - kv // 2, False),
+        (lambda h, q, kv: h, False),
+    ],
+)
+def test_only_a_relative_bias_is_summed_along_diagonals(index, on_diagonals):
+    table = torch.zeros(600, requires_grad=True)
+    score_mod = lambda s, b, h, q, kv: s + table[index(h, q, kv)]
+    report = explain(1, 2, 2, 300, 300, 128, score_mod, backward=True)
+    assert ("kDiagonalReads = 1" in report.source) == on_diagonals
+
+
 def test_dropout_and_exact_sums_compile():
     score_mod = foveate.scores.relative_bias(torch.zeros(2, 9, requires_grad=True))
     torch.use_deterministic_algorithms(True)

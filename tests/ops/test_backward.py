@@ -63,6 +63,28 @@ def test_any_lengths(device, sizes, group, shared, exact, window):
         check_gradients(qkv, mask_mod=lambda b, h, q, kv: (q - kv).abs() < window + 40 * h + b)
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"B": 1, "H": 2, "L": 2500, "E": 128},
+        {"B": 2, "H": 4, "Hkv": 1, "L": 2100, "E": 31},
+        {"B": 1, "H": 1, "L": 1500, "E": 200, "Ev": 256},
+    ],
+    ids=str,
+)
+def test_tokens_that_all_see_and_that_see_all(device, shape, exact):
+    mask_mod = lambda b, h, q, kv: ((q - kv).abs() < 70) | (kv < 100 + 60 * h) | (q < 9)
+    with deterministic(exact):
+        check_gradients(make_qkv(device, **shape), mask_mod=mask_mod)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_few_keys_for_many_queries(device, shared):
+    q, k, v = make_qkv(device, 3, 2, 3000, 150)
+    check_gradients([q, k[:1], v[:1]] if shared else [q, k, v])
+
+
 def test_strided_inputs_and_one_batch_of_keys_alone(device):
     q, k, v = make_qkv(device, 3, 4, 150)
     check_gradients([q.transpose(1, 2).contiguous().transpose(1, 2), k[:1], v.mT.contiguous().mT])
@@ -111,6 +133,12 @@ def test_rows_whose_scores_are_all_the_lowest_float_stay_finite(device):
 CAPTURED = {
     "scalar": ([()], lambda t: lambda s, b, h, q, kv: s * t),
     "relative": ([(2, 400)], lambda t: lambda s, b, h, q, kv: s + t[h, q - kv]),
+    "shifted": ([(900,)], lambda t: lambda s, b, h, q, kv: s * t[kv + 300 * h - (q - 250)]),
+    "not_relative": ([(600,)], lambda t: lambda s, b, h, q, kv: s + t[q + kv] + t[q + q - kv]),
+    "three_relative": (
+        [(400,), (2, 200)],
+        lambda t, u: lambda s, b, h, q, kv: s + t[q - kv] * t[kv - q] + u[h, (q - kv).abs() // 3],
+    ),
     "bucketed": ([(2, 9)], scores.relative_bias),
     "full": ([(2, 2, 200, 200)], lambda t: lambda s, b, h, q, kv: s + t[b, h, q, kv]),
     "several": (
@@ -191,6 +219,23 @@ def test_gradients_repeat_bitwise(device):
             runs.append(torch.autograd.grad(out, inputs, out))
     torch.set_num_threads(threads)
     assert all(all(map(torch.equal, run, runs[0])) for run in runs)
+
+
+@pytest.mark.gpu
+def test_split_tiles_repeat_bitwise():
+    inputs = [t.requires_grad_() for t in make_qkv("cuda", 1, 3, 40000, E=128)]
+    mask_mod = lambda b, h, q, kv: (q >= kv) & (q - kv < 200) | (kv < 300)
+    assert foveate.explain(*inputs, mask_mod=mask_mod, backward=True).splits > 1
+    out = foveate.flex_attention(*inputs, mask_mod=mask_mod)
+    runs = [torch.autograd.grad(out, inputs[1:], out, retain_graph=True) for _ in range(30)]
+    assert all(all(map(torch.equal, run, runs[0])) for run in runs)
+
+
+@pytest.mark.gpu
+def test_running_unsplit_is_logged(capfd, monkeypatch):
+    monkeypatch.setenv("FOVEATE_DEBUG", "1")
+    check_gradients(make_qkv("cuda"))
+    assert "runs unsplit: no tile has enough work" in capfd.readouterr().err
 
 
 def dropped(shape, device, probability):

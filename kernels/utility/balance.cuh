@@ -1,0 +1,56 @@
+// Writes the backward pass's task lists, with the heavy tiles split and first.
+#pragma once
+
+#include "kernels/hw/warp.cuh"
+#include "kernels/params/walk.h"
+
+namespace foveate {
+
+// One block to each slice. Where a tile's pieces land varies, but not what they are.
+extern "C" __global__ void foveate_balance(const __grid_constant__ BalanceParams params) {
+  __shared__ unsigned long long total, heavy;
+  __shared__ int used;
+  const Schedule& schedule = params.walk.schedule;
+  const Plan& plan = params.walk.plan;
+  const int tiles = schedule.query_tiles;
+  const i64 first_row = i64{blockIdx.x} * tiles;
+  Piece* list = params.walk.pieces + i64{blockIdx.x} * schedule.ranks();
+  // A tile's other members may have other masks. That costs balance at worst.
+  const auto steps_of = [&](int tile) {
+    const u64 kept = plan.words ? plan.kept_tiles[first_row + tile] : plan.tiling.key_tiles;
+    return kept * schedule.member_batches * schedule.member_heads;
+  };
+  const auto sum_from = [&](u64 least, unsigned long long& sum) -> u64 {
+    u64 mine = 0;
+    for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
+      if (const u64 steps = steps_of(tile); steps >= least) mine += steps;
+    }
+    mine = reduce_lanes<kWarpSize>(mine, [](u64 a, u64 b) { return a + b; });
+    if (lane_index() == 0) atomicAdd(&sum, mine);
+    __syncthreads();
+    return sum;
+  };
+  if (threadIdx.x == 0) total = heavy = used = 0;
+  __syncthreads();
+  await_earlier_kernels();
+
+  // A piece is one worker's fair share, or longer if there is no room for that many.
+  const u64 fair = greater<u64>(kLeastStepsInPiece, sum_from(0, total) / params.workers);
+  const u64 length = greater(fair, ceil_div<u64>(sum_from(2 * fair, heavy), schedule.parts));
+  const auto splits_of = [&](int tile) -> u16 {
+    return lesser<u64>(steps_of(tile) / length, kMostPieces);
+  };
+  for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
+    const u16 splits = splits_of(tile);
+    if (splits < 2) continue;
+    Piece* own = list + atomicAdd(&used, splits);
+    for (u16 split = 0; split < splits; ++split) own[split] = {tile, split, splits};
+  }
+  __syncthreads();
+  for (int rank = threadIdx.x; used + rank < schedule.ranks(); rank += blockDim.x) {
+    const int tile = rank < tiles ? plan.ranked(first_row, rank) : 0;
+    list[used + rank] = {tile, 0, rank < tiles && splits_of(tile) < 2};
+  }
+}
+
+}  // namespace foveate
