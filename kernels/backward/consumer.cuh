@@ -6,6 +6,7 @@
 #include "kernels/backward/captured.cuh"
 #include "kernels/backward/parts.cuh"
 #include "kernels/backward/query_sums.cuh"
+#include "kernels/tile/turns.cuh"
 #include "kernels/tile/user_functions.cuh"
 
 namespace foveate {
@@ -43,6 +44,8 @@ struct BackwardConsumer {
       storage.column_ring.await(ahead);
       return storage.steps[ahead.stage].for_warp();
     };
+    const Turns<2> turns{warp / 4};
+    turns.begin();
     for (Step next = await_step();;) {
       const Step step = next;
       const Cursor<kShape.stages> at = ahead;
@@ -51,12 +54,14 @@ struct BackwardConsumer {
       const bool first = step.is(Step::kFirstOfTask);
       if (first) storage.row_ring.await(row_at);
       Tile scores, d_weights;
+      turns.take();
       start_times_transposed(scores, storage.row_products.by_columns(group_row),
                              storage.column_products[at.stage]);
       if constexpr (kShape.needs_d_scores()) {
         start_times_transposed(d_weights, storage.row_values.by_columns(group_row),
                                storage.column_values[at.stage]);
       }
+      turns.pass();
 
       const Task& task = storage.tasks[at.stage];
       if (first && !kShape.by_key()) {
@@ -103,27 +108,29 @@ struct BackwardConsumer {
       if constexpr (kShape.makes_d_value()) weights.round_from(scores);
       if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
       if constexpr (kMakesAll) query_sums.publish(d_scores);
+      turns.take();
       if constexpr (kShape.makes_d_value()) {
         start_times(d_value, weights, storage.column_values[at.stage], !first);
       }
-      typename decltype(query_sums)::Patch patch;
-      if constexpr (kMakesAll) query_sums.start(patch);
       if constexpr (kShape.needs_d_scores()) {
         start_times(d_products, d_scores, storage.column_products[at.stage], !first);
       }
+      // This comes last, since it needs the other warpgroup's half too.
+      typename decltype(query_sums)::Patch patch;
+      if constexpr (kMakesAll) query_sums.start(patch);
+      turns.pass();
 
-      // All this runs beside the last matmul.
       const Task finished = task;
-      if constexpr (kMakesAll) {
-        await_matmul<1>(patch);
-        if (step.is(Step::kLastOfTask)) release_rows();
-        query_sums.add(params, finished, step.first_key, patch);
-      }
       next = await_step();
-      await_matmul<0>(d_products);
+      await_matmul<kMakesAll ? 1 : 0>(d_products);
       d_value.pin();
       __syncwarp();
       storage.column_ring.release_for_warp(at);
+      if constexpr (kMakesAll) {
+        await_matmul<0>(patch);
+        if (step.is(Step::kLastOfTask)) release_rows();
+        query_sums.add(params, finished, step.first_key, patch);
+      }
 
       if (step.is(Step::kLastOfTask)) {
         if constexpr (kShape.needs_d_scores()) {
@@ -198,10 +205,12 @@ struct BackwardConsumer {
             value =
                 kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
             const float d = d_score(value, gradient, row, slot);
-            shares.add(self.params.captured, diagonals, row, slot, d, derived);
+            if constexpr (kShape.makes_d_query())
+              shares.add(self.params.captured, diagonals, row, slot, d, derived);
             gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
           });
-      shares.end_step(self.params.captured, diagonals, self.score, on, first_key);
+      if constexpr (kShape.makes_d_query())
+        shares.end_step(self.params.captured, diagonals, self.score, on, first_key);
     }
   };
 

@@ -5,24 +5,9 @@
 
 #include "kernels/forward/epilogue.cuh"
 #include "kernels/tile/matmul.cuh"
+#include "kernels/tile/turns.cuh"
 
 namespace foveate {
-
-// Warpgroups start their matmuls in turn, so that one's softmax hides behind another's matmuls.
-template <int kWarpgroups>
-struct Turns {
-  int group;
-
-  FOVEATE_INLINE void begin() const {
-    if (group == kWarpgroups - 1) pass();
-  }
-  FOVEATE_INLINE void take() const {
-    if constexpr (kWarpgroups > 1) named_barrier_wait<256>(1 + group);
-  }
-  FOVEATE_INLINE void pass() const {
-    if constexpr (kWarpgroups > 1) named_barrier_arrive<256>(1 + (group + 1) % kWarpgroups);
-  }
-};
 
 template <class Element, ForwardShape kShape, class Mask, class Score, class Dropout>
 FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score,
@@ -32,7 +17,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   const Epilogue<Element, kShape> epilogue{params, storage, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
   const auto on_rows = [&]<class Functor>(const Functor& functor, const Task& of) {
-    return OnRows<Functor>::at(functor, [&](int row) { return epilogue.position(of, row); });
+    return OnRows<Functor, kShape.packs_and_splits()>::at(
+        functor, [&](int row) { return epilogue.position(of, row); });
   };
 
   RegisterTile<Element, kShape.head_size> query;
@@ -43,7 +29,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   Accumulator<kShape.value_size> out;
   scores.clear(), out.clear(), weights.round_from(scores);
   OnlineSoftmax softmax{};
-  OnRows<Score> score_rows{};
+  OnRows<Score, kShape.packs_and_splits()> score_rows{};
 
   Cursor<kShape.stages> at;
   Cursor<kShape.query_stages()> query_at;

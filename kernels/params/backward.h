@@ -62,6 +62,8 @@ struct BackwardShape {
 
   constexpr bool by_key() const { return pass != Pass::kQuery; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
+  // The gradients of captured tensors go with it.
+  constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
   constexpr bool makes_d_value() const { return pass != Pass::kQuery && pass != Pass::kKey; }
   // Each warp sends its results through 16 rows of a tile of this width.
   static constexpr int kStagingColumns = 128;

@@ -10,8 +10,8 @@ struct RowPosition {
   int batch, head, query;
 };
 
-// A functor with its hoisted values for a thread's two rows.
-template <class Functor>
+// A functor with its hoisted values for a thread's two rows. Unless kPacked, they are of one head.
+template <class Functor, bool kPacked = false>
 struct OnRows {
   RowPosition positions[kThreadRows];
   typename Functor::template Row<Plain> hoisted[kThreadRows];
@@ -29,6 +29,9 @@ struct OnRows {
   // The compiler merges the two rows' columns unless they are of different heads.
   template <int kTile>
   FOVEATE_INLINE auto evaluate(const Functor& functor, int row, Key<kTile> key, float score) const {
+    // Said this way, the compiler sees that the rows meet the same distances, and does half the
+    // work.
+    if constexpr (Functor::kRelative && !kPacked) key.offset -= 8 * row, row = 0;
     const RowPosition at = positions[row];
     return functor.element(hoisted[row], functor.column(at.batch, at.head, key), score);
   }
@@ -42,7 +45,7 @@ struct KeptBits {
   u32 rows[kThreadRows];
 
   template <class Mask>
-  FOVEATE_INLINE void evaluate(const Mask& mask, const OnRows<Mask>& on, int first_key, int keys) {
+  FOVEATE_INLINE void evaluate(const Mask& mask, const auto& on, int first_key, int keys) {
     rows[0] = rows[1] = 0;
     // All slots at once would need more registers than the widest tiles leave.
     constexpr int kAtOnce = Mask::kUnroll ? kSlots / 2 : 2;
@@ -106,8 +109,8 @@ FOVEATE_INLINE void update_pairs(Accumulator<kColumns>& a, Accumulator<kColumns>
 }
 
 template <class Score, int kColumns>
-FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score,
-                                  const OnRows<Score>& on, int first_key) {
+FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score, const auto& on,
+                                  int first_key) {
   update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
     value = on.evaluate(score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
   });

@@ -64,7 +64,8 @@ class Scheduler {
             : Piece{plan.ranked(plan.tiling.first_row(task.batch, task.first_head), rank), 0, 1};
     task.first_query = piece.tile * kShape.tile_queries;
     if constexpr (kShape.may_have_list) {
-      task.split = piece.splits > 1 ? stream * schedule.parts + rank : Task::kWhole;
+      task.split =
+          piece.splits > 1 ? static_cast<int>(stream * schedule.parts + rank) : Task::kWhole;
       others_to_pass_ = piece.split, listed_splits_ = piece.splits;
     } else {
       others_to_pass_ = task.split = ticket % splits;
@@ -73,19 +74,17 @@ class Scheduler {
   }
 
   // Each step is held back until it is known whether it is the task's last.
-  FOVEATE_INLINE void queue_task(const Task& task) {
+  FOVEATE_INLINE void queue_task(Task task) {
     const Schedule& schedule = walk_.schedule;
     // A task without tiles takes one step past the last key, which yields its zeros.
     held_ = {schedule.keys, Step::kFirstOfTask | Step::kEvaluateMask};
     held_task_ = task;
     const u32 members = kShape.has_members ? schedule.member_batches * schedule.member_heads : 1;
-    for (u32 index = 0; index < members; ++index) {
-      Task member = task;
-      if constexpr (kShape.has_members) {
-        member.batch += index / schedule.member_heads;
-        member.first_head += index % schedule.member_heads;
+    for (u32 left = members; left > 0; --left) {
+      queue_steps(task);
+      if (++task.first_head % schedule.member_heads == 0) {
+        task.first_head -= schedule.member_heads, ++task.batch;
       }
-      queue_steps(member);
     }
     held_.flags |= Step::kLastOfTask;
     queue_.push(at_, held_task_, held_);

@@ -63,7 +63,11 @@ u32 diagonal_reads(const Program& program) {
   for (std::size_t read = 0; read < kBits && std::popcount(bits) < kMostSummed; ++read) {
     const std::size_t offset = kFirstOffset + 2 * read;
     if (offset >= program.results.size()) break;
-    if (follows_diagonals(program.graph, program.results[offset])) bits |= 1U << read;
+    const int node = program.results[offset];
+    if ((program.graph[node].dependence & (kOnKey | kOnScore)) == kOnKey &&
+        follow_diagonals(program.graph, {&node, 1})) {
+      bits |= 1U << read;
+    }
   }
   return bits;
 }
@@ -81,6 +85,8 @@ class Emitter {
     std::string text = concat(
         "struct ", name,
         " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
+        ";\n  static constexpr bool kRelative = ",
+        follow_diagonals(graph_, program_.results) ? "true" : "false",
         ";\n  static constexpr int kReads = ", reads,
         ";\n  static constexpr u32 kDiagonalReads = ", diagonal_reads(program_), ";\n  Word words[",
         program_.word_count, "];\n", record("Row", stages.row), record("Column", stages.column),

@@ -143,7 +143,7 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
     return shapes;
   };
   // Five matmuls in place of seven, where a step's share of the query's gradient is two patches.
-  if (!backward.deterministic && backward.captured_count == 0) {
+  if (!backward.deterministic) {
     std::vector<BackwardShape> fused = shapes_for(Pass::kAll);
     std::erase_if(fused, [](const BackwardShape& shape) {
       return shape.tile_columns % kSlabColumns != 0 ||

@@ -4,7 +4,7 @@
 
 namespace foveate {
 
-// Whether a node varies with the key, but only through its distance from the query.
-bool follows_diagonals(const Graph& graph, int node);
+// Whether, for a given score, these nodes vary with query and key only through their distance.
+bool follow_diagonals(const Graph& graph, std::span<const int> nodes);
 
 }  // namespace foveate

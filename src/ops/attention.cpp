@@ -40,7 +40,6 @@ Function transposed(Function function) {
       instruction.op = kQuery + kKey - instruction.op;
     }
   }
-  function.trainable.clear();  // The pass over the queries sums their gradients.
   return function;
 }
 

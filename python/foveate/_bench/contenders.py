@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.functional import scaled_dot_product_attention
@@ -71,7 +72,7 @@ def backward_contenders(
     forward: dict[str, Contender], leaves: Sequence[Tensor], d_out: Tensor
 ) -> dict[str, Contender]:
     """Each runs its forward pass once, and then the backward pass at every call."""
-    torch._functorch.config.donated_buffer = False  # It would allow only one backward pass.
+    functorch_config.donated_buffer = False  # It would allow only one backward pass.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def backward_of(call: Contender, deterministic: bool = False) -> Contender:
