@@ -1,5 +1,6 @@
 """Attention in plain PyTorch, the accuracy rule, and ways to see what a function computed."""
 
+import contextlib
 from functools import partial
 
 import torch
@@ -48,6 +49,15 @@ def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None, dr
     if sinks is not None:
         weights = weights * (lse - sinks[:, None, None]).sigmoid()
     return matmul(weights.to(v.dtype), v), lse.masked_fill(empty, -INF).squeeze(-1), scores.amax(-1)
+
+
+@contextlib.contextmanager
+def deterministic(on=True):
+    torch.use_deterministic_algorithms(on, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_close(actual, exact, plain, dtype):

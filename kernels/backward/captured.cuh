@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/backward/diagonal_sums.cuh"
-#include "kernels/params/backward.h"
+#include "kernels/tile/shared_sums.cuh"
 #include "kernels/tile/user_functions.cuh"
 
 namespace foveate {
@@ -20,7 +20,7 @@ struct CapturedShares {
     for_each([](CapturedShare& share) { share = {0, 0}; });
   }
 
-  FOVEATE_INLINE void add(const CapturedGradients& to, Diagonals& diagonals, int row, int slot,
+  FOVEATE_INLINE void add(const SharedSums& to, Diagonals& diagonals, int row, int slot,
                           float d_score, const Derived<kReads>& derived) {
     FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
       const float amount = d_score == 0 ? 0 : d_score * derived.reads[read].amount;
@@ -32,8 +32,8 @@ struct CapturedShares {
     }
   }
 
-  FOVEATE_INLINE void end_step(const CapturedGradients& to, Diagonals& diagonals,
-                               const Score& score, const OnRows<Score>& on, int first_key) {
+  FOVEATE_INLINE void end_step(const SharedSums& to, Diagonals& diagonals, const Score& score,
+                               const OnRows<Score>& on, int first_key) {
     FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
       if (!is_diagonal(read)) continue;
       diagonals[read].collect([&](int column, float sum) {
@@ -43,7 +43,7 @@ struct CapturedShares {
     }
   }
 
-  FOVEATE_INLINE void flush(const CapturedGradients& to) {
+  FOVEATE_INLINE void flush(const SharedSums& to) {
     for_each([&](CapturedShare& share) { send(to, share); });
   }
 
@@ -59,21 +59,13 @@ struct CapturedShares {
     }
   }
 
-  FOVEATE_INLINE static void merge(const CapturedGradients& to, CapturedShare& into,
-                                   CapturedShare share) {
+  FOVEATE_INLINE static void merge(const SharedSums& to, CapturedShare& into, CapturedShare share) {
     if (into.offset != share.offset) send(to, into);
     into = {into.amount + share.amount, share.offset};
   }
 
-  FOVEATE_INLINE static void send(const CapturedGradients& to, CapturedShare& share) {
-    if (kExact && ExactSum::holds(share.amount)) {
-      to.sums[share.offset].add(share.amount, [](i64& limb, i64 amount) {
-        if (amount != 0) asm volatile("red.global.add.u64 [%0], %1;" ::"l"(&limb), "l"(amount));
-      });
-    } else if (share.amount != 0) {
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to.values + share.offset),
-                   "f"(share.amount));
-    }
+  FOVEATE_INLINE static void send(const SharedSums& to, CapturedShare& share) {
+    add_to<kExact>(to, share.offset, share.amount);
     share.amount = 0;
   }
 };

@@ -45,9 +45,6 @@ extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
 extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
     foveate_row_terms(const __grid_constant__ RowTermsParams params) {
   await_earlier_kernels();
-  struct alignas(16) Chunk {
-    Element values[8];
-  };
   const i64 index = (i64{blockIdx.x} * kRowTermsThreads + threadIdx.x) / kLanesPerRow;
   const i64 stream = index / params.terms.padded_queries,
             query = index - stream * params.terms.padded_queries;
@@ -61,16 +58,14 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
     const Element* out = params.out.row<Element>(batch, head, query) + column;
     const Element* d_out = params.d_out.row<Element>(batch, head, query) + column;
     if (column + 8 <= params.out.columns) {
-      const Chunk a = *reinterpret_cast<const Chunk*>(out),
-                  b = *reinterpret_cast<const Chunk*>(d_out);
-      FOVEATE_UNROLL for (int i = 0; i < 8; ++i) dot += decode(a.values[i]) * decode(b.values[i]);
+      dot += dot_of_eight(out, d_out);
     } else {
       for (int i = 0; column + i < params.out.columns; ++i) {
         dot += decode(out[i]) * decode(d_out[i]);
       }
     }
   }
-  dot = reduce_lanes<kLanesPerRow>(dot, [](float a, float b) { return a + b; });
+  dot = sum_lanes<kLanesPerRow>(dot);
   if (threadIdx.x % kLanesPerRow != 0 || stream >= params.streams) return;
   const RowTerms terms = real ? params.inputs.terms(stream * params.queries + query, head, dot)
                               : RowTerms::without_weights();

@@ -39,4 +39,11 @@ struct ExactSum {
   }
 };
 
+// Entries that many threads add to. With `exact`, they go there first, and `values` later.
+struct SharedSums {
+  float* values;
+  ExactSum* exact;
+  i64 count;
+};
+
 }  // namespace foveate

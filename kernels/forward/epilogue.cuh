@@ -1,11 +1,15 @@
 // Ends a task for one consumer warp.
 #pragma once
 
-#include "kernels/forward/results.cuh"
 #include "kernels/forward/storage.cuh"
-#include "kernels/tile/softmax.cuh"
+#include "kernels/tile/results.cuh"
+#include "kernels/tile/user_functions.cuh"
 
 namespace foveate {
+
+FOVEATE_INLINE i64 row_number(const Schedule& schedule, RowPosition at) {
+  return (i64{at.batch} * schedule.heads + at.head) * schedule.queries + at.query;
+}
 
 template <class Element, ForwardShape kShape>
 struct Epilogue {
@@ -31,24 +35,10 @@ struct Epilogue {
   // can run beside the task's last matmul.
   FOVEATE_INLINE void finish_rows(const Task& task, const OnlineSoftmax& softmax,
                                   float (&factors)[kThreadRows]) const {
-    // The even lanes of a quad take the first row, and the odd lanes the second.
-    const bool odd = threadIdx.x % 2 != 0;
-    float sum = odd ? softmax.sum[1] : softmax.sum[0];
-    sum += __shfl_xor_sync(kAllLanes, odd ? softmax.sum[0] : softmax.sum[1], 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    const float maximum = odd ? softmax.maximum[1] : softmax.maximum[0];
-    const RowPosition at = position(task, odd);
-    const bool write = threadIdx.x % kQuad < kThreadRows && is_real(at);
-    float mine = 1;
-    if (is_split()) {
-      float2* statistics = reinterpret_cast<float2*>(params.results.split_statistics);
-      if (write) statistics[split_row(task, at)] = {maximum, sum};
-    } else {
-      mine = finish_row(params, at, maximum, sum, write);
-    }
-    const float other = __shfl_xor_sync(kAllLanes, mine, 1);
-    factors[0] = odd ? other : mine;
-    factors[1] = odd ? mine : other;
+    const Schedule& schedule = params.walk.schedule;
+    const RowPosition at = position(task, row_to_finish());
+    foveate::finish_rows(params.results, softmax, {row_number(schedule, at), at.head}, is_real(at),
+                         task.split, kShape.packs_and_splits() ? schedule.splits : 1, factors);
   }
 
   FOVEATE_INLINE void store_output(const Task& task, Output& out) const {

@@ -38,9 +38,21 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   }
 }
 
+// One warp to each row.
 extern "C" __global__ void __launch_bounds__(kCombineThreads)
     foveate_combine(const __grid_constant__ ForwardParams params) {
-  if constexpr (kShape.packs_and_splits()) combine_splits<Element>(params);
+  if constexpr (kShape.packs_and_splits()) {
+    await_earlier_kernels();
+    const Schedule& schedule = params.walk.schedule;
+    const i64 row = warp_in_grid();
+    if (row >= i64{schedule.batches} * schedule.heads * schedule.queries) return;
+    const u32 stream = static_cast<u32>(row) / schedule.queries;
+    const int head = stream % schedule.heads;
+    combine_splits<round_up(kShape.value_size, kWarpSize)>(
+        params.results, {row, head}, schedule.splits, 0,
+        params.results.out.row<Element>(stream / schedule.heads, head,
+                                        static_cast<u32>(row) % schedule.queries));
+  }
 }
 
 }  // namespace foveate::instance

@@ -42,9 +42,7 @@ struct ForwardStorage {
     }
     if constexpr (kShape.packs_and_splits()) {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.
-      for (u32 i = threadIdx.x; i < sizeof query / sizeof(int4); i += kShape.threads()) {
-        reinterpret_cast<int4*>(query)[i] = {};
-      }
+      for (QueryTile& tile : query) tile.clear();
     }
     fence_async_proxy();
     __syncthreads();

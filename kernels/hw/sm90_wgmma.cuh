@@ -107,4 +107,14 @@ FOVEATE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 FOVEATE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 FOVEATE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
+template <class Element, bool kTransposeB, bool kTransposeA>
+  requires(kSame<Element, E4M3Pair> && !kTransposeB && !kTransposeA)
+FOVEATE_INLINE void wgmma(float (&d)[64], MatrixDescriptor a, MatrixDescriptor b, bool accumulate) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+      " {" FOVEATE_NAMES_128 "}, %65, %66, p, 1, 1;}"
+      : FOVEATE_VALUES_128
+      : "r"(u32{accumulate}), "l"(a.bits), "l"(b.bits));
+}
+
 }  // namespace foveate

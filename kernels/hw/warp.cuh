@@ -34,6 +34,25 @@ FOVEATE_INLINE float max_lanes(float value) {
   return reduce_lanes<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+template <int kLanes, class T>
+FOVEATE_INLINE T sum_lanes(T value) {
+  return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
+}
+
+// The sum over this lane and those before it.
+FOVEATE_INLINE u32 running_sum(u32 value) {
+  FOVEATE_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
+FOVEATE_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 FOVEATE_INLINE int highest_bit(u32 bits) { return 31 - __clz(bits); }
 FOVEATE_INLINE u32 lowest_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
 

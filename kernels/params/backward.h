@@ -108,12 +108,6 @@ struct RowTermsParams {
 };
 constexpr int kRowTermsThreads = 256, kLanesPerRow = 8, kMergeThreads = 1024;
 
-struct CapturedGradients {
-  float* values;
-  ExactSum* sums;
-  i64 count;
-};
-
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
   TensorMap row_products, row_values, column_products, column_values;
@@ -124,7 +118,7 @@ struct BackwardParams {
   StridedRows d_query, d_key, d_value;
   float* query_sums;  // [batch][head][tile][2 patches], for kAll.
   float* parts;       // [stream][part][row][gradient column], for split tiles.
-  CapturedGradients captured;
+  SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).
 };

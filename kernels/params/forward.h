@@ -1,8 +1,7 @@
 // The Hopper forward kernel's constants and arguments.
 #pragma once
 
-#include "kernels/params/rows.h"
-#include "kernels/params/sinks.h"
+#include "kernels/params/results.h"
 #include "kernels/params/walk.h"
 
 namespace foveate {
@@ -60,26 +59,11 @@ struct ForwardShape {
   constexpr int shared_bytes() const { return bytes_with(query_stages()); }
 };
 
-struct Results {
-  StridedRows out;
-  float* lse;  // This and `max_scores` may be null.
-  float* max_scores;
-  Sinks sinks;
-  float kept_scale;    // 1 / (1 - the probability of dropping).
-  float score_factor;  // Positive. What the score functor leaves to the softmax to multiply by.
-
-  // With several splits, what each leaves for the combine kernel.
-  float* split_out;         // [batch][head][query][split][value_size]
-  float* split_statistics;  // [batch][head][query][split][maximum, sum]
-};
-
 struct ForwardParams {
   TensorMap query, key, value, out;
   Walk walk;
   Results results;
   float exponent_scale;  // score_factor in base 2.
 };
-
-constexpr int kCombineThreads = 128;
 
 }  // namespace foveate

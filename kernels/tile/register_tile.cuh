@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/expr/element.h"
-#include "kernels/hw/warp.cuh"
+#include "kernels/hw/memory.cuh"
 
 namespace foveate {
 
@@ -29,6 +29,23 @@ FOVEATE_INLINE u32 pack_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   }
   return pair;
+}
+
+template <class Element>
+FOVEATE_INLINE float half_of_pair(u32 pair, int half) {
+  return decode(Element{static_cast<u16>(pair >> 16 * half)});
+}
+
+// Both start at multiples of 16 bytes.
+template <class Element>
+FOVEATE_INLINE float dot_of_eight(const Element* left, const Element* right) {
+  struct alignas(16) Chunk {
+    Element values[8];
+  };
+  const Chunk a = *reinterpret_cast<const Chunk*>(left), b = *reinterpret_cast<const Chunk*>(right);
+  float dot = 0;
+  FOVEATE_UNROLL for (int i = 0; i < 8; ++i) dot += decode(a.values[i]) * decode(b.values[i]);
+  return dot;
 }
 
 template <int kColumns>
@@ -80,6 +97,19 @@ struct Accumulator {
     }
   }
 
+  // The whole warp calls this. Neighbours swap halves first, so that each store fills its sectors.
+  template <class Element>
+  FOVEATE_INLINE void stream_row(int row, Element* to, bool write) {
+    const bool odd = threadIdx.x % 2 != 0;
+    to = as_base(to + column_in_tile(0) + (odd ? 6 : 0));
+    FOVEATE_UNROLL for (int slot = 0; slot < kSlots; slot += 4) {
+      const u32 early = pack_pair<Element>(at(row, slot), at(row, slot + 1)),
+                late = pack_pair<Element>(at(row, slot + 2), at(row, slot + 3));
+      const u32 swapped = __shfl_xor_sync(kAllLanes, odd ? early : late, 1);
+      if (write) store_once(to + slot * kQuad, odd ? swapped : early, odd ? late : swapped);
+    }
+  }
+
   // Keeps the compiler from moving accesses across the start or end of an asynchronous matmul.
   FOVEATE_INLINE void pin() {
     for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
@@ -96,6 +126,9 @@ struct RegisterTile {
     FOVEATE_UNROLL for (int step = 0; step < kSteps; ++step) {
       from.template pack<Element>(step, steps[step]);
     }
+  }
+  FOVEATE_INLINE float at(int row, int slot) const {
+    return half_of_pair<Element>(steps[slot / 4][slot / 2 % 2 * 2 + row], slot % 2);
   }
   FOVEATE_INLINE const auto& step(int index) const { return steps[index]; }
 };

@@ -1,4 +1,4 @@
-// The barriers of a ring of buffers between one writer and its readers.
+// The barriers of a ring of buffers between their writers and readers.
 #pragma once
 
 #include "kernels/hw/sm90_sync.cuh"
@@ -17,14 +17,14 @@ struct Cursor {
 template <int kStages>
 class Ring {
  public:
-  FOVEATE_INLINE void init(int readers) {
+  FOVEATE_INLINE void init(int readers, int writers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      filled_[stage].init(1);
+      filled_[stage].init(writers);
       freed_[stage].init(readers);
     }
   }
 
-  // Waits for the stage to be free. The writer arrives on the result when it has filled it.
+  // Waits for the stage to be free. Each writer arrives on the result when it has filled it.
   FOVEATE_INLINE Barrier& claim(Cursor<kStages> at) {
     freed_[at.stage].wait(at.lap ^ 1);
     return filled_[at.stage];

@@ -17,6 +17,13 @@ struct alignas(1024) SharedTile {
 
   Element slabs[kSlabs][kRows][kSlabColumns];
 
+  // All threads call this.
+  FOVEATE_INLINE void clear() {
+    for (u32 i = threadIdx.x; i < sizeof slabs / sizeof(int4); i += blockDim.x) {
+      reinterpret_cast<int4*>(slabs)[i] = {};
+    }
+  }
+
   // Fills `rows` rows, which must be the size of the map's box, and arrives on `done`.
   FOVEATE_INLINE void load(const TensorMap& map, Coordinates at, Barrier& done, int rows = kRows) {
     done.arrive_expecting(kSlabs * rows * kRowBytes);
@@ -24,8 +31,9 @@ struct alignas(1024) SharedTile {
   }
 
   // Ahead of another tile's `load`, so that one barrier serves both.
-  FOVEATE_INLINE void join_load(const TensorMap& map, Coordinates at, Barrier& done) {
-    done.expect(sizeof slabs);
+  FOVEATE_INLINE void join_load(const TensorMap& map, Coordinates at, Barrier& done,
+                                int rows = kRows) {
+    done.expect(kSlabs * rows * kRowBytes);
     start_copies(map, at, done);
   }
 
@@ -64,6 +72,12 @@ struct alignas(1024) SharedTile {
         tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
       }
     });
+  }
+
+  // Of the 16 bytes that start at column 8 `chunk`.
+  FOVEATE_INLINE u32 chunk_address(int row, int chunk) const {
+    return shared_address(slabs) + chunk / 8 * kSlabBytes + row * kRowBytes +
+           ((chunk ^ row) & 7) * 16;
   }
 
   // As a matmul operand that is summed over its columns.

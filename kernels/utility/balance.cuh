@@ -25,7 +25,7 @@ extern "C" __global__ void foveate_balance(const __grid_constant__ BalanceParams
     for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
       if (const u64 steps = steps_of(tile); steps >= least) mine += steps;
     }
-    mine = reduce_lanes<kWarpSize>(mine, [](u64 a, u64 b) { return a + b; });
+    mine = sum_lanes<kWarpSize>(mine);
     if (lane_index() == 0) atomicAdd(&sum, mine);
     __syncthreads();
     return sum;

@@ -60,11 +60,11 @@ extern "C" __global__ void foveate_repack(const __grid_constant__ RepackParams p
 }
 
 // One lane to each entry.
-extern "C" __global__ void foveate_total(const __grid_constant__ CapturedGradients params) {
+extern "C" __global__ void foveate_total(const __grid_constant__ SharedSums params) {
   await_earlier_kernels();
   for (i64 at = warp_in_grid() * kWarpSize + lane_index(); at < params.count;
        at += warps_in_grid() * kWarpSize) {
-    params.values[at] += params.sums[at].total();
+    params.values[at] += params.exact[at].total();
   }
 }
 

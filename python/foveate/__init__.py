@@ -11,9 +11,12 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from foveate import hf, masks, scores
+from foveate import compat, hf, masks, scores
 from foveate._attention import flex_attention
 from foveate._block_mask import create_block_mask
+from foveate._deepseek.indexer import indexer_topk, topk
+from foveate._deepseek.loss import indexer_loss
+from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
 from foveate._explain import Explanation, Stats, explain, stats
 
 __version__ = _version("foveate")
@@ -25,13 +28,21 @@ __all__ = [
     "Explanation",
     "Stats",
     "and_masks",
+    "compat",
     "create_block_mask",
     "explain",
     "flex_attention",
     "hf",
+    "indexer_loss",
+    "indexer_topk",
     "masks",
     "noop_mask",
     "or_masks",
+    "quantize_mla_cache",
     "scores",
+    "sparse_mla",
+    "sparse_mla_decode",
+    "sparse_mla_fwd",
     "stats",
+    "topk",
 ]

@@ -1,6 +1,5 @@
 """`flex_attention`."""
 
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +8,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate import _operators
+from foveate._arguments import autocast, check_axes, real
 from foveate._block_mask import MaskMod, check_listed_axes, read_block_mask
 from foveate._launch import Call, Options
 from foveate._record import record_mask, record_score
 from foveate._tensors import check_tensor
 
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-
-_REAL = (float, int, torch.SymFloat, numbers.Real)
 
 
 def flex_attention(
@@ -92,17 +90,12 @@ def check_arguments(
 ) -> tuple[Any, ...]:
     """Checks what only Python can see, and returns the arguments of `record`."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_tensor(tensor, name)
-        if tensor.dim() != 4:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)} but must have 4 axes: "
-                "[batch, heads, length, head size]"
-            )
+        check_axes(tensor, name, "batch", "heads", "length", "head size")
     if sinks is not None:
         check_tensor(sinks, "sinks")
     if scale is not None:
-        scale = _real(scale, "scale")
-    dropout_p = _real(dropout_p, "dropout_p")
+        scale = real(scale, "scale")
+    dropout_p = real(dropout_p, "dropout_p")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p} but must be from 0 to 1")
     wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
@@ -114,7 +107,7 @@ def check_arguments(
             raise ValueError("block_mask and mask_mod are both given, but one must be None")
         blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
     if torch._C._is_any_autocast_enabled():
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        query, key, value = autocast(query), autocast(key), autocast(value)
     options = (sinks, blocks[0], blocks[1], scale, bool(enable_gqa), config, dropout_p, *wanted)
     return score_mod, mask_mod, query, key, value, options, blocks[2]
 
@@ -144,12 +137,6 @@ def record_and_attend(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | 
     return _operators.attend(call)
 
 
-def _real(number: Any, name: str) -> float:
-    if not isinstance(number, _REAL):
-        raise TypeError(f"{name} is {type(number).__name__} but must be a Python number")
-    return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
-
-
 def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:
     if not isinstance(return_aux, AuxRequest):
         raise TypeError(f"return_aux is {type(return_aux).__name__} but must be an AuxRequest")
@@ -168,11 +155,3 @@ def _config(kernel_options: Mapping[str, Any]) -> str:
             "from explain(...).configs"
         )
     return config or ""
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor

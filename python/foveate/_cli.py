@@ -51,7 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--rounds", type=int, default=3, help="timings to take the median of (default: 3)"
     )
-    bench.add_argument("--backward", action="store_true", help="time the backward pass instead")
+    subject = bench.add_mutually_exclusive_group()
+    subject.add_argument("--backward", action="store_true", help="time the backward pass instead")
+    subject.add_argument(
+        "--deepseek", action="store_true", help="time DeepSeek's sparse attention instead"
+    )
     bench.add_argument("--no-peers", dest="peers", action="store_false", help="time Foveate alone")
     bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"

@@ -123,12 +123,12 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> 
     return *d_inputs, *rest[_FUNCTIONS:], None
 
 
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("foveate.flex_attention has no second derivative")
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("Foveate's attention has no second derivative")
 
 
 _flex_attention.register_autograd(_backward, setup_context=_save)
-_flex_attention_backward.register_autograd(_refuse_second_derivative)
+_flex_attention_backward.register_autograd(refuse_second_derivative)
 
 
 @torch.library.custom_op("foveate::block_lists", mutates_args=())
@@ -153,7 +153,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return _launch.empty_lists(shape, block_size, separate_full, like.device)
 
 
-def _is_observed(values: Sequence[Any]) -> bool:
+def is_observed(values: Sequence[Any]) -> bool:
     """An operator costs more host time than all the rest, so calls that nobody watches skip it."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
@@ -172,7 +172,7 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
         values += score.tensors + score.numbers
     if mask is not None:
         values += mask.tensors
-    if not _is_observed(values):
+    if not is_observed(values):
         return _launch.attend(call)
     results: tuple[Tensor, Tensor, Tensor] = _flex_attention(
         query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores
@@ -184,7 +184,7 @@ def make_lists(
     mask: Tape, shape: Sequence[int], block_size: Sequence[int], separate_full: bool
 ) -> list[Tensor]:
     like = torch.empty(0, device=mask.device)
-    if not _is_observed([like, *mask.tensors]):
+    if not is_observed([like, *mask.tensors]):
         return _launch.make_lists(mask, shape, block_size, separate_full)
     lists: list[Tensor] = _block_lists(*pack([mask]), shape, block_size, separate_full, like)
     return lists

@@ -42,7 +42,7 @@ class KeySums {
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
-         const Plan& plan, const KeySums& sums, CapturedGradients captured)
+         const Plan& plan, const KeySums& sums, SharedSums captured)
       : kernels_(kernels),
         call_(call),
         backward_(backward),
@@ -218,7 +218,7 @@ void run_backward(const VectorKernels& kernels, const Attention& call, const Bac
   const OwnedPlan plan = plan_for(kernels, call, threads);
   const KeySums sums(call, backward, kernels.lanes);
   std::vector<ExactSum> exact(backward.captured_count);
-  const CapturedGradients captured{backward.d_captured, exact.data(), backward.captured_count};
+  const SharedSums captured{backward.d_captured, exact.data(), backward.captured_count};
   std::fill_n(captured.values, captured.count, 0);
   share_items(threads, sums.streams * sums.parts,
               [&] { return Worker(kernels, call, backward, plan, sums, captured); });

@@ -12,7 +12,7 @@ namespace foveate::cpu {
 // same additions whichever thread runs that task.
 class CapturedSums {
  public:
-  explicit CapturedSums(CapturedGradients to) : to_(to), cache_(to.count > 0 ? kEntries : 0) {}
+  explicit CapturedSums(SharedSums to) : to_(to), cache_(to.count > 0 ? kEntries : 0) {}
 
   void add(i64 offset, float amount) {
     Entry& entry = cache_[offset % kEntries];
@@ -39,12 +39,12 @@ class CapturedSums {
       std::atomic_ref(to_.values[entry.offset]) += amount;
       return;
     }
-    to_.sums[entry.offset].add(amount, [](i64& limb, i64 part) {
+    to_.exact[entry.offset].add(amount, [](i64& limb, i64 part) {
       std::atomic_ref(limb).fetch_add(part, std::memory_order_relaxed);
     });
   }
 
-  CapturedGradients to_;
+  SharedSums to_;
   std::vector<Entry> cache_;
 };
 

@@ -1,11 +1,11 @@
 #include "src/cpu/forward.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
+#include "src/cpu/softmax_rows.h"
 #include "src/cpu/tile_data.h"
 
 namespace foveate::cpu {
@@ -46,8 +46,7 @@ class Worker {
     rows_ = rows;
     mask_.move_to(rows_);
     score_.move_to(rows_);
-    std::ranges::fill(softmax_.maximum, kLowestFloat);
-    std::ranges::fill(softmax_.sum, 0);
+    reset(softmax_);
     std::fill_n(out_.data(), call_.value_size() * rows.width, 0);
     read_lanes(call_.query, rows, query_.data());
     if (dropout_) dropout_->move_to(rows_);
@@ -78,15 +77,13 @@ class Worker {
 
   void finish_row(int lane) {
     const int head = rows_.heads[lane], query = rows_.queries[lane];
-    const float sum = softmax_.sum[lane];
-    const float largest = sum == 0 ? -infinity() : softmax_.maximum[lane] * call_.score.factor;
+    const FinishedRow finished = finish(softmax_, lane, call_.score.factor, call_.sinks, head);
     const AttentionResults& results = call_.results;
     const i64 row = (rows_.batch * call_.shape.heads + head) * call_.shape.queries + query;
-    if (results.lse != nullptr) results.lse[row] = largest + std::log(sum);
-    if (results.max_scores != nullptr) results.max_scores[row] = largest;
-    const float total = call_.sinks.given() ? sum + std::exp(call_.sinks.of(head) - largest) : sum;
+    if (results.lse != nullptr) results.lse[row] = finished.lse;
+    if (results.max_scores != nullptr) results.max_scores[row] = finished.largest;
     write_row(results.out, rows_.batch, head, query, &out_[lane], rows_.width,
-              sum == 0 ? 0 : call_.kept_scale / total);
+              call_.kept_scale * finished.factor);
   }
 
   const VectorKernels& kernels_;
@@ -97,8 +94,8 @@ class Worker {
   TileFunction mask_, score_;
   std::optional<TileFunction> dropout_;
   SoftmaxState softmax_{};
-  Buffer<float> query_, out_, widened_, scores_{i64{kTileKeys} * kTileQueries};
-  Buffer<int> kept_{i64{kTileKeys} * kTileQueries};
+  Buffer<float> query_, out_, widened_, scores_{kTileEntries};
+  Buffer<int> kept_{kTileEntries};
 };
 
 }  // namespace

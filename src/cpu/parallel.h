@@ -1,8 +1,11 @@
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <vector>
 
 #include "kernels/base.h"
 
@@ -25,6 +28,22 @@ void share_items(int threads, i64 items, MakeWorker make_worker) {
     failure = std::current_exception();
   }
   if (failure) std::rethrow_exception(failure);
+}
+
+// The same, and after each item its worker's `commit()`, one at a time in the order of the items.
+// Only `make_worker` may throw.
+template <class MakeWorker>
+void share_in_order(int threads, i64 items, MakeWorker make_worker) {
+  threads = std::max(threads, 1);
+  std::vector<decltype(make_worker())> workers;
+  while (std::ssize(workers) < std::min<i64>(threads, items)) workers.push_back(make_worker());
+#pragma omp parallel for ordered schedule(static, 1) num_threads(threads) if (items > 1)
+  for (i64 item = 0; item < items; ++item) {
+    auto& worker = workers[omp_get_thread_num()];
+    worker(item);
+#pragma omp ordered
+    worker.commit();
+  }
 }
 
 }  // namespace foveate::cpu

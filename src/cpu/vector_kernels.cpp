@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "kernels/params/indexer.h"
 #include "src/cpu/vector_math.h"
 #include "src/expr/operations.h"
 
@@ -95,10 +96,16 @@ void weigh(const Weighing& tile) {
   const float factor = tile.factor, kept_scale = tile.kept_scale;
   for (int vector = 0, count = tile.keys * stride; vector < stride; ++vector) {
     const Floats lse = reinterpret_cast<const Floats*>(tile.lse)[vector];
+    const auto weight_at = [&](int i) {
+      return exp2_of_negative((scores[i] * factor - lse) * kLog2E);
+    };
+    if (gradients == nullptr) {
+      for (int i = vector; i < count; i += stride) weights[i] = weight_at(i);
+      continue;
+    }
     const Floats delta = reinterpret_cast<const Floats*>(tile.delta)[vector];
     for (int i = vector; i < count; i += stride) {
-      Floats weight = exp2_of_negative((scores[i] * factor - lse) * kLog2E),
-             gradient = gradients[i];
+      Floats weight = weight_at(i), gradient = gradients[i];
       if (kept != nullptr) weight = kept[i] != 0 ? weight : Floats{};
       if (undropped != nullptr) gradient = undropped[i] != 0 ? gradient * kept_scale : Floats{};
       gradients[i] = weight * (gradient - delta);
@@ -133,9 +140,65 @@ void widen_from(float* __restrict to, const Stored* from, int rows, int columns,
 
 void widen(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride,
            i64 column_stride) {
-  with_float_type(dtype, [&]<class Stored>() {
+  const auto from_format = [&]<class Stored>() {
     widen_from(to, static_cast<const Stored*>(from), rows, columns, row_stride, column_stride);
-  });
+  };
+  if (dtype == DType::kFloat8E4M3) return from_format.operator()<Float8E4M3>();
+  with_float_type(dtype, from_format);
+}
+
+// NaN stays.
+FOVEATE_INLINE Floats rectified(Floats x) { return x < 0 ? Floats{} : x; }
+
+void sum_rectified(const float* products, const float* weights, int keys, int width, float* sums) {
+  const auto* lines = reinterpret_cast<const Floats*>(products);
+  for (int key = 0; key < keys; ++key) {
+    Floats sum{};
+    for (int i = 0; i * kLanes < width; ++i)
+      sum += reinterpret_cast<const Floats*>(weights)[i] * rectified(*lines++);
+    sums[key] += sum_of_lanes(sum);
+  }
+}
+
+void differentiate_rectified(float* products, const float* weights, int keys, int width,
+                             const float* d_sums, float* d_weights) {
+  auto* lines = reinterpret_cast<Floats*>(products);
+  for (int key = 0; key < keys; ++key) {
+    for (int i = 0; i * kLanes < width; ++i, ++lines) {
+      reinterpret_cast<Floats*>(d_weights)[i] += d_sums[key] * rectified(*lines);
+      *lines = *lines <= 0 ? Floats{} : d_sums[key] * reinterpret_cast<const Floats*>(weights)[i];
+    }
+  }
+}
+
+void add(float* __restrict to, const float* from, int count) {
+  for (int i = 0; i < count; ++i) to[i] += from[i];
+}
+
+void quantize(QuantizedRow& __restrict to, const float* from) {
+  for (int tile = 0; tile < QuantizedRow::kTiles; ++tile) {
+    const int first = tile * QuantizedRow::kTileSize, end = first + QuantizedRow::kTileSize;
+    float largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int i = first; i < end; ++i) largest = greater(largest, __builtin_fabsf(from[i]));
+    const float scale = to.scales[tile] = scale_for(largest);
+    for (int i = first; i < end; ++i) to.latent[i] = encode_e4m3(from[i] / scale);
+  }
+  for (int i = 0; i < kRotarySize; ++i) to.rotary[i] = encode<BFloat16>(from[kLatentSize + i]);
+}
+
+// Through bf16, as on a GPU.
+void dequantize(float* __restrict to, const QuantizedRow& from) {
+  for (int tile = 0; tile < QuantizedRow::kTiles; ++tile) {
+    for (int i = tile * QuantizedRow::kTileSize; i < (tile + 1) * QuantizedRow::kTileSize; ++i) {
+      to[i] = decode(encode<BFloat16>(decode(from.latent[i]) * from.scales[tile]));
+    }
+  }
+  for (int i = 0; i < kRotarySize; ++i) to[kLatentSize + i] = decode(from.rotary[i]);
+}
+
+void rank(u32* __restrict to, const float* scores, int count) {
+  for (int i = 0; i < count; ++i) to[i] = rank_of(scores[i]);
 }
 
 template <class Operation, class... Types>
@@ -172,9 +235,22 @@ Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate)
 
 }  // namespace
 
-#define FOVEATE_TABLE(isa)                                                                   \
-  const VectorKernels isa##_kernels{#isa,        kLanes,        multiply, softmax,    weigh, \
-                                    zero_unless, scale_nonzero, widen,    elementwise};
+#define FOVEATE_TABLE(isa)                                   \
+  const VectorKernels isa##_kernels{#isa,                    \
+                                    kLanes,                  \
+                                    multiply,                \
+                                    softmax,                 \
+                                    weigh,                   \
+                                    zero_unless,             \
+                                    scale_nonzero,           \
+                                    widen,                   \
+                                    elementwise,             \
+                                    sum_rectified,           \
+                                    differentiate_rectified, \
+                                    add,                     \
+                                    quantize,                \
+                                    dequantize,              \
+                                    rank};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

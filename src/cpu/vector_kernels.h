@@ -7,11 +7,11 @@
 #include <span>
 
 #include "foveate/function.h"
-#include "kernels/base.h"
+#include "kernels/params/mla_cache.h"
 
 namespace foveate::cpu {
 
-constexpr int kTileQueries = 64, kTileKeys = 64;
+constexpr int kTileQueries = 64, kTileKeys = 64, kTileEntries = kTileQueries * kTileKeys;
 constexpr int kVectorAlignment = 64;
 
 // The interpreter keeps a bool in a lane as wide as a float's.
@@ -36,8 +36,8 @@ struct SoftmaxState {
 
 // From scores and the weights' gradients to weights and, in their place, the scores' gradients.
 struct Weighing {
-  const float* scores;  // May be `weights`.
-  float *weights, *gradients;
+  const float* scores;          // May be `weights`.
+  float *weights, *gradients;   // Without gradients, all is kept and `delta` may be null.
   const int *kept, *undropped;  // Either may be null.
   const float *lse, *delta;
   float factor, kept_scale;
@@ -62,6 +62,17 @@ struct VectorKernels {
   void (*widen)(float* to, const void* from, DType dtype, int rows, int columns, i64 row_stride,
                 i64 column_stride);
   Elementwise (*elementwise)(Op op, DType dtype, DType operand, bool approximate);
+
+  // sums[key] += the sum over lanes of weights[lane] * relu(products[key][lane])
+  void (*sum_rectified)(const float* products, const float* weights, int keys, int width,
+                        float* sums);
+  // Its derivative: the products' gradients take their place, and the weights' are added up.
+  void (*differentiate_rectified)(float* products, const float* weights, int keys, int width,
+                                  const float* d_sums, float* d_weights);
+  void (*add)(float* to, const float* from, int count);
+  void (*quantize)(QuantizedRow& to, const float* from);
+  void (*dequantize)(float* to, const QuantizedRow& from);
+  void (*rank)(u32* to, const float* scores, int count);
 };
 
 // Those that this processor can run, best first.

@@ -18,6 +18,14 @@ using Ints = int __attribute__((vector_size(4 * kLanes), may_alias));
 
 FOVEATE_INLINE Floats splat(float x) { return x - Floats{}; }
 
+FOVEATE_INLINE float sum_of_lanes(Floats x) {
+  using Four = float __attribute__((vector_size(16)));
+  Four sum{};
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 4) sum += Four{x[i], x[i + 1], x[i + 2], x[i + 3]};
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // 2^x for x in [-0.5, 0.5]: a minimax polynomial.
 FOVEATE_INLINE Floats exp2_of_fraction(Floats x) {
   return 1 +

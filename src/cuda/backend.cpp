@@ -13,15 +13,8 @@
 namespace foveate::cuda {
 namespace {
 
-constexpr const char* kHopper = "sm_90a";
-
 void check_support(const Attention& call) {
-  if (call.query.dtype == DType::kFloat32) {
-    throw NotImplementedError(
-        "query is torch.float32, but on a GPU it must be torch.bfloat16 or torch.float16: cast "
-        "it, or use "
-        "torch.autocast");
-  }
+  refuse_float32("query", call.query.dtype);
   if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
     throw NotImplementedError(
         concat("the head size is ", size, ", but on a GPU it must be at most ", kLargestHeadSize));
@@ -139,24 +132,11 @@ class HopperBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Context& context) {
-  const jit::DeviceInfo& info = jit::device_info(context.device);
-  if (info.major != 9 || info.minor != 0) {
-    throw NotImplementedError(concat("cuda:", context.device, " has compute capability ",
-                                     info.major, ".", info.minor,
-                                     " but must have 9.0 (Hopper: H100, H200). The CPU works too"));
-  }
-  return std::make_unique<HopperBackend>(
-      context, Target{kHopper, context.device, info.multiprocessors, info.cache_bytes});
+  return std::make_unique<HopperBackend>(context, target_of(context.device));
 }
 
 std::unique_ptr<Backend> make_compiler(const Context& context, const std::string& arch) {
-  if (arch != kHopper) {
-    throw ValueError(concat("arch is \"", arch, "\" but must be \"", kHopper, "\""));
-  }
-  constexpr int kH100Multiprocessors = 132;
-  constexpr i64 kH100CacheBytes = 50 << 20;
-  return std::make_unique<HopperBackend>(
-      context, Target{kHopper, kCpu, kH100Multiprocessors, kH100CacheBytes});
+  return std::make_unique<HopperBackend>(context, target_named(arch));
 }
 
 }  // namespace foveate::cuda

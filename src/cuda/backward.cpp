@@ -7,20 +7,6 @@
 #include "src/cuda/walk.h"
 
 namespace foveate::cuda {
-namespace {
-
-CapturedGradients zeroed_gradients(const Queue& queue, const Backward& backward) {
-  CapturedGradients captured{backward.d_captured, nullptr, backward.captured_count};
-  if (captured.count == 0) return captured;
-  queue.stream.zero(captured.values, captured.count * sizeof(float));
-  if (backward.deterministic) {
-    captured.sums = queue.allocate<ExactSum>(captured.count);
-    queue.stream.zero(captured.sums, captured.count * sizeof(ExactSum));
-  }
-  return captured;
-}
-
-}  // namespace
 
 void launch_backward(const Queue& queue, const BackwardModules& modules, const Attention& call,
                      const Backward& backward) {
@@ -38,7 +24,8 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
                              static_cast<int>(shape.heads),
                              static_cast<int>(shape.queries),
                              backward.plain_score ? kLog2E : 1};
-  const CapturedGradients captured = zeroed_gradients(queue, backward);
+  const SharedSums captured =
+      queue.begin_sums(backward.d_captured, backward.captured_count, backward.deterministic);
   queue.stream.launch(modules.front()->row_terms,
                       ceil_div<i64>(streams * padded, kRowTermsThreads / kLanesPerRow), &terms);
 
@@ -46,8 +33,7 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     const BackwardShape& tile = module->shape;
     const i64 patches =
         tile.pass == Pass::kAll ? 2 * streams * ceil_div<i64>(shape.queries, tile.tile_columns) : 0;
-    float* query_sums = patches > 0 ? queue.allocate<float>(patches * kPatchEntries) : nullptr;
-    if (patches > 0) queue.stream.zero(query_sums, patches * kPatchEntries * sizeof(float));
+    float* query_sums = queue.zeros<float>(patches * kPatchEntries);
     const Backward::Side& side = backward.side(tile.by_key());
     const TensorView *rows = tile.by_key() ? keys : queries,
                      *columns = tile.by_key() ? queries : keys;
@@ -88,9 +74,7 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     if (parts > 0) queue.stream.launch(module->merge, parts, &params);
     if (patches > 0) queue.stream.launch(module->finish_query, patches, &params);
   }
-  if (captured.sums != nullptr) {
-    queue.launch_utility(&UtilityModule::total, ceil_div<i64>(captured.count, 32), captured);
-  }
+  queue.finish_sums(captured);
 }
 
 }  // namespace foveate::cuda

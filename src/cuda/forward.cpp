@@ -4,26 +4,6 @@
 #include "src/cuda/walk.h"
 
 namespace foveate::cuda {
-namespace {
-
-Results results_of(const Queue& queue, const Attention& call, int splits) {
-  Results results{rows_of(call.results.out),
-                  call.results.lse,
-                  call.results.max_scores,
-                  call.sinks,
-                  call.kept_scale,
-                  call.score.factor,
-                  nullptr,
-                  nullptr};
-  if (splits > 1) {
-    const i64 parts = call.rows() * splits;
-    results.split_statistics = queue.allocate<float>(parts * (2 + call.value_size()));
-    results.split_out = results.split_statistics + 2 * parts;
-  }
-  return results;
-}
-
-}  // namespace
 
 Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape) {
   return schedule_tasks(call, shape, target.multiprocessors * shape.blocks_per_sm,
@@ -39,7 +19,15 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   params.key = tensor_map(addressable(queue, call.key), shape.tile_keys);
   params.value = tensor_map(addressable(queue, call.value), shape.tile_keys);
   if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
-  params.results = results_of(queue, call, schedule.splits);
+  params.results = {rows_of(call.results.out),
+                    call.results.lse,
+                    call.results.max_scores,
+                    call.sinks,
+                    call.kept_scale,
+                    call.score.factor,
+                    nullptr,
+                    nullptr};
+  queue.add_splits(params.results, call.rows(), schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
   const ReadyWalk ready =

@@ -6,20 +6,12 @@
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
 #include "src/cuda/configs.h"
-#include "src/jit/compiler.h"
+#include "src/cuda/instances.h"
 
 namespace foveate::cuda {
 namespace {
 
-constexpr int kModulesKept = 1024;
 constexpr const char* kUtilitySource = "#include \"kernels/utility/kernels.cuh\"\n";
-
-std::string instance(std::string_view prelude, const std::string& definitions,
-                     std::string_view kernels) {
-  return concat("#include \"kernels/expr/functor.cuh\"\n#include \"", prelude,
-                "\"\n\nnamespace foveate::instance {\n\n", definitions,
-                "\n}  // namespace foveate::instance\n\n#include \"", kernels, "\"\n");
-}
 
 std::string planner_source(const Program& mask) {
   return instance("kernels/plan/bounds.cuh", emit_functor(mask, "Mask", true),
@@ -58,20 +50,6 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
              ", .drops = ", shape.drops, "};\n\n", functors(call.mask, call.score, call.dropout));
   return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
-}
-
-template <class... Parts>
-std::string key_of(const Target& target, const Parts&... parts) {
-  std::string key = target.arch;
-  append_bytes(key, &target.device);
-  (append_bytes(key, &parts), ...);
-  return key;
-}
-
-jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const char* name,
-                      int threads, int shared_bytes = 0) {
-  if (target.device == kCpu) return {};
-  return jit::find_kernel(jit::module_of(binary, target.device), name, threads, shared_bytes);
 }
 
 // Compiles shapes until one barely spills, and fills in the module's shape, source and resources.

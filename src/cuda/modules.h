@@ -4,19 +4,12 @@
 #include <memory>
 #include <string>
 
+#include "src/cuda/target.h"
 #include "src/jit/binary.h"
 #include "src/jit/driver.h"
 #include "src/plan/work.h"
 
 namespace foveate::cuda {
-
-// What to compile for. With `device` kCpu, nothing is loaded.
-struct Target {
-  std::string arch;
-  int device;
-  int multiprocessors;
-  i64 cache_bytes;
-};
 
 struct PlannerModule {
   jit::Kernel bound, classify, refine;

@@ -17,6 +17,31 @@ struct Queue {
     return static_cast<T*>(context.allocate(count * sizeof(T)));
   }
 
+  // Null if `count` is 0.
+  template <class T>
+  T* zeros(std::size_t count) const {
+    if (count == 0) return nullptr;
+    T* memory = allocate<T>(count);
+    stream.zero(memory, count * sizeof(T));
+    return memory;
+  }
+
+  SharedSums begin_sums(float* values, i64 count, bool exact) const {
+    if (count > 0) stream.zero(values, count * sizeof(float));
+    return {values, exact ? zeros<ExactSum>(count) : nullptr, count};
+  }
+  void finish_sums(const SharedSums& sums) const {
+    if (sums.exact != nullptr)
+      launch_utility(&UtilityModule::total, ceil_div<i64>(sums.count, 32), sums);
+  }
+
+  // Room for what each split of each row leaves.
+  void add_splits(Results& results, i64 rows, int splits) const {
+    if (splits == 1) return;
+    results.split_statistics = allocate<float>(rows * splits * (2 + results.out.columns));
+    results.split_out = results.split_statistics + 2 * rows * splits;
+  }
+
   // A utility kernel gives each item a warp, and loops over those that the grid does not cover.
   template <class Params>
   void launch_utility(jit::Kernel UtilityModule::* kernel, i64 items, const Params& params) const {

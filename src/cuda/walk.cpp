@@ -11,8 +11,7 @@ namespace {
 
 // TMA takes no empty tensor, so one row of zeros stands in. It lies past the end and is masked.
 TensorView zero_row_like(const Queue& queue, TensorView tensor) {
-  tensor.data = queue.allocate<u16>(kLargestHeadSize);
-  queue.stream.zero(tensor.data, kLargestHeadSize * sizeof(u16));
+  tensor.data = queue.zeros<u16>(kLargestHeadSize);
   tensor.sizes[2] = 1;
   tensor.strides = {0, 0, 0, 1};
   return tensor;
@@ -47,12 +46,6 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   return planner.refine(queue, memory, users >= kUsersWorthStoring);
 }
 
-u32* zeroed_counter(const Queue& queue) {
-  u32* counter = queue.allocate<u32>(1);
-  queue.stream.zero(counter, sizeof(u32));
-  return counter;
-}
-
 }  // namespace
 
 TensorView addressable(const Queue& queue, const TensorView& tensor) {
@@ -72,7 +65,7 @@ ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
   const bool several_waves = ready.blocks < request.schedule.tasks;
   StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
   if (several_waves) {
-    ready.walk.tickets = lasting != nullptr ? lasting->tickets() : zeroed_counter(queue);
+    ready.walk.tickets = lasting != nullptr ? lasting->tickets() : queue.zeros<u32>(1);
   }
   if (lasting != nullptr) ready.lock = lasting->lock();
   std::tie(ready.walk.plan, ready.walk.stored_bits) =

@@ -7,6 +7,7 @@
 #include "src/ops/backends.h"
 #include "src/ops/checks.h"
 #include "src/ops/index_faults.h"
+#include "src/ops/tensor_checks.h"
 
 namespace foveate {
 namespace {
@@ -25,12 +26,6 @@ const Function& plain_score() {
 TensorView with_batches(TensorView tensor, i64 batches) {
   if (tensor.sizes[0] != batches) tensor.sizes[0] = batches, tensor.strides[0] = 0;
   return tensor;
-}
-
-Sinks sinks_of(const std::optional<TensorView>& sinks) {
-  if (!sinks) return {};
-  const Sinks::Format narrow = sinks->dtype == DType::kFloat16 ? Sinks::kHalf : Sinks::kBFloat16;
-  return {sinks->data, sinks->strides[0], sinks->dtype == DType::kFloat32 ? Sinks::kFloat : narrow};
 }
 
 Function transposed(Function function) {

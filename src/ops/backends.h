@@ -10,4 +10,9 @@ inline std::unique_ptr<Backend> backend_for(const Context& context) {
   return context.device == kCpu ? cpu::make_backend(context) : cuda::make_backend(context);
 }
 
+inline std::unique_ptr<SparseBackend> sparse_backend_for(const Context& context) {
+  return context.device == kCpu ? cpu::make_sparse_backend(context)
+                                : cuda::make_sparse_backend(context);
+}
+
 }  // namespace foveate

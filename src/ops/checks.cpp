@@ -1,56 +1,21 @@
 #include "src/ops/checks.h"
 
-#include <cmath>
-#include <limits>
-#include <string_view>
-
-#include "foveate/error.h"
+#include "src/ops/tensor_checks.h"
 
 namespace foveate {
 namespace {
 
 constexpr i64 kLargestHeadSize = 512;
-constexpr i64 kLongest = std::numeric_limits<int>::max();
-
-std::string device_name(int device) { return device == kCpu ? "cpu" : concat("cuda:", device); }
-
-void check_device(std::string_view name, const TensorView& tensor, int device) {
-  if (tensor.device == device) return;
-  throw ValueError(
-      concat(name, " is on ", device_name(tensor.device), " but must be on ", device_name(device)));
-}
-
-void check_float(std::string_view name, DType dtype) {
-  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32) return;
-  throw TypeError(concat(name, " is ", name_of(dtype),
-                         " but must be torch.bfloat16, torch.float16 or torch.float32"));
-}
-
-void check_range(std::string_view name, i64 value, i64 least, i64 most) {
-  if (value >= least && value <= most) return;
-  throw ValueError(concat(name, " is ", value, " but must be from ", least, " to ", most));
-}
-
-template <class... Parts>
-void check_shape(bool holds, std::string_view name, const TensorView& tensor,
-                 const Parts&... rule) {
-  if (!holds) throw ValueError(concat(name, " has shape ", shape_of(tensor), " but ", rule...));
-}
 
 void check_input(std::string_view name, const TensorView& tensor, const TensorView& query) {
   check_float(name, tensor.dtype);
-  if (tensor.dtype != query.dtype) {
-    throw TypeError(concat(name, " is ", name_of(tensor.dtype), " but must be ",
-                           name_of(query.dtype), ", like query"));
-  }
+  check_dtype(name, tensor.dtype, query.dtype, ", like query");
   check_device(name, tensor, query.device);
   check_shape(tensor.rank == 4, name, tensor,
               "must have 4 axes: [batch, heads, length, head size]");
-  for (int axis = 0; axis < 3; ++axis) {
-    check_shape(tensor.sizes[axis] <= kLongest, name, tensor, "each size must be at most 2^31 - 1");
-  }
   check_shape(tensor.sizes[3] >= 1 && tensor.sizes[3] <= kLargestHeadSize, name, tensor,
               "its head size must be from 1 to ", kLargestHeadSize);
+  check_sizes(name, tensor);
 }
 
 void check_heads(const AttentionArguments& arguments) {
@@ -66,10 +31,7 @@ void check_list(const char* counts_name, const char* indices_name, const BlockLi
                 MaskShape shape, const BlockMask& blocks, int device) {
   const i64 rows = ceil_div(shape.queries, blocks.block_queries);
   const auto check = [&](const char* name, const TensorView& tensor, int rank) {
-    if (tensor.dtype != DType::kInt32 && tensor.dtype != DType::kInt64) {
-      throw TypeError(
-          concat(name, " is ", name_of(tensor.dtype), " but must be torch.int32 or torch.int64"));
-    }
+    check_integer(name, tensor.dtype);
     check_device(name, tensor, device);
     const auto broadcasts = [&](int axis, i64 size) {
       return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size;
@@ -130,15 +92,8 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
               "must have key's ", key.sizes[1], " heads and length ", key.sizes[2]);
   check_heads(arguments);
 
-  if (arguments.scale && !std::isfinite(static_cast<float>(*arguments.scale))) {
-    throw ValueError(concat("scale is ", *arguments.scale, " but must be finite"));
-  }
-  if (const auto& sinks = arguments.sinks) {
-    check_float("sinks", sinks->dtype);
-    check_device("sinks", *sinks, query.device);
-    check_shape(sinks->rank == 1 && sinks->sizes[0] == shape.heads, "sinks", *sinks,
-                "must have shape [", shape.heads, "]");
-  }
+  check_scale("scale", arguments.scale);
+  check_sinks(arguments.sinks, shape.heads, query.device);
   if (const auto& blocks = arguments.block_mask) {
     check_mask_shape(shape, *blocks);
     check_list("block_mask.kv_num_blocks", "block_mask.kv_indices", blocks->partial, shape, *blocks,

@@ -1,4 +1,4 @@
-// Argument checks. Each message names the argument, what it is and what it must be.
+// The argument checks of programmable attention.
 #pragma once
 
 #include "foveate/attention.h"

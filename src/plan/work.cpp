@@ -6,9 +6,7 @@
 #include "foveate/error.h"
 
 namespace foveate {
-namespace {
 
-// The fewest splits that come close to the shortest time, counted in steps.
 int choose_splits(i64 tasks, i64 key_tiles, int workers) {
   constexpr i64 kStepsPerTask = 1, kStepsToCombine = 3;
   constexpr double kWorthwhile = 0.95;
@@ -23,6 +21,8 @@ int choose_splits(i64 tasks, i64 key_tiles, int workers) {
   }
   return best;
 }
+
+namespace {
 
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.

@@ -49,6 +49,9 @@ struct Backward {
 
 ValueError unknown_config(const Attention& call, const std::vector<std::string>& known);
 
+// The fewest splits of each task that come close to the shortest time, counted in steps.
+int choose_splits(i64 tasks, i64 key_tiles, int workers);
+
 // How many heads that share their keys fit, with all their queries, in a tile of `rows`.
 int packable_heads(const Attention& call, int rows);
 

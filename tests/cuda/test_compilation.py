@@ -83,6 +83,12 @@ def test_only_a_relative_bias_is_summed_along_diagonals(index, on_diagonals):
     assert ("kDiagonalReads = 1" in report.source) == on_diagonals
 
 
+def test_sparse_kernels_neither_spill_nor_serialise():
+    reports = foveate._core.compile_sparse_kernels("sm_90a")
+    assert {"prefill", "decode", "backward", "indexer, e4m3", "select"} <= set(reports)
+    assert reports == dict.fromkeys(reports, (0, False))
+
+
 def test_dropout_and_exact_sums_compile():
     score_mod = foveate.scores.relative_bias(torch.zeros(2, 9, requires_grad=True))
     torch.use_deterministic_algorithms(True)

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +10,7 @@ from torch.utils.checkpoint import (
 
 import foveate
 from foveate import masks, scores
-from reference import INF, assert_close, attention, check_gradients, make_qkv
+from reference import INF, assert_close, attention, check_gradients, deterministic, make_qkv
 
 SHAPES = {
     "one_token": {"L": 1},
@@ -26,15 +24,6 @@ SHAPES = {
     "head_40_250": {"E": 40, "Ev": 250},
     "head_256": {"B": 9, "H": 8, "E": 256},
 }
-
-
-@contextlib.contextmanager
-def deterministic(on=True):
-    torch.use_deterministic_algorithms(on, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("name", SHAPES)

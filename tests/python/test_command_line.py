@@ -1,10 +1,11 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 
 import foveate
-from foveate._bench import command, reference, report, throughput
+from foveate._bench import command, deepseek, reference, report, throughput
 from foveate._bench.workloads import Workload
 from foveate._cli import main
 
@@ -42,6 +43,24 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(foveate, "flex_attention", lambda q, *_, **__: q)
     with pytest.raises(reference.WrongResultError):
         throughput.measure("small", SMALL, "cpu", 1, with_peers=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("prefill_h16", "sparse_mla"), ("indexer_32k", "indexer_topk")]
+)
+def test_deepseek_rows_are_checked(name, function, monkeypatch):
+    measure = partial(deepseek.workloads("cpu")[name], name, "cpu", 1, False, queries=4)
+    assert set(measure().seconds) == {"Foveate"}
+    right = getattr(foveate, function)
+    monkeypatch.setattr(
+        foveate,
+        function,
+        lambda q, k, *rest, **options: right(
+            q, k.view(torch.uint8).roll(1, 1).view(k.dtype), *rest, **options
+        ),
+    )
+    with pytest.raises(reference.WrongResultError):
+        measure()
 
 
 def test_the_geomean_takes_only_its_rows():

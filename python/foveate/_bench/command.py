@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from foveate import _core
-from foveate._bench import latency, report, throughput
+from foveate._bench import deepseek, latency, memory, report, throughput
 from foveate._bench.workloads import backward_workloads, workloads
 
 
@@ -34,21 +34,27 @@ def _check(options: Namespace) -> None:
         raise ValueError(f"--chart is {options.chart} but must name a picture, such as chart.png")
 
 
+def _known(options: Namespace) -> dict[str, deepseek.Measure]:
+    if options.deepseek:
+        return deepseek.workloads(options.device)
+    shapes = (backward_workloads if options.backward else workloads)(options.device)
+
+    def measure(name: str, device: str, rounds: int, with_peers: bool) -> throughput.Row:
+        return throughput.measure(name, shapes[name], device, rounds, with_peers, options.backward)
+
+    return dict.fromkeys(shapes, measure)
+
+
 def run(options: Namespace) -> None:
     _check(options)
-    device, known = (
-        options.device,
-        (backward_workloads if options.backward else workloads)(options.device),
-    )
+    device, known = options.device, _known(options)
     if unknown := [name for name in options.workloads if name not in known]:
         raise ValueError(
             f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
         )
     console, hardware = Console(markup=False, highlight=False), _hardware(device)
     rows = [
-        throughput.measure(
-            name, known[name], device, options.rounds, options.peers, options.backward
-        )
+        known[name](name, device, options.rounds, options.peers)
         for name in track(
             options.workloads or known,
             "Checking and timing",
@@ -56,8 +62,15 @@ def run(options: Namespace) -> None:
             auto_refresh=False,
         )
     ]
-    title = f"{'Backward' if options.backward else 'Forward'} on {hardware}"
-    console.print(report.table(rows, title))
+    subject = (
+        "DeepSeek sparse attention"
+        if options.deepseek
+        else "Backward"
+        if options.backward
+        else "Forward"
+    )
+    title = f"{subject} on {hardware}"
+    console.print(report.table(rows, title, with_times=options.deepseek))
     for row in rows:
         for peer, reason in row.failures.items():
             console.print(f"{peer} failed on {row.workload}: {reason}")
@@ -69,7 +82,14 @@ def run(options: Namespace) -> None:
         "torch": torch.__version__,
         "rows": [dataclasses.asdict(r) for r in rows],
     }
-    if device == "cuda" and not options.workloads and not options.backward:
+    whole = device == "cuda" and not options.workloads
+    if whole and (options.backward or options.deepseek):
+        results["scratch_bytes"] = (
+            memory.indexer_scratch if options.deepseek else memory.backward_scratch
+        )()
+        for call, size in results["scratch_bytes"].items():
+            console.print(f"Scratch of the {call}: {size / 2**20:,.0f} MiB")
+    elif whole:
         host = results["host_seconds"] = latency.host_seconds(options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
         console.print(

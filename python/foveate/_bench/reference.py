@@ -48,7 +48,7 @@ def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
             *(t[b, h * workload.kv_heads // workload.q_heads] for t in inputs[1:]),
         )
         exact, plain = (_attend(workload, head, b, h, rows, t) for t in (torch.float64, out.dtype))
-        _compare(out[b, h, rows], exact, plain)
+        compare(out[b, h, rows], exact, plain)
 
 
 def check_gradients(
@@ -74,10 +74,10 @@ def check_gradients(
     for ours, exact, plain in zip(
         gradients[:3], reference(torch.float64), reference(d_out.dtype), strict=True
     ):
-        _compare(ours[b, -len(exact) :], exact, plain)
+        compare(ours[b, -len(exact) :], exact, plain)
 
 
-def _compare(ours: Tensor, exact: Tensor, plain: Tensor) -> None:
+def compare(ours: Tensor, exact: Tensor, plain: Tensor) -> None:
     error = (ours - exact).abs().max().item()
     allowed = 2 * (plain - exact).abs().max().item()
     allowed += _FLOOR[ours.dtype] * max(exact.abs().max().item(), 0.25)

@@ -11,7 +11,13 @@ from rich.table import Table
 from foveate._bench.contenders import FLEX, FOVEATE
 from foveate._bench.throughput import Row
 
-_COLOURS = {FOVEATE: "#0b63ce", FLEX: "#e69f00", "cuDNN": "#8c8c8c", "SDPA": "#8c8c8c"}
+_COLOURS = {
+    FOVEATE: "#0b63ce",
+    FLEX: "#e69f00",
+    "cuDNN": "#8c8c8c",
+    "SDPA": "#8c8c8c",
+    "PyTorch": "#e69f00",
+}
 
 
 def _contenders(rows: Sequence[Row]) -> list[str]:
@@ -22,9 +28,11 @@ def _speedup(row: Row, peer: str) -> float:
     return row.seconds[peer] / row.seconds[FOVEATE]
 
 
-def table(rows: Sequence[Row], title: str) -> Table:
+def table(rows: Sequence[Row], title: str, with_times: bool = False) -> Table:
     names = sorted(_contenders(rows), key=lambda name: not name.startswith(FOVEATE))
     result = Table("workload", "unit", title=title, box=box.SIMPLE_HEAD)
+    if with_times:
+        result.add_column("ms", justify="right")
     for name in names:
         result.add_column(name.removeprefix(f"{FOVEATE}, "), justify="right")
 
@@ -35,7 +43,8 @@ def table(rows: Sequence[Row], title: str) -> Table:
         return rate if name.startswith(FOVEATE) else f"{rate} ({_speedup(row, name):.2f}x)"
 
     for row in rows:
-        result.add_row(row.workload, row.unit, *[cell(row, name) for name in names])
+        times = [f"{row.seconds[FOVEATE] * 1e3:.4g}"] if with_times else []
+        result.add_row(row.workload, row.unit, *times, *[cell(row, name) for name in names])
     if speedups := [_speedup(row, FLEX) for row in rows if row.in_geomean and FLEX in row.seconds]:
         result.caption = (
             f"In brackets, Foveate's speed over the peer's. Geomean over {FLEX} on "

@@ -46,8 +46,7 @@ def measure(
     if workload.q_len == 1:
         row = Row(name, "GB/s", sum(t.nbytes for t in inputs) / 1e9, not workload.special)
     else:
-        unit, size = ("GFLOP/s", 1e9) if device == "cpu" else ("TFLOP/s", 1e12)
-        row = Row(name, unit, reference.flops(workload, device) / size, not workload.special)
+        row = rate_row(name, reference.flops(workload, device), device, not workload.special)
 
     calls = contenders(workload, inputs, with_peers)
     check: Callable[[Any], None] = partial(reference.check, workload, inputs)
@@ -56,6 +55,17 @@ def measure(
         d_out, leaves = torch.randn_like(inputs[0]), [t.requires_grad_() for t in inputs]
         calls = backward_contenders(calls, [*leaves, *workload.learned], d_out)
         check = partial(reference.check_gradients, workload, inputs, d_out)
+    return check_and_time(row, calls, check, device, rounds)
+
+
+def rate_row(name: str, flops: float, device: str, in_geomean: bool = False) -> Row:
+    unit, size = ("GFLOP/s", 1e9) if device == "cpu" else ("TFLOP/s", 1e12)
+    return Row(name, unit, flops / size, in_geomean)
+
+
+def check_and_time(
+    row: Row, calls: dict[str, Contender], check: Callable[[Any], None], device: str, rounds: int
+) -> Row:
     for contender, call in calls.items():
         try:
             check(call())

@@ -1,0 +1,85 @@
+// The Hopper kernels that gather single keys. The generated source defines Element and kShape in
+// namespace `instance`, and then includes this file.
+#pragma once
+
+#include "kernels/gather/attend.cuh"
+#include "kernels/gather/differentiate.cuh"
+#include "kernels/gather/head_sums.cuh"
+#include "kernels/gather/loader.cuh"
+#include "kernels/gather/scheduler.cuh"
+
+namespace foveate {
+
+template <class Element, GatherShape kShape>
+FOVEATE_INLINE void run_gather(const GatherParams& params,
+                               GatherStorage<Element, kShape>& storage) {
+  constexpr bool kAttends = kShape.job == GatherJob::kAttend;
+  storage.init(params.schedule);
+  await_earlier_kernels();
+  const int warp = warp_index();
+  if (warp < kGroupWarps) {
+    // Of 168 each. Rows in FP8 pass through the loaders' registers.
+    if constexpr (kShape.warpgroups() == 2) shrink_registers<kAttends ? 120 : 40>();
+    if (warp < kLoaders) {
+      GatherLoader<Element, kShape>{params, storage, warp}.run();
+    } else {
+      GatherScheduler<Element, kShape>(params, storage).run();
+    }
+  } else if constexpr (kAttends) {
+    if (warp < 2 * kGroupWarps) {
+      grow_registers<200>();
+      Attender<Element, kShape>(params, storage, warp % kGroupWarps).lead();
+    } else {
+      grow_registers<184>();
+      Attender<Element, kShape>(params, storage, warp % kGroupWarps).follow();
+    }
+  } else if constexpr (kShape.job == GatherJob::kDifferentiate) {
+    grow_registers<232>();
+    if (warp < 2 * kGroupWarps) {
+      Differentiator<Element, kShape, 0>(params, storage, warp % kGroupWarps).run();
+    } else {
+      Differentiator<Element, kShape, 1>(params, storage, warp % kGroupWarps).run();
+    }
+  } else if constexpr (kShape.sums_heads()) {
+    sum_heads(params, storage);
+  } else {
+    differentiate_scores(params, storage);
+  }
+}
+
+namespace instance {
+
+using Storage = GatherStorage<Element, kShape>;
+static_assert(sizeof(Storage) <= kShape.shared_bytes());
+
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm())
+    foveate_gather(const __grid_constant__ GatherParams params) {
+  extern __shared__ Storage shared[];
+  run_gather(params, shared[0]);
+}
+
+extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
+    foveate_prepare(const __grid_constant__ GatherParams params) {
+  await_earlier_kernels();
+  if constexpr (kShape.job == GatherJob::kDifferentiate) write_row_terms<Element>(params);
+}
+
+// Combines the splits, or rounds the keys' gradients.
+extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
+    foveate_finish(const __grid_constant__ GatherParams params) {
+  await_earlier_kernels();
+  if constexpr (kShape.job == GatherJob::kAttend) {
+    constexpr int kColumns = kLatentSize / kWarpsToCombine;
+    const u32 row = warp_in_grid() / kWarpsToCombine;
+    if (row >= params.rows) return;
+    combine_splits<kColumns>(
+        params.results, {row, static_cast<int>(row % params.schedule.heads())},
+        params.schedule.splits, warp_in_grid() % kWarpsToCombine * kColumns,
+        static_cast<Element*>(params.results.out.data) + i64{row} * kLatentSize);
+  } else if constexpr (!kShape.sums_heads()) {
+    Scatter<Element, kShape>::finish(params);
+  }
+}
+
+}  // namespace instance
+}  // namespace foveate

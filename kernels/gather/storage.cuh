@@ -1,0 +1,97 @@
+// What the warps of a gathering kernel share. The scheduler queues each step's keys, three loaders
+// bring their rows, and the consumers compute.
+#pragma once
+
+#include "kernels/params/gather.h"
+#include "kernels/tile/matmul.cuh"
+#include "kernels/walk/steps.cuh"
+
+namespace foveate {
+
+constexpr int kLoaders = 3, kQueuedSteps = 4, kGroupWarps = kWarpgroupRows / kWarpRows;
+
+struct GatherTask {
+  int batch, query, group, first_head, heads, split;
+
+  FOVEATE_INLINE Coordinates coordinates() const { return {first_head, query, batch}; }
+  FOVEATE_INLINE i64 query_number(const GatherSchedule& schedule) const {
+    return i64{batch} * schedule.queries + query;
+  }
+  FOVEATE_INLINE i64 row_number(const GatherSchedule& schedule, int head_in_task) const {
+    return query_number(schedule) * schedule.heads() + first_head + head_in_task;
+  }
+};
+
+struct UsedSlots {
+  u32 words[kStepSlots / 32];
+
+  FOVEATE_INLINE bool all() const { return (words[0] & words[1]) == ~0U; }
+  // For one of a thread's columns, where the columns are slots.
+  FOVEATE_INLINE bool has(int slot) const {
+    return (words[slot / 8] >> column_in_tile(0) & 1U << (slot % 8 / 2 * 8 + slot % 2)) != 0;
+  }
+};
+
+struct alignas(16) GatherStep {
+  int keys[kStepSlots];  // -1 in an unused slot, whose row becomes zeros.
+  UsedSlots used;
+  GatherTask task;
+  int first_slot, flags;
+};
+
+template <class Element, GatherShape kShape>
+struct GatherStorage {
+  static constexpr bool kDifferentiates = kShape.job == GatherJob::kDifferentiate;
+  using Tile = SharedTile<Element, kWarpgroupRows, kShape.padded_columns()>;
+  using Square = SharedTile<Element, kTaskHeads, kStepSlots>;
+  struct NoTile {};
+
+  Tile query, keys[kShape.stages()];
+  Choose<kShape.square_tiles() >= 1, Square, NoTile> weights;
+  Choose<kDifferentiates, Square, NoTile> d_scores;
+  Choose<kDifferentiates, SharedTile<Element, kTaskHeads, kLatentSize>, NoTile> d_out;
+
+  GatherStep steps[kQueuedSteps];
+  float2 factors[kGroupWarps][kWarpSize / kQuad];  // For the rows of the second warpgroup.
+  Ring<kQueuedSteps> queue;
+  Ring<kShape.stages()> key_ring;
+  Ring<1> query_ring, handover[kGroupWarps];
+
+  // All threads call this.
+  FOVEATE_INLINE void init(const GatherSchedule& schedule) {
+    if (threadIdx.x == 0) {
+      constexpr int kConsumers = kShape.warpgroups() * kGroupWarps;
+      queue.init(kLoaders + kConsumers);
+      key_ring.init(kConsumers, kLoaders);
+      query_ring.init(kDifferentiates ? kConsumers : kGroupWarps);
+      for (Ring<1>& ring : handover) ring.init(1);
+    }
+    if (schedule.heads_in_tile() < kTaskHeads) {  // No copy will fill the other rows.
+      query.clear();
+      if constexpr (kDifferentiates) d_out.clear();
+    }
+    fence_async_proxy();
+    __syncthreads();
+  }
+
+  // A warp calls `take(step, first of its task, last of its task, stage of the keys)`.
+  template <class Take>
+  FOVEATE_INLINE void for_each_step(Take take) {
+    Cursor<kShape.stages()> keys_at;
+    for (Cursor<kQueuedSteps> at;; at.advance(), keys_at.advance()) {
+      queue.await(at);
+      const Step kind = Step{0, steps[at.stage].flags}.for_warp();
+      if (kind.is(Step::kStop)) return;
+      take(steps[at.stage], kind.is(Step::kFirstOfTask), kind.is(Step::kLastOfTask), keys_at);
+      __syncwarp();
+      queue.release_for_warp(at);
+    }
+  }
+};
+
+// Which of the task's heads one of a thread's rows is.
+FOVEATE_INLINE int row_in_group(int row) {
+  return threadIdx.x / kWarpSize % kGroupWarps * kWarpRows + row_in_warp(row);
+}
+
+}  // namespace foveate

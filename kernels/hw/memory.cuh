@@ -1,0 +1,63 @@
+// Copies, loads, stores and additions that a single thread starts.
+#pragma once
+
+#include "kernels/hw/warp.cuh"
+
+namespace foveate {
+
+// Constant offsets from the result become immediates. Else each may get a register of its own.
+template <class T>
+FOVEATE_INLINE T* as_base(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// 16 bytes to shared memory: those at `from`, or zeros without a look at it.
+FOVEATE_INLINE void start_copy(u32 to, const void* from, bool zeros) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          to),
+      "l"(from), "r"(u32{zeros})
+      : "memory");
+}
+FOVEATE_INLINE void start_copy(float& to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from)
+               : "memory");
+}
+FOVEATE_INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+FOVEATE_INLINE void prefetch_line(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// These two are for data that this multiprocessor will not meet again.
+FOVEATE_INLINE uint4 load_once(const void* from) {
+  uint4 four;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
+               : "l"(from));
+  return four;
+}
+FOVEATE_INLINE void store_once(void* to, u32 low, u32 high) {
+  asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high));
+}
+
+FOVEATE_INLINE void store_shared(u32 to, uint4 four) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(four.x), "r"(four.y),
+               "r"(four.z), "r"(four.w)
+               : "memory");
+}
+
+// Atomic, in global memory.
+FOVEATE_INLINE void add_to(float* to, float amount) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(amount));
+}
+FOVEATE_INLINE void add_to(i64* to, i64 amount) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(to), "l"(amount));
+}
+FOVEATE_INLINE void add_to(float* to, float4 amounts) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(amounts.x),
+               "f"(amounts.y), "f"(amounts.z), "f"(amounts.w));
+}
+
+}  // namespace foveate

@@ -1,0 +1,122 @@
+// The lightning indexer's rules, and the constants and arguments of its Hopper kernels.
+#pragma once
+
+#include "kernels/params/selection.h"
+#include "kernels/params/walk.h"
+
+namespace foveate {
+
+// Orders scores as unsigned integers. NaN is highest, -0 equals 0, and no score gets 0.
+FOVEATE_INLINE u32 rank_of(float score) {
+  const u32 bits = bit_cast<u32>(score + 0.F);
+  return score != score ? ~0U : bits ^ (static_cast<u32>(static_cast<int>(bits) >> 31) | 1U << 31);
+}
+
+// In place of the score of a key whose page does not exist. Arithmetic never yields this NaN.
+constexpr u32 kAbsent = ~0U;
+
+struct KeySpan {
+  int begin, end;
+};
+
+struct Candidates {
+  PerQuery starts, ends;
+  Horizon horizon;
+
+  FOVEATE_INLINE KeySpan of(int batch, int query) const {
+    const int end = ends.at(batch, query, horizon.end(batch, query));
+    return {starts.at(batch, query, end), end};
+  }
+};
+
+struct KeyPlace {
+  int page, row;  // The page is -1 if there is none.
+};
+
+// Without a table, each batch is one page.
+struct Pages {
+  const int* table;
+  i64 strides[2];
+  u32 size, count;
+
+  FOVEATE_INLINE KeyPlace place(int batch, u32 key) const {
+    if (table == nullptr) return {batch, static_cast<int>(key)};
+    const u32 page = table[batch * strides[0] + key / size * strides[1]];
+    return {page < count ? static_cast<int>(page) : -1, static_cast<int>(key % size)};
+  }
+  FOVEATE_INLINE int slot(int batch, u32 key) const {
+    const KeyPlace at = place(batch, key);
+    return static_cast<int>(at.page * size + at.row);
+  }
+};
+
+// A launch's share of the score matrix: some tiles of queries, against all keys.
+struct ScoreRows {
+  float* data;
+  i64 stride;
+  int queries, tile_queries, tiles_per_batch;
+  u32 first_tile, tiles;
+
+  FOVEATE_INLINE int batch_of(u32 tile) const {
+    return static_cast<int>((first_tile + tile) / tiles_per_batch);
+  }
+  FOVEATE_INLINE int first_query_of(u32 tile) const {
+    return static_cast<int>((first_tile + tile) % tiles_per_batch * tile_queries);
+  }
+  FOVEATE_INLINE float* row(u32 tile, int within) const {
+    return data + (i64{tile} * tile_queries + within) * stride;
+  }
+};
+
+struct IndexerShape {
+  int warpgroups;
+  int heads;    // A power of two from 8 up.
+  int columns;  // In units of two bytes. A multiple of 16.
+
+  // A warpgroup holds this many heads, of one query or several.
+  static constexpr int kGroupHeads = 128, kStageKeys = 128;
+
+  constexpr int group_queries() const { return kGroupHeads / heads; }
+  constexpr int threads() const { return warpgroups * 128 + 32; }
+  constexpr int blocks_per_sm() const { return warpgroups == 1 && columns <= 128 ? 2 : 1; }
+  constexpr int bytes_with(int stages) const {
+    constexpr int kBarriersAndScales = 3072;
+    return kBarriersAndScales + tile_bytes(warpgroups * kGroupHeads + stages * kStageKeys, columns);
+  }
+  constexpr int stages() const {
+    const int budget = kSharedBytesPerSm / blocks_per_sm() - kReservedBytesPerBlock;
+    return lesser(5, (budget - bytes_with(0)) / tile_bytes(kStageKeys, columns));
+  }
+  constexpr int shared_bytes() const { return bytes_with(stages()); }
+};
+
+// An fp32 tensor whose last axis may have any stride.
+template <int kRank>
+struct StridedFloats {
+  const float* data;
+  i64 strides[kRank];
+};
+
+struct IndexerParams {
+  TensorMap query, key;
+  ScoreRows scores;
+  Candidates candidates;
+  Pages pages;
+  StridedFloats<3> weights;  // [batch][query][head]
+  StridedFloats<2> scales;   // [page][row]. May be null.
+  int heads;
+  int piece_keys;  // That one copy brings. They never cross a page.
+  u32 segments, segment_keys;
+};
+
+struct SelectParams {
+  ScoreRows scores;
+  Candidates candidates;
+  Pages pages;
+  bool as_slots;
+  int k;
+  int* chosen;  // [batch][query][k]
+};
+constexpr int kSelectThreads = 512, kSelectSharedBytes = 81 << 10;
+
+}  // namespace foveate

@@ -1,0 +1,43 @@
+// The rows of MLA, and their FP8 form.
+#pragma once
+
+#include "kernels/expr/element.h"
+
+namespace foveate {
+
+// A value is a key's latent part. A rotary part may follow it.
+constexpr int kLatentSize = 512, kRotarySize = 64, kMlaKeySize = kLatentSize + kRotarySize;
+
+struct QuantizedRow {
+  static constexpr int kTiles = 4, kTileSize = kLatentSize / kTiles;
+  Float8E4M3 latent[kLatentSize];
+  float scales[kTiles];
+  BFloat16 rotary[kRotarySize];
+};
+static_assert(sizeof(QuantizedRow) == 656);
+
+constexpr float kLargestE4M3 = 448;
+
+// It stays a normal float, so that a tile of zeros can be divided by it.
+FOVEATE_INLINE float scale_for(float largest) { return greater(largest / kLargestE4M3, 0x1p-126F); }
+
+// Rounds to nearest, ties to even, and saturates.
+FOVEATE_INLINE Float8E4M3 encode_e4m3(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  const u32 magnitude = lesser(bits & 0x7fffffffU, bit_cast<u32>(kLargestE4M3));
+  // Floats near 2^14 are spaced like subnormal e4m3, so the addition does the rounding.
+  const u32 subnormal =
+      bit_cast<u32>(bit_cast<float>(magnitude) + 0x1p14F) - bit_cast<u32>(0x1p14F);
+  const u32 normal = (magnitude - (120U << 23) + 0x7ffffU + (magnitude >> 20 & 1)) >> 20;
+  const u32 rounded = magnitude < 121U << 23 ? subnormal : normal;
+  return {static_cast<u8>(x != x ? 0x7fU : rounded | (bits >> 24 & 0x80U))};
+}
+
+struct QuantizeParams {
+  const void* from;
+  i64 rows, stride;  // In elements.
+  QuantizedRow* to;
+};
+constexpr int kQuantizeThreads = 256;
+
+}  // namespace foveate

@@ -1,0 +1,76 @@
+// From Python's objects to the library's. Tensors arrive as tuples (see _tensors.py), so the
+// extension needs no PyTorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <utility>
+
+#include "foveate/context.h"
+#include "foveate/error.h"
+
+namespace nb = nanobind;
+
+namespace foveate {
+
+using Integer = std::int64_t;
+
+inline Integer integer(nb::handle value) { return nb::cast<Integer>(value); }
+
+template <class T = void>
+T* address(nb::handle value) {
+  return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));
+}
+
+// (address, dtype, device, sizes, strides, owner)
+inline TensorView tensor_from(nb::handle description) {
+  const auto fields = nb::cast<nb::tuple>(description);
+  const auto sizes = nb::cast<nb::tuple>(fields[3]), strides = nb::cast<nb::tuple>(fields[4]);
+  TensorView view{address(fields[0]), static_cast<DType>(integer(fields[1])),
+                  nb::cast<int>(fields[2]), static_cast<int>(sizes.size())};
+  if (view.rank > kMaxRank) {
+    throw ValueError("a tensor has " + std::to_string(view.rank) + " axes but must have at most " +
+                     std::to_string(kMaxRank));
+  }
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.sizes[axis] = integer(sizes[axis]);
+    view.strides[axis] = integer(strides[axis]);
+  }
+  return view;
+}
+
+template <class T>
+std::optional<T> unless_none(T (*convert)(nb::handle), nb::handle value) {
+  return value.is_none() ? std::nullopt : std::optional(convert(value));
+}
+
+// A trip to PyTorch's allocator takes as long as a launch, so small requests share one.
+struct Scratch {
+  nb::handle allocate;
+  std::byte* next = nullptr;
+  std::size_t left = 0;
+
+  void* operator()(std::size_t bytes) {
+    constexpr std::size_t kAlignment = 256, kLeastTaken = 64 << 10;
+    bytes = (bytes / kAlignment + 1) * kAlignment;
+    if (bytes > left) {
+      const nb::gil_scoped_acquire gil;
+      if (bytes > kLeastTaken) return address(allocate(bytes));
+      next = address<std::byte>(allocate(left = kLeastTaken));
+    }
+    left -= bytes;
+    return std::exchange(next, next + bytes);
+  }
+};
+
+// (device, stream, threads, allocate). The caller keeps the tuple alive.
+inline Context context_from(const nb::tuple& fields) {
+  return {nb::cast<int>(fields[0]), address(fields[1]), nb::cast<int>(fields[2]),
+          Scratch{fields[3]}};
+}
+
+void define_sparse(nb::module_& module);
+
+}  // namespace foveate

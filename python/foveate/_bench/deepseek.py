@@ -1,0 +1,179 @@
+"""The workloads of DeepSeek's sparse attention, with uniformly random indices."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import foveate
+from foveate._bench.contenders import FOVEATE, Contender, backward_contenders
+from foveate._bench.reference import WrongResultError, compare
+from foveate._bench.throughput import Row, check_and_time, rate_row
+
+PYTORCH = "PyTorch"  # Gather and matmul.
+
+# Takes the row's name, the device, the rounds, and whether to time peers.
+Measure = Callable[[str, str, int, bool], Row]
+
+
+def _gather_and_matmul(q: Tensor, kv: Tensor, indices: Tensor) -> Tensor:
+    """From `[queries, H, D]`, `[keys, D]` and `[queries, topk]`."""
+    rows = kv[indices]
+    weights = (q @ rows.mT * q.shape[-1] ** -0.5).softmax(-1)
+    return weights @ rows[..., :512]
+
+
+def _check_rows(q: Tensor, kv: Tensor, indices: Tensor, out: Tensor) -> None:
+    """Shapes are as above."""
+    at = torch.linspace(0, len(q) - 1, 7).long()
+    exact, plain = (
+        _gather_and_matmul(q[at].to(t), kv.to(t), indices[at]) for t in (torch.float64, q.dtype)
+    )
+    compare(out.flatten(0, 1)[at], exact, plain)
+
+
+def _inputs(
+    device: str, queries: int, heads: int, size: int, topk: int, keys: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    torch.manual_seed(0)
+    q, kv = (
+        torch.randn(shape, device=device, dtype=dtype)
+        for shape in ((queries, heads, size), (keys, size))
+    )
+    return q, kv, torch.randint(keys, (queries, topk), device=device, dtype=torch.int32)
+
+
+def _attend(q: Tensor, kv: Tensor, indices: Tensor) -> Contender:
+    batched = q[None], kv[None, :, None], indices[None]
+    return lambda: foveate.sparse_mla(*batched, causal=False)[0]
+
+
+def _prefill(
+    heads: int, size: int, topk: int, keys: int, name: str, device: str, rounds: int, with_peers: bool,
+    *, queries: int = 4096, dtype: torch.dtype = torch.bfloat16,
+) -> Row:  # fmt: skip
+    q, kv, indices = inputs = _inputs(device, queries, heads, size, topk, keys, dtype)
+    calls = {FOVEATE: _attend(*inputs)}
+    if with_peers and device == "cpu":
+        # A few queries at a time keep the gathered rows in the cache.
+        chunks = list(
+            zip(
+                q.split(torch.get_num_threads()),
+                indices.split(torch.get_num_threads()),
+                strict=True,
+            )
+        )
+        calls[PYTORCH] = lambda: torch.cat([_gather_and_matmul(a, kv, b) for a, b in chunks])[None]
+    row = rate_row(name, 2 * queries * heads * topk * (size + 512), device)
+    return check_and_time(row, calls, partial(_check_rows, *inputs), device, rounds)
+
+
+def _backward(
+    name: str,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+    *,
+    queries: int = 4096,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Row:
+    heads, topk, keys = 128, 2048, 8192
+    q, kv, indices = _inputs(device, queries, heads, 576, topk, keys, dtype)
+    leaves, d_out = (q.requires_grad_(), kv.requires_grad_()), torch.randn_like(q[None, ..., :512])
+
+    def reference(dtype: torch.dtype) -> Sequence[Tensor]:
+        """Of the first queries, and all keys."""
+        few, sums = [], kv.detach().double().requires_grad_()
+        for own, slots, pull in zip(
+            *[t.detach().split(64) for t in (q, indices, d_out[0])], strict=True
+        ):
+            own = own.to(dtype).requires_grad_()
+            torch.autograd.backward(_gather_and_matmul(own, sums.to(dtype), slots), pull.to(dtype))
+            few = few or [own.grad]
+        return [t for t in (*few, sums.grad) if t is not None]
+
+    expected = list(zip(reference(torch.float64), reference(dtype), strict=True))
+
+    def check(gradients: Sequence[Tensor]) -> None:
+        for ours, (exact, plain) in zip(gradients, expected, strict=True):
+            compare(ours[: len(exact)], exact, plain)
+
+    calls = backward_contenders({FOVEATE: _attend(q, kv, indices)}, leaves, d_out)
+    row = rate_row(name, 2 * queries * heads * topk * (3 * 576 + 2 * 512), device)
+    return check_and_time(row, calls, check, device, rounds)
+
+
+def _decode(batches: int, name: str, device: str, rounds: int, with_peers: bool) -> Row:
+    """Each request has two queries, and 32K keys of its own."""
+    heads, topk, keys = 128, 2048, 32768
+    q, kv, indices = _inputs(device, 2 * batches, heads, 576, topk, keys, torch.bfloat16)
+    own = foveate.quantize_mla_cache(kv)
+    latent, scales, _ = (part.contiguous() for part in own.split([512, 16, 128], -1))
+    kv[:, :512] = latent.view(torch.float8_e4m3fn).float() * scales.view(
+        torch.float32
+    ).repeat_interleave(128, -1)
+    cache = own.repeat(batches, 1).view(-1, 64, 1, 656)
+    slots = (
+        indices.view(batches, 2, -1)
+        + keys * torch.arange(batches, device=device).int()[:, None, None]
+    )
+    queries = q.unflatten(0, (batches, 2))
+    calls = {FOVEATE: lambda: foveate.sparse_mla_decode(queries, cache, slots)[0]}
+    row = rate_row(name, 2 * len(q) * heads * topk * (576 + 512), device)
+    return check_and_time(row, calls, partial(_check_rows, q, kv, indices), device, rounds)
+
+
+def index_inputs(device: str, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """q and k in e4m3, the weights, and the keys' scales."""
+    torch.manual_seed(0)
+    q, k = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+        for shape in ((1, queries, 64, 128), (1, keys, 128))
+    )
+    return q, k, torch.randn(1, queries, 64, device=device), 1 + torch.rand(1, keys, device=device)
+
+
+def _indexer(
+    keys: int, name: str, device: str, rounds: int, with_peers: bool, *, queries: int = 4096
+) -> Row:
+    """The last queries of a causal sequence."""
+    topk, offset = 2048, keys - queries
+    q, k, weights, k_scale = index_inputs(device, queries, keys)
+
+    def check(chosen: Tensor) -> None:
+        """No key that was left out may beat a chosen one by more than FP8 matmuls round."""
+        for t in (0, queries // 2, queries - 1):
+            products = q[0, t].double() @ k[0, : offset + t + 1].double().T
+            scores = weights[0, t].double() @ products.relu() * k_scale[0, : offset + t + 1]
+            own = chosen[0, t].long()
+            gap = scores.index_fill(0, own, -torch.inf).max() - scores[own].min()
+            if not ((own.diff() > 0).all() and own[0] >= 0 and gap < 2e-3 * scores.std()):
+                raise WrongResultError(f"wrong result: query {t} has not the best keys")
+
+    calls = {
+        FOVEATE: lambda: foveate.indexer_topk(q, k, weights, topk, k_scale=k_scale, q_offset=offset)
+    }
+    row = rate_row(name, 2 * 64 * 128 * queries * (offset + (queries + 1) / 2), device)
+    return check_and_time(row, calls, check, device, rounds)
+
+
+def workloads(device: str) -> dict[str, Measure]:
+    if device == "cpu":
+        few = partial(_prefill, queries=64, dtype=torch.float32)
+        return {
+            **{f"prefill_h{h}": partial(few, h, 576, 2048, 32768) for h in (16, 64, 128)},
+            "prefill_h128_bf16": partial(few, 128, 576, 2048, 32768, dtype=torch.bfloat16),
+            "backward": partial(_backward, queries=16, dtype=torch.float32),
+            "indexer_32k": partial(_indexer, 32768, queries=64),
+        }
+    return {
+        **{f"prefill_{n}k": partial(_prefill, 128, 576, 2048, n << 10) for n in (8, 32, 128)},
+        "prefill_h64": partial(_prefill, 64, 576, 2048, 32768),
+        "prefill_h64_d512": partial(_prefill, 64, 512, 512, 32768),
+        "prefill_d512": partial(_prefill, 128, 512, 1024, 32768),
+        "prefill_h16": partial(_prefill, 16, 576, 2048, 32768),
+        "backward": _backward,
+        **{f"decode_b{n}": partial(_decode, n) for n in (2, 64, 128)},
+        **{f"indexer_{n}k": partial(_indexer, n << 10) for n in (8, 32, 128)},
+    }

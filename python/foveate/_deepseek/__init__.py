@@ -1,0 +1,1 @@
+"""DeepSeek's sparse attention: the indexer, sparse MLA, its FP8 cache and the indexer's loss."""

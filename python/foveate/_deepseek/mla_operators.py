@@ -1,0 +1,141 @@
+"""The `torch.ops.foveate` operators of sparse MLA."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate import _core
+from foveate._deepseek import calls
+from foveate._deepseek.calls import LATENT_SIZE, Causality, address_of, floats
+from foveate._operators import refuse_second_derivative
+from foveate._tensors import context_of
+
+Three = tuple[Tensor, Tensor, Tensor]
+
+
+def _empty_results(q: Tensor, max_scores: bool) -> Three:
+    rows = q.shape[:3]
+    return (
+        q.new_empty((*rows, LATENT_SIZE)),
+        floats(q, *rows),
+        floats(q, *(rows if max_scores else [0])),
+    )
+
+
+def attend(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    topk_length: Tensor | None,
+    sinks: Tensor | None,
+    causal: bool,
+    offset: int,
+    scale: float | None,
+    paged: bool,
+    max_scores: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    causality = Causality(causal, offset, offsets)
+    arguments = calls.describe_gather(q, kv, indices, causality, topk_length, sinks, scale, paged)
+    results = _empty_results(q, max_scores)
+    _core.sparse_mla(context_of(q), arguments, *[t.data_ptr() for t in results])
+    return results
+
+
+attend_operator = torch.library.custom_op("foveate::sparse_mla", attend, mutates_args=())
+
+
+@attend_operator.register_fake
+def _(q: Tensor, *rest: Any) -> Three:
+    calls.check_devices(q, *rest)
+    return _empty_results(q, rest[-1])
+
+
+def _empty_gradients(q: Tensor, kv: Tensor, sinks: Tensor | None) -> Three:
+    """The last is each row's share of the sinks'."""
+    return (
+        q.new_empty(q.shape),
+        q.new_empty(kv.shape),
+        floats(q, *([0] if sinks is None else q.shape[:3])),
+    )
+
+
+@torch.library.custom_op("foveate::sparse_mla_backward", mutates_args=())
+def _differentiate(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    topk_length: Tensor | None,
+    sinks: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    causal: bool,
+    offset: int,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    causality, rows = Causality(causal, offset, offsets), q.shape[:3]
+    arguments = calls.describe_gather(q, kv, indices, causality, topk_length, sinks, scale)
+    out = calls.check_saved(out, "out", (*rows, LATENT_SIZE), q, q.dtype)
+    lse = calls.check_saved(lse, "lse", rows, q, torch.float32)
+    if d_lse is not None:
+        d_lse = calls.check_saved(d_lse, "lse's gradient", rows, q, torch.float32)
+    gradients = _empty_gradients(q, kv, sinks)
+    fields = calls.describe_rows(d_out, "out's gradient"), *map(address_of, (d_lse, *gradients))
+    _core.sparse_mla_backward(context_of(q), arguments, out.data_ptr(), lse.data_ptr(), fields)
+    return gradients
+
+
+@_differentiate.register_fake
+def _(
+    q: Tensor,
+    kv: Tensor,
+    _indices: Any,
+    _offsets: Any,
+    _lengths: Any,
+    sinks: Tensor | None,
+    *_: Any,
+) -> Three:
+    return _empty_gradients(q, kv, sinks)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Three) -> None:
+    *tensors, causal, offset, scale, paged, _ = inputs
+    ctx.save_for_backward(*tensors, *output[:2])
+    ctx.numbers, ctx.paged = (causal, offset, scale), paged
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    if ctx.paged:
+        raise NotImplementedError("attention to a paged cache has no derivative: use sparse_mla")
+    *inputs, sinks, out, lse = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    d_q, d_kv, d_sinks = _differentiate(*inputs, sinks, out, lse, d_out, d_lse, *ctx.numbers)
+    d_sinks = None if sinks is None else d_sinks.sum((0, 1)).to(sinks.dtype)
+    return d_q, d_kv, None, None, None, d_sinks, *[None] * 5
+
+
+attend_operator.register_autograd(_backward, setup_context=_save)
+_differentiate.register_autograd(refuse_second_derivative)
+
+
+def _empty_cache(kv: Tensor) -> Tensor:
+    return kv.new_empty((*kv.shape[:-1], calls.QUANTIZED_BYTES), dtype=torch.uint8)
+
+
+def quantize(kv: Tensor) -> Tensor:
+    cache = _empty_cache(kv)
+    rows = calls.describe_rows(kv.reshape(kv.shape[:-1].numel(), kv.shape[-1]), "kv")
+    _core.quantize_mla_cache(context_of(kv), rows, cache.data_ptr())
+    return cache
+
+
+quantize_operator = torch.library.custom_op(
+    "foveate::quantize_mla_cache", quantize, mutates_args=()
+)
+quantize_operator.register_fake(_empty_cache)

@@ -1,0 +1,104 @@
+"""FlashMLA's sparse calls, with its shapes and conventions.
+
+`lse` is in natural log, leaves the sink out, and is +inf for a row without a key.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate._arguments import check_axes, check_optional
+from foveate._deepseek import calls, mla
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
+
+
+class FlashMLASchedMeta:
+    """It is empty: Foveate plans each call anew, so one of these serves any shapes."""
+
+
+def get_mla_metadata(*_args: Any, **_kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """Gives the two arguments of `flash_mla_with_kvcache` that follow `head_dim_v`."""
+    return FlashMLASchedMeta(), None
+
+
+def _check_value_size(size: int, name: str) -> None:
+    if size != calls.LATENT_SIZE:
+        raise ValueError(f"{name} is {size} but must be {calls.LATENT_SIZE}")
+
+
+def _with_empty_rows_marked(lse: Tensor) -> Tensor:
+    return lse.nan_to_num_(torch.nan, torch.inf, torch.inf)
+
+
+@torch.no_grad()
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = calls.LATENT_SIZE,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Prefill, with no batch axis and no causal mask.
+
+    `q [s_q, h_q, d]`, `kv [s_kv, h_kv, d]`, `indices [s_q, h_kv, topk]` and `topk_length [s_q]`
+    give `out [s_q, h_q, 512]`, and `max_logits` and `lse`, both `[s_q, h_q]`.
+    """
+    check_axes(q, "q", "s_q", "h_q", "d_qk")
+    check_axes(kv, "kv", "s_kv", "h_kv", "d_qk")
+    check_axes(indices, "indices", "s_q", "h_kv", "topk")
+    check_optional(attn_sink=attn_sink, topk_length=topk_length)
+    _check_value_size(d_v, "d_v")
+    lengths, everywhere = (
+        None if topk_length is None else topk_length[None],
+        calls.Causality(False, 0, None),
+    )
+    out, lse, max_logits = mla.attend(
+        q[None], kv[None], indices[None], sm_scale, everywhere, lengths, attn_sink, max_scores=True
+    )
+    return out[0], max_logits[0], _with_empty_rows_marked(lse[0])
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sparse decode. `indices [batch, s_q, topk]` are slots of the cache, so the block table and
+    the lengths go unused. `topk_length` is `[batch]`, and `lse` is `[batch, h_q, s_q]`.
+    """
+    if indices is None:
+        raise NotImplementedError("indices is None, but only FlashMLA's sparse form is offered")
+    if any(t is not None for t in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
+        raise NotImplementedError("extra_k_cache and its two companions must be None")
+    if causal:
+        raise ValueError("causal is True but must be False where indices are given")
+    _check_value_size(head_dim_v, "head_dim_v")
+    check_axes(k_cache, "k_cache", "pages", "page size", "1", "size")
+    if bool(is_fp8_kvcache) != (k_cache.dtype.itemsize == 1):
+        raise ValueError(f"is_fp8_kvcache is {is_fp8_kvcache}, but k_cache is {k_cache.dtype}")
+    out, lse = mla.sparse_mla_decode(
+        q, k_cache, indices, softmax_scale, topk_length=topk_length, sinks=attn_sink
+    )
+    return out, _with_empty_rows_marked(lse).transpose(1, 2)

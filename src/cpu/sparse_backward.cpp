@@ -1,0 +1,153 @@
+#include <vector>
+
+#include "src/cpu/gathered_keys.h"
+#include "src/cpu/parallel.h"
+#include "src/cpu/sparse.h"
+
+namespace foveate::cpu {
+namespace {
+
+// Makes a task's gradients. Its shares of the keys' wait for `commit`, which keeps their order
+// fixed.
+class Differentiator {
+ public:
+  Differentiator(const VectorKernels& kernels, const Gather& call, const GatherGradients& gradients,
+                 float* key_sums)
+      : kernels_(kernels),
+        call_(call),
+        gradients_(gradients),
+        key_sums_(key_sums),
+        heads_(call.heads_per_group()),
+        width_(round_up(call.columns(), kernels.lanes)),
+        keys_(kernels, call),
+        d_query_(kernels, heads_, call.columns()),
+        d_out_(kernels, heads_, gradients.of_attention() ? kLatentSize : 0),
+        per_head_(lanes_for_heads(heads_)),
+        other_per_head_(lanes_for_heads(heads_)),
+        query_rows_(i64{heads_} * width_),
+        d_out_rows_(i64{heads_} * width_),
+        shares_(i64{call.selection.slots} * width_) {
+    std::fill_n(ones_.data(), kMlaKeySize, 1);
+    std::fill_n(query_rows_.data(), i64{heads_} * width_, 0);
+    std::fill_n(d_out_rows_.data(), i64{heads_} * width_, 0);
+    share_keys_.reserve(call.selection.slots);
+  }
+
+  void operator()(i64 task) {
+    begin(task);
+    while (keys_.next_tile()) {
+      keys_.for_each_block([&](HeadBlock block) { step(task, block); });
+      share_keys_.insert(share_keys_.end(), keys_.keys, keys_.keys + keys_.count);
+    }
+    keys_.for_each_block([&](HeadBlock block) {
+      for (int lane = 0; lane < block.heads; ++lane) {
+        d_query_.write(block, lane, scale(), gradients_.d_query, call_.q.dtype,
+                       keys_.first_row + block.first + lane);
+      }
+    });
+    if (!gradients_.of_attention())
+      std::copy_n(other_per_head_.data(), heads_, gradients_.d_weights + keys_.first_row);
+  }
+
+  void commit() {
+    const float* share = shares_.data();
+    for (const int key : share_keys_) {
+      const i64 row =
+          (i64{keys_.batch} * call_.selection.horizon.keys + key) * call_.groups + keys_.group;
+      kernels_.add(key_sums_ + row * call_.columns(), share, call_.columns());
+      share += width_;
+    }
+  }
+
+ private:
+  float scale() const { return gradients_.of_attention() ? call_.scale : 1; }
+
+  void read_row(const TensorView& tensor, int head, float* to) const {
+    kernels_.widen(to, row_of<void>(tensor, keys_.batch, keys_.query, keys_.first_head + head),
+                   tensor.dtype, 1, static_cast<int>(tensor.sizes[3]), 0, 1);
+  }
+
+  void begin(i64 task) {
+    keys_.begin(task);
+    d_query_.clear();
+    share_keys_.clear();
+    if (gradients_.of_attention())
+      d_out_.read(gradients_.d_out, keys_.batch, keys_.query, keys_.first_head);
+    for (int head = 0; head < heads_; ++head) {
+      float* query = &query_rows_[i64{head} * width_];
+      read_row(call_.q, head, query);
+      for (int i = 0; i < call_.columns(); ++i) query[i] *= scale();
+      const RowTerms terms = gradients_.of_attention()
+                                 ? terms_of(head)
+                                 : RowTerms{gradients_.weights[keys_.first_row + head], 0};
+      per_head_[head] = terms.lse, other_per_head_[head] = terms.delta;
+    }
+  }
+
+  RowTerms terms_of(int head) {
+    float out[kLatentSize], dot = 0, *d_out = &d_out_rows_[i64{head} * width_];
+    read_row(gradients_.out, head, out);
+    read_row(gradients_.d_out, head, d_out);
+#pragma omp simd reduction(+ : dot)
+    for (int i = 0; i < kLatentSize; ++i) dot += out[i] * d_out[i];
+    return gradients_.rows.terms(keys_.first_row + head, keys_.first_head + head, dot);
+  }
+
+  void step(i64 task, HeadBlock block) {
+    const float* own = &per_head_[block.first];
+    float* other = &other_per_head_[block.first];
+    if (gradients_.of_attention()) {
+      keys_.multiply(block, weights_.data());
+      keys_.multiply(d_out_, block, d_products_.data());
+      kernels_.weigh({weights_.data(), weights_.data(), d_products_.data(), nullptr, nullptr, own,
+                      other, call_.scale, 1, keys_.count, block.width});
+    } else {
+      float d_sums[kTileKeys];
+      for (int i = 0; i < keys_.count; ++i)
+        d_sums[i] = gradients_.d_scores[task * call_.selection.slots + keys_.slots[i]];
+      keys_.multiply(block, d_products_.data());
+      kernels_.differentiate_rectified(d_products_.data(), own, keys_.count, block.width, d_sums,
+                                       other);
+    }
+    keys_.accumulate(d_query_, block, ones_.data(), d_products_.data());
+    add_to_shares(block, d_products_, query_rows_, block.first > 0);
+    if (gradients_.of_attention()) add_to_shares(block, weights_, d_out_rows_, true);
+  }
+
+  void add_to_shares(HeadBlock block, const Buffer<float>& tile, const Buffer<float>& rows,
+                     bool keeps) {
+    kernels_.multiply({&shares_[share_keys_.size() * width_], keeps ? ones_.data() : nullptr,
+                       tile.data(), block.width, 1, &rows[i64{block.first} * width_], keys_.count,
+                       block.heads, width_});
+  }
+
+  const VectorKernels& kernels_;
+  const Gather& call_;
+  const GatherGradients& gradients_;
+  float* key_sums_;
+  int heads_, width_;
+  GatheredKeys keys_;
+  HeadLanes d_query_, d_out_;
+  // For attention, lse and delta. For the indexer, the weights and their gradients.
+  Buffer<float> per_head_, other_per_head_;
+  Buffer<float> query_rows_, d_out_rows_, shares_;  // With rows of `width_`.
+  Buffer<float> ones_{kMlaKeySize}, weights_{kTileEntries}, d_products_{kTileEntries};
+  std::vector<int> share_keys_;
+};
+
+}  // namespace
+
+void run_differentiate(Team team, const Gather& call, const GatherGradients& gradients,
+                       float* key_sums) {
+  const i64 columns = call.columns();
+  std::fill_n(key_sums, call.key_rows() * columns, 0);
+  share_in_order(team.threads, call.rows() > 0 ? call.queries() * call.groups : 0,
+                 [&] { return Differentiator(team.kernels, call, gradients, key_sums); });
+  const TensorView d_keys =
+      dense_view(gradients.d_keys, call.q.dtype, kCpu, {1, 1, call.key_rows(), columns});
+  share_items(team.threads, call.key_rows(), [&] {
+    return [&](i64 row) { write_row(d_keys, 0, 0, row, key_sums + row * columns, 1, 1); };
+  });
+}
+
+}  // namespace foveate::cpu

@@ -1,0 +1,127 @@
+#include "src/cuda/gather.h"
+
+#include <limits>
+
+#include "src/cuda/sparse_modules.h"
+#include "src/cuda/tensor_maps.h"
+
+namespace foveate::cuda {
+namespace {
+
+// One launch: its kernel, its tasks and the arguments that all jobs have.
+struct Launch {
+  const Queue& queue;
+  GatherShape shape;
+  SparseModule module;
+  GatherParams params{};
+
+  Launch(const Queue& queue, const Gather& call, GatherJob job, KeySums sums = KeySums::kFloat)
+      : queue(queue),
+        shape{job, call.columns(), int{call.quantized}, sums},
+        module(gather_module(queue.target, call.q.dtype, shape)) {
+    const int head_blocks = ceil_div(call.heads_per_group(), kTaskHeads);
+    const i64 tasks = call.queries() * call.groups * (shape.sums_heads() ? 1 : head_blocks);
+    if (tasks * head_blocks > std::numeric_limits<int>::max()) {
+      throw ValueError(
+          concat("this call has ", tasks, " tiles of heads but must have fewer than 2^31"));
+    }
+    params.schedule = {static_cast<int>(call.q.sizes[1]),
+                       call.groups,
+                       call.heads_per_group(),
+                       head_blocks,
+                       1,
+                       call.selection.slots,
+                       static_cast<u32>(tasks)};
+    if (tasks > 0) params.query = tensor_map(call.q, params.schedule.heads_in_tile());
+    params.selection = call.selection;
+    params.keys = call.keys;
+    params.prefetches = call.quantized;
+    params.scale = call.scale;
+    params.rows = call.rows();
+  }
+
+  int workers() const { return queue.target.multiprocessors * shape.blocks_per_sm(); }
+
+  void run() const {
+    const u32 blocks = std::min<u32>(params.schedule.tasks, workers());
+    if (blocks > 0) queue.stream.launch(module.kernel, blocks, &params);
+  }
+
+  void run_helper(const jit::Kernel& kernel, i64 warps) const {
+    if (warps > 0) queue.stream.launch(kernel, ceil_div<i64>(warps, kernel.threads / 32), &params);
+  }
+};
+
+// Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
+// depend on the batch if the result may not.
+void split_slots(const Gather& call, int workers, GatherSchedule& schedule) {
+  const int steps = ceil_div(call.selection.slots, kStepSlots);
+  const int wanted = call.deterministic ? 1 : choose_splits(schedule.tasks, steps, workers);
+  if (wanted == 1) return;
+  schedule.slots_per_split = ceil_div(steps, wanted) * kStepSlots;
+  schedule.splits = ceil_div(call.selection.slots, schedule.slots_per_split);
+  schedule.tasks *= schedule.splits;
+}
+
+}  // namespace
+
+void launch_attend(const Queue& queue, const Gather& call, const SparseResults& results) {
+  Launch launch(queue, call, GatherJob::kAttend);
+  GatherParams& params = launch.params;
+  if (results.out != nullptr) split_slots(call, launch.workers(), params.schedule);
+  params.results = {{results.out, {}, kLatentSize},
+                    results.lse,
+                    results.max_scores,
+                    call.sinks,
+                    1,
+                    call.softmax_factor(),
+                    nullptr,
+                    nullptr};
+  queue.add_splits(params.results, call.rows(), params.schedule.splits);
+  launch.run();
+  if (params.schedule.splits > 1)
+    launch.run_helper(launch.module.finish, call.rows() * kWarpsToCombine);
+}
+
+void launch_sum_heads(const Queue& queue, const Gather& call, GatherJob job, const float* per_row,
+                      float* per_slot) {
+  Launch launch(queue, call, job);
+  launch.params.per_row = per_row;
+  launch.params.per_slot = per_slot;
+  launch.run();
+}
+
+void launch_differentiate(const Queue& queue, const Gather& call,
+                          const GatherGradients& gradients) {
+  const GatherJob job =
+      gradients.of_attention() ? GatherJob::kDifferentiate : GatherJob::kDifferentiateScores;
+  Launch first(queue, call, job, call.deterministic ? KeySums::kMeasure : KeySums::kFloat);
+  GatherParams& params = first.params;
+  params.per_row = gradients.weights;
+  params.d_per_slot = gradients.d_scores;
+  params.d_per_row = gradients.d_weights;
+  params.d_query = gradients.d_query;
+  params.d_keys = gradients.d_keys;
+  params.key_sums = queue.zeros<float>(call.key_rows() * first.shape.padded_columns());
+  params.bounds = call.deterministic ? queue.begin_sums(queue.allocate<float>(call.key_rows()),
+                                                        call.key_rows(), true)
+                                     : SharedSums{nullptr, nullptr, call.key_rows()};
+  if (gradients.of_attention() && call.rows() > 0) {
+    params.d_out = tensor_map(gradients.d_out, params.schedule.heads_in_tile());
+    params.out_rows = rows_of(gradients.out);
+    params.d_out_rows = rows_of(gradients.d_out);
+    params.row_inputs = gradients.rows;
+    params.row_terms = queue.allocate<RowTerms>(call.rows());
+    first.run_helper(first.module.prepare, call.rows());
+  }
+  first.run();
+  if (call.deterministic) {
+    queue.finish_sums(params.bounds);
+    Launch second(queue, call, job, KeySums::kFixed);
+    second.params = params;
+    second.run();
+  }
+  first.run_helper(first.module.finish, call.key_rows());
+}
+
+}  // namespace foveate::cuda

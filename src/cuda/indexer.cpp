@@ -1,0 +1,93 @@
+#include "src/cuda/indexer.h"
+
+#include <limits>
+#include <numeric>
+
+#include "src/cuda/sparse_modules.h"
+#include "src/cuda/tensor_maps.h"
+
+namespace foveate::cuda {
+namespace {
+
+// Queries go through in chunks whose scores fit here.
+constexpr i64 kScratchBytes = 255 << 20;
+
+// TMA moves e4m3 as pairs.
+TensorView in_two_bytes(TensorView tensor) {
+  if (size_of(tensor.dtype) == 2) return tensor;
+  tensor.sizes[3] /= 2;
+  for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] /= 2;
+  return tensor;
+}
+
+TensorMap key_map(const TensorView& k, int rows) {
+  TensorView pages = k;
+  pages.sizes = {1, k.sizes[0], k.sizes[1], k.sizes[2]};
+  pages.strides = {0, k.strides[0], k.strides[1], 1};
+  return tensor_map(in_two_bytes(pages), rows);
+}
+
+// Long enough to pay for fetching the queries, and short enough for the workers to end together.
+u32 segment_keys_for(i64 tiles, i64 keys, int workers) {
+  constexpr i64 kTasksPerWorker = 8, kShortest = 1024, kLongest = 16384;
+  const i64 segments = ceil_div(kTasksPerWorker * workers, tiles);
+  return static_cast<u32>(std::clamp(
+      round_up<i64>(ceil_div(keys, segments), IndexerShape::kStageKeys), kShortest, kLongest));
+}
+
+}  // namespace
+
+void launch_select(const Queue& queue, const SelectParams& params) {
+  queue.stream.launch(select_module(queue.target).kernel,
+                      i64{params.scores.tiles} * params.scores.tile_queries, &params);
+}
+
+void launch_indexer(const Queue& queue, const Indexing& call) {
+  const TensorView& q = call.q;
+  const IndexerShape shape = indexer_shape(q.sizes[1], q.sizes[2], q.sizes[3] * size_of(q.dtype));
+  const SparseModule module = indexer_module(queue.target, q.dtype, shape);
+  const int queries = static_cast<int>(q.sizes[1]), keys = call.candidates.horizon.keys;
+  const int tile_queries = std::min(shape.warpgroups * shape.group_queries(), queries);
+  const int tiles_per_batch = ceil_div(queries, tile_queries);
+  const i64 tiles = q.sizes[0] * tiles_per_batch;
+  if (tiles > std::numeric_limits<int>::max()) {
+    throw ValueError(
+        concat("this call has ", tiles, " tiles of queries but must have fewer than 2^31"));
+  }
+  const i64 stride = round_up<i64>(std::max(keys, 1), IndexerShape::kStageKeys),
+            tile_scores = tile_queries * stride;
+  const i64 most_tiles = std::max<i64>(1, kScratchBytes / (tile_scores * i64{sizeof(float)}));
+  const i64 chunk = ceil_div(tiles, ceil_div(tiles, most_tiles));
+  const int workers = queue.target.multiprocessors * shape.blocks_per_sm();
+
+  IndexerParams params{};
+  params.scores = {queue.allocate<float>(chunk * tile_scores),
+                   stride,
+                   queries,
+                   tile_queries,
+                   tiles_per_batch,
+                   0,
+                   0};
+  params.candidates = call.candidates;
+  params.pages = call.pages;
+  params.weights = call.weights;
+  params.scales = call.scales;
+  params.heads = static_cast<int>(q.sizes[2]);
+  params.piece_keys =
+      std::gcd<int>(call.pages.table != nullptr ? static_cast<int>(call.pages.size) : 0,
+                    IndexerShape::kStageKeys);
+  params.segment_keys = segment_keys_for(chunk, keys, workers);
+  params.segments = ceil_div<u32>(keys, params.segment_keys);
+  params.query = tensor_map(in_two_bytes(q), shape.heads, shape.group_queries());
+  if (keys > 0) params.key = key_map(call.k, params.piece_keys);
+  for (i64 first = 0; first < tiles; first += chunk) {
+    params.scores.first_tile = static_cast<u32>(first);
+    params.scores.tiles = static_cast<u32>(std::min(chunk, tiles - first));
+    const i64 tasks = i64{params.scores.tiles} * params.segments;
+    if (tasks > 0) queue.stream.launch(module.kernel, std::min<i64>(tasks, workers), &params);
+    launch_select(
+        queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk, call.chosen});
+  }
+}
+
+}  // namespace foveate::cuda

@@ -1,0 +1,36 @@
+// From a kernel's header and its constants to something that can be launched.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "src/common/text.h"
+#include "src/cuda/modules.h"
+#include "src/jit/compiler.h"
+
+namespace foveate::cuda {
+
+constexpr int kModulesKept = 1024;
+
+inline std::string instance(std::string_view prelude, const std::string& definitions,
+                            std::string_view kernels) {
+  return concat("#include \"kernels/expr/functor.cuh\"\n#include \"", prelude,
+                "\"\n\nnamespace foveate::instance {\n\n", definitions,
+                "\n}  // namespace foveate::instance\n\n#include \"", kernels, "\"\n");
+}
+
+template <class... Parts>
+std::string key_of(const Target& target, const Parts&... parts) {
+  std::string key = target.arch;
+  append_bytes(key, &target.device);
+  (append_bytes(key, &parts), ...);
+  return key;
+}
+
+inline jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const char* name,
+                             int threads, int shared_bytes = 0) {
+  if (target.device == kCpu) return {};
+  return jit::find_kernel(jit::module_of(binary, target.device), name, threads, shared_bytes);
+}
+
+}  // namespace foveate::cuda

@@ -1,0 +1,27 @@
+// The kernels of DeepSeek's sparse attention, compiled and loaded.
+#pragma once
+
+#include <map>
+
+#include "src/cuda/modules.h"
+#include "src/plan/sparse_backend.h"
+
+namespace foveate::cuda {
+
+struct SparseModule {
+  jit::Resources resources;
+  jit::Kernel kernel, prepare, finish;  // Only a gather has the last two.
+};
+
+SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape);
+SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape);
+SparseModule select_module(const Target& target);
+SparseModule quantize_module(const Target& target, DType dtype);
+
+// The narrowest that holds these, with one warpgroup for decoding or three for more queries.
+IndexerShape indexer_shape(i64 queries, i64 heads, i64 row_bytes);
+
+// Compiles one kernel of each kind, in the shapes of DeepSeek V3.2, and names them.
+std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch);
+
+}  // namespace foveate::cuda

@@ -1,0 +1,52 @@
+// The checks that sparse MLA and its indexer share.
+#pragma once
+
+#include "foveate/sparse_mla.h"
+#include "kernels/params/selection.h"
+#include "src/ops/tensor_checks.h"
+
+namespace foveate {
+
+constexpr int kLargestIndexSize = 256;
+
+inline void check_axes(std::string_view name, const TensorView& tensor, int device, int rank,
+                       std::string_view axes) {
+  check_device(name, tensor, device);
+  check_shape(tensor.rank == rank, name, tensor, "must have ", rank, " axes: ", axes);
+  check_sizes(name, tensor);
+}
+
+inline void check_rows(std::string_view name, const TensorView& tensor) {
+  constexpr int kAlignment = 16;
+  const int last = tensor.rank - 1, size = size_of(tensor.dtype);
+  bool aligned = reinterpret_cast<u64>(tensor.data) % kAlignment == 0 &&
+                 tensor.strides[last] == 1 && tensor.sizes[last] * size % kAlignment == 0;
+  for (int axis = 0; axis < last; ++axis) {
+    aligned &= tensor.sizes[axis] == 1 ||
+               (tensor.strides[axis] >= 0 && tensor.strides[axis] * size % kAlignment == 0);
+  }
+  check_shape(aligned || is_empty(tensor), name, tensor,
+              "its rows must be dense, and start and end at multiples of 16 bytes");
+}
+
+// For the queries of `q`.
+inline PerQuery per_query(std::string_view name, const std::optional<TensorView>& tensor,
+                          const TensorView& q, i64 otherwise) {
+  if (!tensor) return {otherwise};
+  check_integer(name, tensor->dtype);
+  check_device(name, *tensor, q.device);
+  const bool fits =
+      tensor->rank <= 2 && std::ranges::equal(sizes_of(*tensor), sizes_of(q).first(tensor->rank));
+  check_shape(fits, name, *tensor, "must have shape [", q.sizes[0], "] or [", q.sizes[0], ", ",
+              q.sizes[1], "]");
+  const auto stride = [&](int axis) { return axis < tensor->rank ? tensor->strides[axis] : 0; };
+  return {0, tensor->data, {stride(0), stride(1)}, tensor->dtype == DType::kInt64};
+}
+
+inline Horizon horizon_of(const Causality& causality, const TensorView& q, i64 keys) {
+  check_range("the number of keys", keys, 0, kLongest);
+  const PerQuery offset = per_query("q_offset", causality.offsets, q, causality.offset);
+  return {causality.causal ? offset : PerQuery{PerQuery::kFar}, static_cast<int>(keys)};
+}
+
+}  // namespace foveate

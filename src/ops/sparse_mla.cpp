@@ -1,0 +1,163 @@
+#include "foveate/sparse_mla.h"
+
+#include "src/ops/backends.h"
+#include "src/ops/sparse_checks.h"
+
+namespace foveate {
+namespace {
+
+Selection selection_of(const SparseArguments& arguments, i64 keys) {
+  const TensorView &q = arguments.q, &indices = arguments.indices;
+  const i64 groups = arguments.kv.sizes[2];
+  check_dtype("indices", indices.dtype, DType::kInt32);
+  check_device("indices", indices, q.device);
+  const bool by_group = indices.rank == 4 && indices.sizes[2] == groups;
+  check_shape((by_group || indices.rank == 3) && indices.sizes[0] == q.sizes[0] &&
+                  indices.sizes[1] == q.sizes[1],
+              "indices", indices, "must have shape [", q.sizes[0], ", ", q.sizes[1], ", ", groups,
+              ", topk] or [", q.sizes[0], ", ", q.sizes[1], ", topk]");
+  check_sizes("indices", indices);
+  const int last = indices.rank - 1;
+  return {static_cast<const int*>(indices.data),
+          {indices.strides[0], indices.strides[1], by_group ? indices.strides[2] : 0,
+           indices.strides[last]},
+          static_cast<int>(indices.sizes[last]),
+          per_query("topk_length", arguments.topk_length, q, PerQuery::kFar),
+          horizon_of(arguments.causality, q, keys)};
+}
+
+KeyRows key_rows_of(const TensorView& kv, bool paged) {
+  const auto bytes = [&](int axis) { return kv.strides[axis] * size_of(kv.dtype); };
+  const auto* data = static_cast<const u8*>(kv.data);
+  if (!paged) return {data, bytes(0), bytes(1), bytes(2), 0, 1};
+  return {data,
+          0,
+          bytes(1),
+          0,
+          bytes(0) - kv.sizes[1] * bytes(1),
+          static_cast<u32>(std::max<i64>(kv.sizes[1], 1))};
+}
+
+enum class Use { kAttention, kIndex };
+
+Gather checked(const Context& context, const SparseArguments& arguments, Use use) {
+  const TensorView &q = arguments.q, &kv = arguments.kv;
+  const bool paged = arguments.paged,
+             quantized = paged && size_of(kv.dtype) == 1 && kv.dtype != DType::kBool;
+  const char* q_name = use == Use::kIndex ? "index_q" : "q";
+  const char* kv_name = use == Use::kIndex ? "index_k" : (paged ? "cache" : "kv");
+  check_float(q_name, q.dtype);
+  if (quantized) {
+    check_dtype(q_name, q.dtype, DType::kBFloat16, " for an FP8 cache");
+  } else {
+    check_dtype(kv_name, kv.dtype, q.dtype,
+                paged ? ", like q, or torch.uint8" : ", like the query");
+  }
+  check_axes(q_name, q, context.device, 4, "[batch, queries, heads, size]");
+  check_axes(kv_name, kv, context.device, 4,
+             paged ? "[pages, page size, 1, size]" : "[batch, keys, groups, size]");
+  const i64 size = q.sizes[3], groups = kv.sizes[2];
+  if (use == Use::kIndex) {
+    check_shape(size >= 8 && size <= kLargestIndexSize && size % 8 == 0, q_name, q,
+                "its last size must be a multiple of 8, up to ", kLargestIndexSize);
+  } else {
+    check_shape(size == kMlaKeySize || (size == kLatentSize && !quantized), q_name, q,
+                "its last size must be ", kMlaKeySize, quantized ? "" : " or 512");
+  }
+  const i64 row_size = quantized ? i64{sizeof(QuantizedRow)} : size;
+  check_shape(kv.sizes[3] == row_size, kv_name, kv, "its last size must be ", row_size);
+  check_shape(paged || kv.sizes[0] == q.sizes[0], kv_name, kv, "must have the query's batch size, ",
+              q.sizes[0]);
+  check_shape(paged ? groups == 1 : groups > 0, kv_name, kv, "must have ", paged ? "" : "at least ",
+              "one group");
+  check_shape(q.sizes[2] % groups == 0, q_name, q, "its heads must be divisible by the ", groups,
+              " groups of ", kv_name);
+  check_rows(q_name, q);
+  check_rows(kv_name, kv);
+  check_scale("sm_scale", arguments.scale);
+  check_sinks(arguments.sinks, q.sizes[2], q.device);
+  return {q,
+          key_rows_of(kv, paged),
+          quantized,
+          paged ? 1 : kv.sizes[0],
+          static_cast<int>(groups),
+          selection_of(arguments, paged ? kv.sizes[0] * kv.sizes[1] : kv.sizes[1]),
+          sinks_of(arguments.sinks),
+          static_cast<float>(arguments.scale.value_or(1 / std::sqrt(size))),
+          arguments.deterministic};
+}
+
+Gather checked_for_training(const Context& context, const SparseArguments& arguments, Use use) {
+  if (arguments.paged) throw ValueError("a paged cache is for inference alone");
+  return checked(context, arguments, use);
+}
+
+Gather checked_for_loss(const Context& context, const SparseArguments& arguments, Use use) {
+  const Gather call = checked_for_training(context, arguments, use);
+  check_shape(call.groups == 1, "kv", arguments.kv, "for the indexer's loss must have one group");
+  return call;
+}
+
+}  // namespace
+
+void sparse_mla(const Context& context, const SparseArguments& arguments,
+                const SparseResults& results) {
+  const Gather call = checked(context, arguments, Use::kAttention);
+  if (call.rows() > 0) sparse_backend_for(context)->attend(call, results);
+}
+
+void sparse_mla_backward(const Context& context, const SparseArguments& arguments,
+                         const SparseResults& results, const SparseGradients& gradients) {
+  const Gather call = checked_for_training(context, arguments, Use::kAttention);
+  const TensorView &q = call.q, &d_out = gradients.out;
+  const TensorView out =
+      dense_view(results.out, q.dtype, q.device, {q.sizes[0], q.sizes[1], q.sizes[2], kLatentSize});
+  constexpr const char* kName = "out's gradient";
+  check_dtype(kName, d_out.dtype, q.dtype);
+  check_device(kName, d_out, q.device);
+  check_shape(d_out.sizes == out.sizes, kName, d_out, "must have shape ", shape_of(out));
+  check_rows(kName, d_out);
+  sparse_backend_for(context)->differentiate(
+      call, {gradients.q,
+             gradients.kv,
+             out,
+             d_out,
+             {results.lse, gradients.lse, gradients.sinks, call.sinks}});
+}
+
+void quantize_mla_cache(const Context& context, const TensorView& kv, void* cache) {
+  check_float("kv", kv.dtype);
+  check_axes("kv", kv, context.device, 2, "[rows, 576]");
+  check_shape(kv.sizes[1] == kMlaKeySize, "kv", kv, "its last size must be ", kMlaKeySize);
+  check_rows("kv", kv);
+  if (is_empty(kv)) return;
+  sparse_backend_for(context)->quantize(
+      kv.dtype, {kv.data, kv.sizes[0], kv.strides[0], static_cast<QuantizedRow*>(cache)});
+}
+
+void index_scores_and_targets(const Context& context, const SparseArguments& index,
+                              const SparseArguments& attention, const float* weights, float* scores,
+                              float* targets) {
+  const Gather of_index = checked_for_loss(context, index, Use::kIndex);
+  const Gather call = checked_for_loss(context, attention, Use::kAttention);
+  check_shape(of_index.key_rows() == call.key_rows(), "kv", attention.kv, "must have index_k's ",
+              index.kv.sizes[1], " keys");
+  if (call.rows() == 0 || of_index.rows() == 0) return;
+  const auto backend = sparse_backend_for(context);
+  auto* lse = static_cast<float*>(context.allocate(call.rows() * sizeof(float)));
+  backend->attend(call, {nullptr, lse});
+  backend->sum_heads(call, GatherJob::kSumWeights, lse, targets);
+  backend->sum_heads(of_index, GatherJob::kSumScores, weights, scores);
+}
+
+void index_scores_backward(const Context& context, const SparseArguments& index,
+                           const float* weights, const IndexGradients& gradients) {
+  const Gather call = checked_for_loss(context, index, Use::kIndex);
+  sparse_backend_for(context)->differentiate(call, {.d_query = gradients.q,
+                                                    .d_keys = gradients.kv,
+                                                    .weights = weights,
+                                                    .d_scores = gradients.scores,
+                                                    .d_weights = gradients.weights});
+}
+
+}  // namespace foveate

@@ -1,0 +1,71 @@
+// What a device must do for DeepSeek's sparse attention. Arguments have been checked.
+#pragma once
+
+#include "foveate/indexer.h"
+#include "kernels/params/gather.h"
+#include "kernels/params/indexer.h"
+
+namespace foveate {
+
+// A call in which each query gathers its keys. Any size may be 0.
+struct Gather {
+  TensorView q;
+  KeyRows keys;
+  bool quantized;
+  i64 key_batches;  // 1 for a paged cache.
+  int groups;
+  Selection selection;
+  Sinks sinks;
+  float scale;
+  bool deterministic;
+
+  i64 queries() const { return q.sizes[0] * q.sizes[1]; }
+  i64 rows() const { return queries() * q.sizes[2]; }
+  i64 key_rows() const { return key_batches * selection.horizon.keys * groups; }
+  int heads_per_group() const { return static_cast<int>(q.sizes[2] / groups); }
+  int columns() const { return static_cast<int>(q.sizes[3]); }
+  // The online softmax needs a positive factor. Any other scale is applied to the scores before it.
+  float softmax_factor() const { return scale > 0 ? scale : 1; }
+};
+
+// The gradients of either kind of gather: of attention, or of the indexer's scores.
+struct GatherGradients {
+  void *d_query, *d_keys;
+
+  TensorView out{}, d_out{};
+  RowInputs rows{};
+
+  const float *weights = nullptr, *d_scores = nullptr;
+  float* d_weights = nullptr;
+
+  bool of_attention() const { return d_out.rank > 0; }
+};
+
+// It has at least one query, and k is at least 1.
+struct Indexing {
+  TensorView q, k;
+  StridedFloats<3> weights;
+  StridedFloats<2> scales;
+  Candidates candidates;
+  Pages pages;
+  bool as_slots;
+  int topk;
+  int* chosen;
+};
+
+class SparseBackend {
+ public:
+  virtual ~SparseBackend() = default;
+
+  // These two take a call with at least one row.
+  virtual void attend(const Gather& call, const SparseResults& results) = 0;
+  virtual void sum_heads(const Gather& call, GatherJob job, const float* per_row,
+                         float* per_slot) = 0;
+  virtual void differentiate(const Gather& call, const GatherGradients& gradients) = 0;
+
+  virtual void quantize(DType dtype, const QuantizeParams& params) = 0;
+  virtual void index(const Indexing& call) = 0;
+  virtual void select(const SelectParams& params) = 0;
+};
+
+}  // namespace foveate
