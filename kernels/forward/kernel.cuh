@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
 }
 
 // One warp to each row.
-extern "C" __global__ void __launch_bounds__(kCombineThreads)
+extern "C" __global__ void __launch_bounds__(kCombineThreads, 4)
     foveate_combine(const __grid_constant__ ForwardParams params) {
   if constexpr (kShape.packs_and_splits()) {
     await_earlier_kernels();

@@ -2,7 +2,7 @@
 // weights, and each of its warps hands them to the warp of the second that has the same heads.
 #pragma once
 
-#include "kernels/gather/storage.cuh"
+#include "kernels/gather/expander.cuh"
 #include "kernels/tile/results.cuh"
 
 namespace foveate {
@@ -19,10 +19,10 @@ class Attender {
   FOVEATE_INLINE void lead() {
     OnlineSoftmax softmax{};
     Cursor<1> query_at;
-    storage_.for_each_step([&](const GatherStep& step, bool first, bool last, auto at) {
+    storage_.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
       if (first) storage_.query_ring.await(query_at), softmax.reset();
       const UsedSlots used = step.used;
-      storage_.key_ring.await(at);
+      await_keys(at);
       Accumulator<kStepSlots> scores;
       start_times_transposed(scores, storage_.query.by_columns(), storage_.keys[at.stage]);
       await_matmul<0>(scores);
@@ -60,8 +60,13 @@ class Attender {
   }
 
   FOVEATE_INLINE void follow() {
-    storage_.for_each_step([&](const GatherStep& step, bool first, bool last, auto at) {
-      storage_.key_ring.await(at);
+    Expander<Element, kShape> expander(storage_);
+    if constexpr (kShape.quantized) {
+#pragma unroll 1
+      for (int stage = 0; stage < kShape.stages(); ++stage) expander.help(warp_);
+    }
+    storage_.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
+      await_keys(at);
       Weights weights;
       float factors[kThreadRows];
       take_over(&weights, factors);
@@ -70,15 +75,20 @@ class Attender {
           out_, weights, storage_.keys[at.stage].by_rows(kColumns / kSlabColumns), !first);
       await_matmul<0>(out_);
       storage_.key_ring.release_for_warp(at);
-      if (!last) return;
-      take_over(nullptr, factors);
-      store(step.task, kColumns, factors);
+      if (last) take_over(nullptr, factors);
+      if constexpr (kShape.quantized) expander.help(warp_);
+      if (last) store(step.task, kColumns, factors);
     });
   }
 
  private:
   static constexpr int kColumns = kLatentSize / 2;
   using Weights = RegisterTile<Element, kStepSlots>;
+
+  FOVEATE_INLINE void await_keys(Cursor<kShape.stages()> at) {
+    storage_.key_ring.await(at);
+    if constexpr (kShape.quantized) fence_async_proxy();
+  }
 
   FOVEATE_INLINE void hand_over(const Weights* weights, const float (&factors)[kThreadRows]) {
     Barrier& handed = storage_.handover[warp_].claim(handover_at_);
@@ -112,10 +122,9 @@ class Attender {
         out_.stream_row(
             row, static_cast<Element*>(results.out.data) + number * kLatentSize + first_column,
             real);
-      } else if (real) {
+      } else {
         const i64 part = number * params_.schedule.splits + task.split;
-        out_.template store_row<true, 0>(row, results.split_out + part * kLatentSize + first_column,
-                                         kColumns);
+        out_.stream_row(row, results.split_out + part * kLatentSize + first_column, real);
       }
     }
   }

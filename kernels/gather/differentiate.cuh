@@ -19,7 +19,7 @@ class Differentiator {
 
   FOVEATE_INLINE void run() {
     Cursor<1> query_at;
-    storage_.for_each_step([&](const GatherStep& step, bool first, bool last, auto at) {
+    storage_.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
       if (first) {
         load_terms(step.task);
         storage_.query_ring.await(query_at);
@@ -105,7 +105,7 @@ class Differentiator {
     await_matmul<0>(d_latent_);
   }
 
-  FOVEATE_INLINE void add_to_keys(const GatherStep& step) {
+  FOVEATE_INLINE void add_to_keys(const GatherStep<kShape>& step) {
     Scatter<Element, kShape> scatter(params_, step);
     FOVEATE_UNROLL for (int own = 0; own < kSlabs + (kHasRotary && kGroup == 1); ++own) {
       const int slab = kGroup * kSlabs + own;

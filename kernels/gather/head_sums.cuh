@@ -7,7 +7,7 @@
 
 namespace foveate {
 
-FOVEATE_INLINE i64 first_slot_of(const GatherParams& params, const GatherStep& step) {
+FOVEATE_INLINE i64 first_slot_of(const GatherParams& params, const auto& step) {
   return step.task.query_number(params.schedule) * params.selection.slots + step.first_slot;
 }
 
@@ -18,7 +18,7 @@ FOVEATE_INLINE void sum_heads(const GatherParams& params, GatherStorage<Element,
   using Tile = Accumulator<kTaskHeads>;
   float per_head[Tile::kSlots] = {};
   Cursor<1> query_at;
-  storage.for_each_step([&](const GatherStep& step, bool first, bool last, auto at) {
+  storage.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
     if (first) {
       const float* values = params.per_row + step.task.row_number(params.schedule, 0);
       FOVEATE_UNROLL for (int slot = 0; slot < Tile::kSlots; ++slot) {
@@ -56,7 +56,7 @@ FOVEATE_INLINE void differentiate_scores(const GatherParams& params,
   d_query.clear();
   float weights[kThreadRows] = {}, d_weights[kThreadRows] = {};
   Cursor<1> query_at;
-  storage.for_each_step([&](const GatherStep& step, bool first, bool last, auto at) {
+  storage.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
     const GatherTask& task = step.task;
     const auto number = [&](int row) {
       return task.row_number(params.schedule, row_in_group(row));

@@ -19,18 +19,18 @@ FOVEATE_INLINE void run_gather(const GatherParams& params,
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     // Of 168 each. Rows in FP8 pass through the loaders' registers.
-    if constexpr (kShape.warpgroups() == 2) shrink_registers<kAttends ? 120 : 40>();
+    if constexpr (kShape.warpgroups() == 2) shrink_registers<kAttends ? 96 : 40>();
     if (warp < kLoaders) {
-      GatherLoader<Element, kShape>{params, storage, warp}.run();
+      GatherLoader<Element, kShape>(params, storage, warp).run();
     } else {
       GatherScheduler<Element, kShape>(params, storage).run();
     }
   } else if constexpr (kAttends) {
     if (warp < 2 * kGroupWarps) {
-      grow_registers<200>();
+      grow_registers<208>();
       Attender<Element, kShape>(params, storage, warp % kGroupWarps).lead();
     } else {
-      grow_registers<184>();
+      grow_registers<200>();
       Attender<Element, kShape>(params, storage, warp % kGroupWarps).follow();
     }
   } else if constexpr (kShape.job == GatherJob::kDifferentiate) {
@@ -64,8 +64,9 @@ extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
   if constexpr (kShape.job == GatherJob::kDifferentiate) write_row_terms<Element>(params);
 }
 
-// Combines the splits, or rounds the keys' gradients.
-extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
+// Combines the splits, or rounds the keys' gradients. Aiming at more blocks, ptxas would keep too
+// few registers for the loads.
+extern "C" __global__ void __launch_bounds__(kGatherHelperThreads, 4)
     foveate_finish(const __grid_constant__ GatherParams params) {
   await_earlier_kernels();
   if constexpr (kShape.job == GatherJob::kAttend) {

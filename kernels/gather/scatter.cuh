@@ -15,57 +15,24 @@ class Scatter {
   // A patch's rows are the step's slots, and its columns one slab.
   using Patch = Accumulator<kSlabColumns>;
 
-  FOVEATE_INLINE Scatter(const GatherParams& params, const GatherStep& step) : params_(params) {
+  FOVEATE_INLINE Scatter(const GatherParams& params, const GatherStep<kShape>& step)
+      : params_(params),
+        step_(step),
+        first_key_(i64{step.task.batch} * params.selection.horizon.keys * params.schedule.groups +
+                   step.task.group) {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int key = step.keys[row_in_group(row)];
-      const i64 in_batches = i64{step.task.batch} * params.selection.horizon.keys + key;
-      numbers_[row] = key < 0 ? -1 : in_batches * params.schedule.groups + step.task.group;
       const bool scales = kShape.sums == KeySums::kFixed && key >= 0;
-      sizes_[row] = scales ? units_for(params.bounds.values[numbers_[row]]) : 0;
+      sizes_[row] = scales ? units_for(params.bounds.values[number_of(key)]) : 0;
     }
   }
 
   FOVEATE_INLINE void add(Patch& patch, int slab) {
-#if PAIR
-    if constexpr (kShape.sums == KeySums::kFloat) {
-      const bool odd = lane_index() & 4;
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        const i64 other = __shfl_xor_sync(kAllLanes, numbers_[row], 4);
-        const i64 n0 = odd ? other : numbers_[row], n1 = odd ? numbers_[row] : other;
-        FOVEATE_UNROLL for (int slot = 0; slot < Patch::kSlots; slot += 8) {
-          float a[4], b[4];
-          FOVEATE_UNROLL for (int i = 0; i < 4; ++i) {
-            const float got = __shfl_xor_sync(
-                kAllLanes, odd ? patch.at(row, slot + i) : patch.at(row, slot + 4 + i), 4);
-            a[i] = odd ? got : patch.at(row, slot + i),
-            b[i] = odd ? patch.at(row, slot + 4 + i) : got;
-          }
-          float* to = params_.key_sums + slab * kSlabColumns + slot * 4 + lane_index() % 8 * 4;
-          if (n0 >= 0) add_to(to + n0 * kColumns, float4{a[0], a[1], a[2], a[3]});
-          if (n1 >= 0) add_to(to + n1 * kColumns, float4{b[0], b[1], b[2], b[3]});
-        }
-      }
-      return;
-    }
-#endif
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      if (kShape.sums != KeySums::kMeasure && numbers_[row] < 0) continue;
-      float* to = params_.key_sums + numbers_[row] * kColumns +
-                  threadIdx.x % kQuad * (kShape.sums == KeySums::kFloat ? 4 : 2);
-      to = as_base(to) + slab * kSlabColumns;
-      FOVEATE_UNROLL for (int slot = 0; slot < Patch::kSlots; slot += 2) {
-        const float low = patch.at(row, slot), high = patch.at(row, slot + 1);
-        if constexpr (kShape.sums == KeySums::kMeasure) {
-          sizes_[row] = max_or_nan(sizes_[row], max_or_nan(fabsf(low), fabsf(high)));
-        } else if constexpr (kShape.sums == KeySums::kFixed) {
-          add_to(
-              reinterpret_cast<i64*>(to + slot * kQuad),
-              (i64{__float2int_rn(high * sizes_[row])} << 32) + __float2int_rn(low * sizes_[row]));
-        } else if (slot % 4 == 0) {
-          add_to(to + slot * kQuad,
-                 float4{low, high, patch.at(row, slot + 2), patch.at(row, slot + 3)});
-        }
-      }
+    if constexpr (kShape.sums == KeySums::kMeasure) {
+      patch.for_each(
+          [&](float value, int row, int) { sizes_[row] = max_or_nan(sizes_[row], fabsf(value)); });
+    } else {
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) add_row(patch, row, slab);
     }
   }
 
@@ -73,10 +40,10 @@ class Scatter {
     if constexpr (kShape.sums == KeySums::kMeasure) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         const float size =
-            reduce_lanes<kQuad>(sizes_[row], [](float a, float b) { return max_or_nan(a, b); }) +
-            kLeastBound;
-        if (threadIdx.x % kQuad == row && numbers_[row] >= 0)
-          add_to<true>(params_.bounds, numbers_[row], size);
+            reduce_lanes<kQuad>(sizes_[row], [](float a, float b) { return max_or_nan(a, b); });
+        const int key = step_.keys[row_in_group(row)];
+        if (threadIdx.x % kQuad == row && key >= 0)
+          add_to<true>(params_.bounds, number_of(key), size + kLeastBound);
       }
     }
   }
@@ -115,8 +82,54 @@ class Scatter {
     return bit_cast<float>((2 * 127 + 29 - exponent) << 23);
   }
 
+  FOVEATE_INLINE i64 number_of(int key) const {
+    return first_key_ + i64{key} * params_.schedule.groups;
+  }
+
+  // The cache takes a line of additions about as fast as a part of one. So a few quads trade their
+  // values until they all hold the same line of one key, then of the next.
+  FOVEATE_INLINE void add_row(Patch& patch, int row, int slab) const {
+    constexpr bool kFixed = kShape.sums == KeySums::kFixed;
+    constexpr int kLineColumns = 32, kLineSlots = kLineColumns / kQuad;
+    constexpr int kWords = kFixed ? 2 : 4, kQuads = kLineSlots / kWords;  // Of one addition.
+    float* to[kQuads];
+    FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      const int key = step_.keys[row_in_group(row) / kQuads * kQuads + quad];
+      to[quad] = key < 0 ? nullptr
+                         : as_base(params_.key_sums + number_of(key) * kColumns +
+                                   threadIdx.x % (kQuads * kQuad) * kWords);
+    }
+    FOVEATE_UNROLL for (int first = 0; first < Patch::kSlots; first += kLineSlots) {
+      Choose<kFixed, int, float> words[kLineSlots];
+      FOVEATE_UNROLL for (int i = 0; i < kLineSlots; ++i) {
+        if constexpr (kFixed) {
+          words[i] = __float2int_rn(patch.at(row, first + i) * sizes_[row]);
+        } else {
+          words[i] = patch.at(row, first + i);
+        }
+      }
+      FOVEATE_UNROLL for (int bit = 1; bit < kQuads; bit *= 2) {
+        FOVEATE_UNROLL for (int i = 0; i < kLineSlots; ++i) {
+          if ((i & bit * kWords) == 0)
+            transpose_pair(words[i], words[i + bit * kWords], bit * kQuad);
+        }
+      }
+      FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        if (to[quad] == nullptr) continue;
+        float* at = to[quad] + slab * kSlabColumns + first * kQuad;
+        const auto* own = words + quad * kWords;
+        if constexpr (kFixed) {
+          add_to(reinterpret_cast<i64*>(at), (i64{own[1]} << 32) + own[0]);
+        } else {
+          add_to(at, float4{own[0], own[1], own[2], own[3]});
+        }
+      }
+    }
+  }
+
   const GatherParams& params_;
-  i64 numbers_[kThreadRows];  // Among all keys, or -1.
+  const GatherStep<kShape>& step_;
+  i64 first_key_;
   float sizes_[kThreadRows];  // When measuring, the largest entry. In fixed point, units in 1.
 };
 

@@ -81,12 +81,20 @@ class GatherScheduler {
   }
 
   FOVEATE_INLINE void push(const GatherTask& task, const Keys& keys, int flags) {
-    Barrier& queued = storage_.queue.claim(at_);
-    GatherStep& step = storage_.steps[at_.stage];
+    const u8* rows[kEach];
     UsedSlots used;
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
-      step.keys[i * kWarpSize + lane_index()] = keys.of_lane[i];
-      used.words[i] = __ballot_sync(kAllLanes, keys.of_lane[i] >= 0);
+      const int key = keys.of_lane[i];
+      rows[i] = key < 0 ? zero_row()
+                        : params_.keys.first(task.batch, task.group) + params_.keys.offset(key);
+      used.words[i] = __ballot_sync(kAllLanes, key >= 0);
+    }
+    Barrier& queued = storage_.queue.claim(at_);
+    GatherStep<kShape>& step = storage_.steps[at_.stage];
+    FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
+      step.rows[i * kWarpSize + lane_index()] = rows[i];
+      if constexpr (kShape.job != GatherJob::kAttend)
+        step.keys[i * kWarpSize + lane_index()] = keys.of_lane[i];
     }
     __syncwarp();
     if (lane_index() == 0) {
@@ -94,23 +102,21 @@ class GatherScheduler {
       queued.arrive();
     }
     at_.advance();
-    if (!params_.prefetches) return;
-    FOVEATE_UNROLL for (const int key : keys.of_lane) {
-      if (key >= 0)
-        prefetch_row(params_.keys.first(task.batch, task.group) + params_.keys.offset(key));
+    // Registers cannot hold enough FP8 rows to hide a trip to memory. Copies need no such help.
+    if constexpr (kShape.quantized) {
+      FOVEATE_UNROLL for (const u8* row : rows) prefetch_row(row);
     }
   }
 
   FOVEATE_INLINE static void prefetch_row(const u8* row) {
     constexpr int kLineBytes = 128;
-    constexpr int kBytes =
-        kShape.quantized ? sizeof(QuantizedRow) : kShape.columns * sizeof(Element);
-    FOVEATE_UNROLL for (int at = 0; at < kBytes; at += kLineBytes) prefetch_line(row + at);
+    FOVEATE_UNROLL for (int at = 0; at < sizeof(QuantizedRow); at += kLineBytes)
+        prefetch_line(row + at);
   }
 
   const GatherParams& params_;
   Storage& storage_;
-  Cursor<kQueuedSteps> at_;
+  Cursor<Storage::kQueuedSteps> at_;
 };
 
 }  // namespace foveate

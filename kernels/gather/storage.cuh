@@ -8,7 +8,7 @@
 
 namespace foveate {
 
-constexpr int kLoaders = 3, kQueuedSteps = 4, kGroupWarps = kWarpgroupRows / kWarpRows;
+constexpr int kLoaders = 3, kGroupWarps = kWarpgroupRows / kWarpRows;
 
 struct GatherTask {
   int batch, query, group, first_head, heads, split;
@@ -32,8 +32,14 @@ struct UsedSlots {
   }
 };
 
-struct alignas(16) GatherStep {
-  int keys[kStepSlots];  // -1 in an unused slot, whose row becomes zeros.
+// Where an unused slot's row lies. A copy of it reads nothing, so it need only hold the FP8 form.
+__device__ const uint4 kZeroRow[sizeof(QuantizedRow) / sizeof(uint4)] = {};
+FOVEATE_INLINE const u8* zero_row() { return reinterpret_cast<const u8*>(kZeroRow); }
+
+template <GatherShape kShape>
+struct GatherStep {
+  const u8* rows[kStepSlots];
+  int keys[kShape.job == GatherJob::kAttend ? 1 : kStepSlots];  // -1 in an unused slot.
   UsedSlots used;
   GatherTask task;
   int first_slot, flags;
@@ -42,6 +48,7 @@ struct alignas(16) GatherStep {
 template <class Element, GatherShape kShape>
 struct GatherStorage {
   static constexpr bool kDifferentiates = kShape.job == GatherJob::kDifferentiate;
+  static constexpr int kQueuedSteps = kDifferentiates ? 3 : 4;
   using Tile = SharedTile<Element, kWarpgroupRows, kShape.padded_columns()>;
   using Square = SharedTile<Element, kTaskHeads, kStepSlots>;
   struct NoTile {};
@@ -51,7 +58,7 @@ struct GatherStorage {
   Choose<kDifferentiates, Square, NoTile> d_scores;
   Choose<kDifferentiates, SharedTile<Element, kTaskHeads, kLatentSize>, NoTile> d_out;
 
-  GatherStep steps[kQueuedSteps];
+  GatherStep<kShape> steps[kQueuedSteps];
   float2 factors[kGroupWarps][kWarpSize / kQuad];  // For the rows of the second warpgroup.
   Ring<kQueuedSteps> queue;
   Ring<kShape.stages()> key_ring;
@@ -62,7 +69,7 @@ struct GatherStorage {
     if (threadIdx.x == 0) {
       constexpr int kConsumers = kShape.warpgroups() * kGroupWarps;
       queue.init(kLoaders + kConsumers);
-      key_ring.init(kConsumers, kLoaders);
+      key_ring.init(kConsumers, kLoaders + (kShape.quantized ? kGroupWarps : 0));
       query_ring.init(kDifferentiates ? kConsumers : kGroupWarps);
       for (Ring<1>& ring : handover) ring.init(1);
     }

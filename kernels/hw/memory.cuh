@@ -42,10 +42,22 @@ FOVEATE_INLINE void store_once(void* to, u32 low, u32 high) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high));
 }
 
+FOVEATE_INLINE void store_global(float* to, float4 four) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y),
+               "f"(four.z), "f"(four.w));
+}
 FOVEATE_INLINE void store_shared(u32 to, uint4 four) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(four.x), "r"(four.y),
                "r"(four.z), "r"(four.w)
                : "memory");
+}
+
+// Atomic, and without a branch.
+FOVEATE_INLINE void count_if(bool holds, u32 shared_counter) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.shared.add.u32 [%0], 1;}" ::"r"(shared_counter),
+      "r"(u32{holds})
+      : "memory");
 }
 
 // Atomic, in global memory.

@@ -39,6 +39,15 @@ FOVEATE_INLINE T sum_lanes(T value) {
   return reduce_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
+// Of two lanes that differ in `bit`, the lower ends up with both firsts, the upper with both
+// seconds.
+template <class T>
+FOVEATE_INLINE void transpose_pair(T& first, T& second, int bit) {
+  const bool upper = (threadIdx.x & bit) != 0;
+  const T other = __shfl_xor_sync(kAllLanes, upper ? first : second, bit);
+  first = upper ? other : first, second = upper ? second : other;
+}
+
 // The sum over this lane and those before it.
 FOVEATE_INLINE u32 running_sum(u32 value) {
   FOVEATE_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -5,7 +5,7 @@
 // row is read only twice.
 #pragma once
 
-#include "kernels/hw/warp.cuh"
+#include "kernels/hw/memory.cuh"
 #include "kernels/params/indexer.h"
 
 namespace foveate {
@@ -39,7 +39,8 @@ struct WholeRow {
     }
     FOVEATE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
       const u32 at = position_of(stretch, i / 4, i % 4);
-      ranks[i / 4][i % 4] = at >= begin && at < end ? rank(bits[at]) : 0;
+      const u32 inside = min(max(at, begin), end - 1);  // So that no load needs a branch.
+      ranks[i / 4][i % 4] = rank(bits[inside]) & (at == inside ? ~0U : 0);
     }
   }
   FOVEATE_INLINE int index(u32 position) const { return first_index + position; }
@@ -84,13 +85,14 @@ class Selector {
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) counts_[i * kSelectThreads + threadIdx.x] = 0;
     __syncthreads();
     if (threadIdx.x == 0) found_ = {};
+    const u32 counters = shared_address(counts_);
     for (u32 stretch = warp_index() * kStretch; stretch < row.end; stretch += kSweep) {
       Ranks ranks;
       row.read(stretch, ranks);
       FOVEATE_UNROLL for (int i = 0; i < 4 * kRuns; ++i) {
         const u32 rank = ranks[i / 4][i % 4];
-        if (rank != 0 && (rank & cut.known) == cut.prefix)
-          atomicAdd(&counts_[rank >> shift & (kDigits - 1)], 1);
+        count_if(rank != 0 && (rank & cut.known) == cut.prefix,
+                 counters + (rank >> shift & (kDigits - 1)) * sizeof(u32));
       }
     }
     __syncthreads();
@@ -187,8 +189,8 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
   const u32* first = reinterpret_cast<const u32*>(scores.row(tile, within)) + span.begin;
   const int lead = reinterpret_cast<u64>(first) / sizeof(u32) % 4;
   const u32 length = span.end - span.begin, k = params.k;
-  const WholeRow whole{first - lead, static_cast<u32>(lead), lead + length, span.begin - lead,
-                       params.pages.table != nullptr};
+  const WholeRow whole{first - lead, static_cast<u32>(lead), length == 0 ? 0 : lead + length,
+                       span.begin - lead, params.pages.table != nullptr};
   int* chosen = params.chosen + (i64{batch} * scores.queries + query) * k;
 
   constexpr int kFirstShift = 32 - kDigitBits;
@@ -199,12 +201,15 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
       cut = selector.narrow(row, cut, shift = max(shift - kDigitBits, 0));
     }
     const bool takes_all = cut.wanted == cut.present;
-    const u32 count = selector.compact(
-        row, takes_all ? cut.just_below() : cut.prefix, takes_all ? 0 : cut.wanted,
-        [&](u32 place, u32, int index) {
-          chosen[place] = params.as_slots ? params.pages.slot(batch, index) : index;
-        });
+    const u32 count =
+        selector.compact(row, takes_all ? cut.just_below() : cut.prefix, takes_all ? 0 : cut.wanted,
+                         [&](u32 place, u32, int index) { chosen[place] = index; });
     for (u32 place = count + threadIdx.x; place < k; place += kSelectThreads) chosen[place] = -1;
+    if (!params.as_slots) return;
+    __syncthreads();
+    for (u32 place = threadIdx.x; place < count; place += kSelectThreads) {
+      chosen[place] = params.pages.slot(batch, chosen[place]);
+    }
   };
   if (length <= kSweep || cut.is_settled() || k - cut.wanted + cut.present > kShortlist)
     return finish(whole);

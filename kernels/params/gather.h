@@ -42,8 +42,8 @@ struct GatherShape {
     return sums_heads() ? 0 : (job == GatherJob::kDifferentiate ? 2 : 1);
   }
   constexpr int shared_bytes() const {
-    constexpr int kBarriersAndQueues = 3072;
-    return kBarriersAndQueues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
+    const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
+    return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
            (job == GatherJob::kDifferentiate ? tile_bytes(kTaskHeads, kLatentSize) : 0) +
            square_tiles() * tile_bytes(kTaskHeads, kStepSlots);
   }
@@ -64,7 +64,6 @@ struct GatherParams {
   GatherSchedule schedule;
   Selection selection;
   KeyRows keys;
-  bool prefetches;  // Whether keys are likely to miss the cache.
   float scale;
   Results results;
 

@@ -100,13 +100,19 @@ struct Accumulator {
   // The whole warp calls this. Neighbours swap halves first, so that each store fills its sectors.
   template <class Element>
   FOVEATE_INLINE void stream_row(int row, Element* to, bool write) {
-    const bool odd = threadIdx.x % 2 != 0;
-    to = as_base(to + column_in_tile(0) + (odd ? 6 : 0));
+    to = as_base(to + column_in_tile(0) + threadIdx.x % 2 * 6);
     FOVEATE_UNROLL for (int slot = 0; slot < kSlots; slot += 4) {
-      const u32 early = pack_pair<Element>(at(row, slot), at(row, slot + 1)),
-                late = pack_pair<Element>(at(row, slot + 2), at(row, slot + 3));
-      const u32 swapped = __shfl_xor_sync(kAllLanes, odd ? early : late, 1);
-      if (write) store_once(to + slot * kQuad, odd ? swapped : early, odd ? late : swapped);
+      if constexpr (kSame<Element, float>) {
+        float early[] = {at(row, slot), at(row, slot + 1)},
+              late[] = {at(row, slot + 2), at(row, slot + 3)};
+        FOVEATE_UNROLL for (int i = 0; i < 2; ++i) transpose_pair(early[i], late[i], 1);
+        if (write) store_global(to + slot * kQuad, {early[0], early[1], late[0], late[1]});
+      } else {
+        u32 early = pack_pair<Element>(at(row, slot), at(row, slot + 1)),
+            late = pack_pair<Element>(at(row, slot + 2), at(row, slot + 3));
+        transpose_pair(early, late, 1);
+        if (write) store_once(to + slot * kQuad, early, late);
+      }
     }
   }
 

@@ -63,18 +63,29 @@ FOVEATE_INLINE void combine_splits(const Results& results, ResultRow row, int sp
   }
   maximum = max_lanes<kWarpSize>(maximum);
 
-  constexpr int kEach = kColumns / kWarpSize, kLoadsInFlight = 32;
+  constexpr int kEach = kColumns / kWarpSize, kAtOnce = 32 / kEach;
   float out[kEach] = {};
-#pragma unroll(kLoadsInFlight / kEach)
-  for (int split = 0; split < splits; ++split) {
-    const float2 own = statistics[split];
-    const float weight =
-        approximate(op::Exp2{}, (own.x - maximum) * (results.score_factor * kLog2E));
-    const float* part = results.split_out + (row.number * splits + split) * results.out.columns;
-    sum += weight * own.y;
-    FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
-      const int column = first_column + i * kWarpSize + lane_index();
-      if (column < results.out.columns) out[i] += weight * part[column];
+  for (int first = 0; first < splits; first += kAtOnce) {
+    // All loads start before any is used. Past the ends they repeat the last, and count for
+    // nothing.
+    float2 own[kAtOnce];
+    float parts[kAtOnce][kEach];
+    FOVEATE_UNROLL for (int at = 0; at < kAtOnce; ++at) {
+      const int split = min(first + at, splits - 1);
+      const float* part = results.split_out + (row.number * splits + split) * results.out.columns;
+      own[at] = statistics[split];
+      FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
+        parts[at][i] =
+            part[min(first_column + i * kWarpSize + lane_index(), results.out.columns - 1)];
+      }
+    }
+    FOVEATE_UNROLL for (int at = 0; at < kAtOnce; ++at) {
+      const float weight =
+          first + at >= splits
+              ? 0
+              : approximate(op::Exp2{}, (own[at].x - maximum) * (results.score_factor * kLog2E));
+      sum += weight * own[at].y;
+      FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) out[i] += weight * parts[at][i];
     }
   }
 

@@ -35,7 +35,6 @@ struct Launch {
     if (tasks > 0) params.query = tensor_map(call.q, params.schedule.heads_in_tile());
     params.selection = call.selection;
     params.keys = call.keys;
-    params.prefetches = call.quantized;
     params.scale = call.scale;
     params.rows = call.rows();
   }

@@ -50,9 +50,18 @@ def _attend(q: Tensor, kv: Tensor, indices: Tensor) -> Contender:
 
 
 def _prefill(
-    heads: int, size: int, topk: int, keys: int, name: str, device: str, rounds: int, with_peers: bool,
-    *, queries: int = 4096, dtype: torch.dtype = torch.bfloat16,
-) -> Row:  # fmt: skip
+    heads: int,
+    size: int,
+    topk: int,
+    keys: int,
+    name: str,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+    *,
+    queries: int = 4096,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Row:
     q, kv, indices = inputs = _inputs(device, queries, heads, size, topk, keys, dtype)
     calls = {FOVEATE: _attend(*inputs)}
     if with_peers and device == "cpu":
