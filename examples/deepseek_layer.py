@@ -181,9 +181,8 @@ def main() -> None:
         )
         trained_loss = prefill(layer, projections)[1]
     Console().print(table)
-    print(
-        f"One step took the indexer's loss from {index_loss.item():.4f} to {trained_loss.item():.4f}"
-    )
+    before, after = index_loss.item(), trained_loss.item()
+    print(f"One step took the indexer's loss from {before:.4f} to {after:.4f}")
 
 
 if __name__ == "__main__":
