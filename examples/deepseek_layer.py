@@ -165,7 +165,7 @@ def main() -> None:
         {"query": layer.q_a_proj.weight, "key": layer.kv_a_proj_with_mqa.weight},
     )
     expected_gradients = torch.autograd.grad(expected, list(watched.values()), pull)
-    torch.autograd.backward((out, index_loss), (pull, None))  # type: ignore[arg-type]
+    torch.autograd.backward((out, index_loss), (pull, torch.ones_like(index_loss)))
     for (name, weight), theirs in zip(watched.items(), expected_gradients, strict=True):
         table.add_row(f"gradient of the {name} weights", difference(weight.grad, theirs))
     torch.optim.SGD(

@@ -69,10 +69,11 @@ AttentionArguments arguments_from(const nb::tuple& fields) {
 }
 
 void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
-            nb::handle max_scores) {
+            nb::handle max_scores, nb::handle block_maxima, Integer pooled_block) {
   const Context borrowed = context_from(context);
   const AttentionArguments inputs = arguments_from(arguments);
-  const AttentionResults results{tensor_from(out), address<float>(lse), address<float>(max_scores)};
+  const AttentionResults results{tensor_from(out), address<float>(lse), address<float>(max_scores),
+                                 address<float>(block_maxima), pooled_block};
   const nb::gil_scoped_release unlocked;
   flex_attention(borrowed, inputs, results);
 }
@@ -129,6 +130,17 @@ void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shap
   create_block_mask(borrowed, function, sizes, rows, columns);
 }
 
+nb::bytes classify(const nb::tuple& context, nb::handle mask, Integer queries, Integer keys,
+                   Integer tile_queries, Integer tile_keys) {
+  const Context borrowed = context_from(context);
+  const Function function = function_from(mask);
+  const auto words = [&] {
+    const nb::gil_scoped_release unlocked;
+    return classify_tiles(borrowed, function, {1, 1, queries, keys}, tile_queries, tile_keys);
+  }();
+  return nb::bytes(words.data(), words.size() * sizeof words[0]);
+}
+
 void translate(const std::exception_ptr& error, void* /*payload*/) {
   try {
     std::rethrow_exception(error);
@@ -156,6 +168,7 @@ void define(nb::module_& module) {
     check_arguments(context_from(context), arguments_from(arguments));
   });
   module.def("explain", explain_call);
+  module.def("classify", classify);
   module.def("fill_lists", fill_lists);
   module.def("result_dtype", [](nb::handle function) {
     return static_cast<int>(result_dtype(function_from(function)));

@@ -150,3 +150,18 @@ def scores_by_kernel(score_mod, q, k, config=None):
         .unflatten(0, (batches, keys))
         .permute(0, 2, 3, 1)
     )
+
+
+def check_both_passes(attend, qkv, score_mod=None, mask_mod=None, **options):
+    """`attend(q, k, v)` gives the output first, and the functions go to the reference alone."""
+
+    def run(attend, tensors):
+        tensors = [t.detach().requires_grad_() for t in tensors]
+        out = attend(*tensors)[0]
+        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+        return out, *torch.autograd.grad(out, tensors, d_out.to(out))
+
+    reference = partial(attention, score_mod=score_mod, mask_mod=mask_mod, **options)
+    exact, plain = run(reference, [t.double() for t in qkv]), run(reference, qkv)
+    for results in zip(run(attend, qkv), exact, plain, strict=True):
+        assert_close(*results, qkv[0].dtype)

@@ -32,6 +32,10 @@ struct AttentionResults {
   TensorView out;        // [B, Hq, L, Ev], with the last axis dense.
   float* lse = nullptr;  // Contiguous [B, Hq, L], or null. So is `max_scores`.
   float* max_scores = nullptr;
+  // The largest weight in each square block, before dropout and without the sinks. Contiguous
+  // [B, Hq, query blocks, key blocks], or null. The block is a multiple of 16.
+  float* block_maxima = nullptr;
+  std::int64_t pooled_block = 0;
 };
 
 // Throws what `flex_attention` would for these dtypes, shapes and devices.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "foveate/context.h"
 #include "foveate/function.h"
@@ -29,6 +30,12 @@ struct MaskShape {
 // block that keeps something is listed as partial.
 void create_block_mask(const Context& context, const Function& mask, MaskShape shape,
                        const BlockMask& by_query, const BlockMask& by_key);
+
+// [batch][head][row][word][2]: of each 32 tiles, those that keep something and those that keep all.
+// It waits for the device.
+std::vector<std::uint32_t> classify_tiles(const Context& context, const Function& mask,
+                                          MaskShape shape, std::int64_t tile_queries,
+                                          std::int64_t tile_keys);
 
 struct MaskInputs {
   bool batch, head;

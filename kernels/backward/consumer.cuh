@@ -44,16 +44,16 @@ struct BackwardConsumer {
       storage.column_ring.await(ahead);
       return storage.steps[ahead.stage].for_warp();
     };
-    const Turns<2> turns{warp / 4};
+    const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
-    for (Step next = await_step();;) {
-      const Step step = next;
+    for (auto next = await_step();;) {
+      const auto step = next;
       const Cursor<kShape.stages> at = ahead;
       ahead.advance();
       if (step.is(Step::kStop)) return await_tma_stores();
       const bool first = step.is(Step::kFirstOfTask);
       if (first) storage.row_ring.await(row_at);
-      Tile scores, d_weights;
+      Tile scores{}, d_weights{};  // Left undefined, they would cost ptxas more registers.
       turns.take();
       start_times_transposed(scores, storage.row_products.by_columns(group_row),
                              storage.column_products[at.stage]);
@@ -72,29 +72,31 @@ struct BackwardConsumer {
       }
       KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
       if (step.is(Step::kStoredBits)) {
-        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.kTileRows),
+        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
                   threadIdx.x - 128);
       } else if (step.is(Step::kEvaluateMask)) {
-        kept.evaluate(mask, on_rows(mask, task), step.first_key, params.walk.schedule.keys);
+        kept.evaluate(mask, on_rows(mask, task), step.columns, params.walk.schedule.keys);
       }
       if constexpr (kShape.drops) {
-        undropped.evaluate(dropout, on_rows(dropout, task), step.first_key,
+        undropped.evaluate(dropout, on_rows(dropout, task), step.columns,
                            params.walk.schedule.keys);
       }
       bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
-      if (kMakesAll && params.walk.schedule.queries - task.first_query < kShape.kTileRows) {
+      if (kMakesAll && params.walk.schedule.queries - task.first_query < kShape.tile_rows()) {
         // Keys past the end would reach the query's gradient.
         partial = true;
         FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
           if (!is_real(position(task, row).query)) kept.rows[row] = 0;
         }
       }
-      const Pairs pairs{*this, step.first_key, partial, kept, undropped, row_terms, at.stage};
+      const Pairs pairs{*this, step.columns, partial, kept, undropped, row_terms, at.stage};
 
       RegisterTile<Element, kColumns> weights, d_scores;
       if constexpr (kShape.plain_score) {
         await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
         pairs.weigh_plain(scores);
+        // This returns at once. Its branch keeps ptxas from lifting the wait above the powers.
+        storage.column_ring.await(at);
         await_matmul<0>(d_weights);
         pairs.differentiate_plain(scores, d_weights);
       } else {
@@ -129,7 +131,7 @@ struct BackwardConsumer {
       if constexpr (kMakesAll) {
         await_matmul<0>(patch);
         if (step.is(Step::kLastOfTask)) release_rows();
-        query_sums.add(params, finished, step.first_key, patch);
+        query_sums.add(params, finished, step.columns.starts[0], patch);
       }
 
       if (step.is(Step::kLastOfTask)) {
@@ -153,7 +155,7 @@ struct BackwardConsumer {
   // `d_weights`.
   struct Pairs {
     const BackwardConsumer& self;
-    int first_key;
+    Columns<kColumns, kShape.run_columns> columns;
     bool partial;
     const KeptBits<kColumns>&kept, &undropped;
     const RowTerms (&row_terms)[kThreadRows];
@@ -200,8 +202,7 @@ struct BackwardConsumer {
       typename Shares::Diagonals diagonals;
       update_pairs<Score::kUnroll>(
           scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
-            const auto derived =
-                on.evaluate(self.score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
+            const auto derived = on.evaluate(self.score, row, columns.key(slot), value);
             value =
                 kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
             const float d = d_score(value, gradient, row, slot);
@@ -210,7 +211,7 @@ struct BackwardConsumer {
             gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
           });
       if constexpr (kShape.makes_d_query())
-        shares.end_step(self.params.captured, diagonals, self.score, on, first_key);
+        shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
     }
   };
 

@@ -11,7 +11,7 @@ namespace foveate::instance {
 using Storage = BackwardStorage<Element, kShape>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
-extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm())
     foveate_backward(const __grid_constant__ BackwardParams params,
                      const __grid_constant__ Mask mask, const __grid_constant__ Score score,
                      const __grid_constant__ Dropout dropout) {
@@ -25,8 +25,9 @@ extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
-      constexpr WalkShape kWalk{kShape.kTileRows, kShape.tile_columns, false, kShape.by_key(),
-                                true};
+      constexpr WalkShape kWalk{kShape.tile_rows(), kShape.tile_columns,
+                                kShape.run_columns, false,
+                                kShape.by_key(),    true};
       Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
         const Coordinates at = coordinates_of<kShape.by_key()>(params, task, task.first_query);
         Storage::RowProducts::prefetch(params.row_products, at);
@@ -34,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(kShape.kThreads, 1)
       });
     }
   } else {
-    grow_registers<kShape.kConsumerRegisters>();
+    grow_registers<kShape.consumer_registers()>();
     BackwardConsumer<Element, kShape, Mask, Score, Dropout>{params,  mask,    score,
                                                             dropout, storage, warp - 4}
         .run();

@@ -8,7 +8,8 @@ namespace foveate {
 
 template <class Element, BackwardShape kShape>
 struct Parts {
-  static constexpr int kColumns = kShape.gradient_columns(), kEntries = kShape.kTileRows * kColumns;
+  static constexpr int kColumns = kShape.gradient_columns(),
+                       kEntries = kShape.tile_rows() * kColumns;
 
   FOVEATE_INLINE static float* row(const BackwardParams& params, int part, int row) {
     return params.parts + i64{part} * kEntries + row * kColumns;
@@ -17,13 +18,10 @@ struct Parts {
   // One block to each part. Those of a tile share its entries out.
   FOVEATE_INLINE static void merge(const BackwardParams& params) {
     const Schedule& schedule = params.walk.schedule;
-    const int stream = blockIdx.x / schedule.parts;
-    const int streams_per_batch = schedule.heads / schedule.member_heads;
-    const int batch = stream / streams_per_batch, head = stream % streams_per_batch;
-    const Piece piece =
-        params.walk.piece(batch, head * schedule.member_heads, blockIdx.x % schedule.parts);
+    const auto [batch, first_head, piece, part] = params.walk.owner_of(blockIdx.x);
+    const int head = first_head / schedule.member_heads;
     if (piece.splits < 2) return;
-    const auto* first = reinterpret_cast<const float4*>(row(params, blockIdx.x - piece.split, 0));
+    const auto* first = reinterpret_cast<const float4*>(row(params, part - piece.split, 0));
     for (int at = piece.split * kMergeThreads + threadIdx.x; at < kEntries / 4;
          at += piece.splits * kMergeThreads) {
       float sums[4] = {};
@@ -32,7 +30,7 @@ struct Parts {
         const float4 four = first[split * (kEntries / 4) + at];
         sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
       }
-      const u32 index = piece.tile * kShape.kTileRows + 4 * at / kColumns;
+      const u32 index = piece.tile * kShape.tile_rows() + 4 * at / kColumns;
       if (index >= schedule.queries) return;
       const bool of_value = 4 * at % kColumns >= kShape.d_value_column();
       const int column = 4 * at % kColumns - (of_value ? kShape.d_value_column() : 0);

@@ -34,7 +34,7 @@ struct QuerySums {
   FOVEATE_INLINE void start(Patch& patch) {
     const int group = warp / 4;
     storage.d_scores_written[at.stage].wait(at.lap);
-    start_matmul<Element, kShape.kTileRows, true, true>(
+    start_matmul<Element, kShape.tile_rows(), true, true>(
         patch, storage.d_scores[at.stage].by_rows(kSplitsQueries ? group : 0),
         storage.row_products.by_rows(kSplitsQueries ? 0 : group), false);
     at.advance();

@@ -12,27 +12,28 @@ namespace foveate {
 
 template <class Element, BackwardShape kShape>
 struct BackwardStorage {
-  using RowProducts = SharedTile<Element, kShape.kTileRows, kShape.head_size>;
-  using RowValues = SharedTile<Element, kShape.kTileRows, kShape.value_size>;
+  using RowProducts = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
+  using RowValues = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
+  using TileColumns = Columns<kShape.tile_columns, kShape.run_columns>;
 
   RowProducts row_products;
   RowValues row_values;
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
   struct NoTile {};
-  Choose<kShape.has_staging(), SharedTile<Element, kShape.kTileRows, kShape.kStagingColumns>,
+  Choose<kShape.has_staging(), SharedTile<Element, kShape.tile_rows(), kShape.kStagingColumns>,
          NoTile>
       staging;
-  Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.kTileRows, kShape.tile_columns>,
+  Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.tile_rows(), kShape.tile_columns>,
          NoTile>
       d_scores[2];
   // Where the columns are queries.
   alignas(16) float column_lse[kShape.stages][kShape.tile_columns],
       column_delta[kShape.stages][kShape.tile_columns];
 
-  StepQueue queue;
+  StepQueue<TileColumns> queue;
   Task tasks[kShape.stages];
-  Step steps[kShape.stages];
+  TileStep<TileColumns> steps[kShape.stages];
   Barrier d_scores_written[2];
   Ring<1> row_ring;
   Ring<kShape.stages> column_ring;
@@ -41,9 +42,9 @@ struct BackwardStorage {
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
       queue.init();
-      for (Barrier& barrier : d_scores_written) barrier.init(kShape.kTileRows / kWarpRows);
-      row_ring.init(kShape.kTileRows / kWarpRows);
-      column_ring.init(kShape.kTileRows / kWarpRows);
+      for (Barrier& barrier : d_scores_written) barrier.init(kShape.tile_rows() / kWarpRows);
+      row_ring.init(kShape.tile_rows() / kWarpRows);
+      column_ring.init(kShape.tile_rows() / kWarpRows);
     }
     fence_async_proxy();
     __syncthreads();
@@ -70,28 +71,32 @@ FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 
 template <class Element, BackwardShape kShape>
 FOVEATE_INLINE void run_loader(const BackwardParams& params,
                                BackwardStorage<Element, kShape>& storage) {
-  StepQueue::At queue_at;
+  using TileColumns = typename BackwardStorage<Element, kShape>::TileColumns;
+  typename StepQueue<TileColumns>::At queue_at;
   Cursor<1> row_at;
   for (Cursor<kShape.stages> at;; at.advance()) {
     Task task;
-    Step step;
+    TileStep<TileColumns> step;
     storage.queue.pop(queue_at, task, step);
     Barrier& loaded = storage.column_ring.claim(at);
     storage.tasks[at.stage] = task;
     storage.steps[at.stage] = step;
     if (step.is(Step::kStop)) return loaded.arrive();
 
-    const Coordinates columns = coordinates_of<!kShape.by_key()>(params, task, step.first_key);
     if constexpr (kShape.by_key()) {
-      // Only the step of a task without tiles can be unaligned, and it keeps nothing.
-      const i64 first = terms_at(params, task, step.first_key & ~3);
-      constexpr u32 kBytes = kShape.tile_columns * sizeof(float);
-      loaded.expect(2 * kBytes);
-      bulk_load(storage.column_lse[at.stage], params.terms.lse + first, kBytes, loaded);
-      bulk_load(storage.column_delta[at.stage], params.terms.delta + first, kBytes, loaded);
+      loaded.expect(kShape.tile_columns * sizeof(RowTerms));
+      FOVEATE_UNROLL for (int run = 0; run < TileColumns::kRuns; ++run) {
+        // Only a missing run can be unaligned, and it keeps nothing.
+        const i64 first = terms_at(params, task, step.columns.starts[run] & ~3);
+        const int to = run * kShape.run_columns;
+        constexpr u32 kBytes = kShape.run_columns * sizeof(float);
+        bulk_load(storage.column_lse[at.stage] + to, params.terms.lse + first, kBytes, loaded);
+        bulk_load(storage.column_delta[at.stage] + to, params.terms.delta + first, kBytes, loaded);
+      }
     }
-    storage.column_values[at.stage].join_load(params.column_values, columns, loaded);
-    storage.column_products[at.stage].load(params.column_products, columns, loaded);
+    const Coordinates stream = coordinates_of<!kShape.by_key()>(params, task, 0);
+    storage.column_values[at.stage].join_load(params.column_values, stream, loaded, step.columns);
+    storage.column_products[at.stage].load(params.column_products, stream, loaded, step.columns);
 
     if (step.is(Step::kFirstOfTask)) {
       const Coordinates rows = coordinates_of<kShape.by_key()>(params, task, task.first_query);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/forward/epilogue.cuh"
+#include "kernels/forward/pooling.cuh"
 #include "kernels/tile/matmul.cuh"
 #include "kernels/tile/turns.cuh"
 
@@ -29,6 +30,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   Accumulator<kShape.value_size> out;
   scores.clear(), out.clear(), weights.round_from(scores);
   OnlineSoftmax softmax{};
+  Pooling<kShape> pooling(params, warp);
   OnRows<Score, kShape.packs_and_splits()> score_rows{};
 
   Cursor<kShape.stages> at;
@@ -38,7 +40,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
 
   turns.begin();
   storage.key_ring.await(at);
-  for (Step step = storage.first_step.for_warp(); !step.is(Step::kStop); at.advance()) {
+  for (auto step = storage.first_step.for_warp(); !step.is(Step::kStop); at.advance()) {
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     if (step.is(Step::kStoredBits)) {
@@ -62,7 +64,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
                              storage.key[at.stage]);
     }
     // The next matmul cannot start before this one ends, so a little work is free here.
-    const Step next = storage.next_steps[at.stage].for_warp();
+    const auto next = storage.next_steps[at.stage].for_warp();
     float normalisers[kThreadRows] = {};
     if (first && tasks_begun > 0) epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
     storage.value_ring.await(at);
@@ -70,11 +72,13 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     turns.pass();
 
     if (first) {
+      if (tasks_begun > 0) pooling.finish_task(task(tasks_begun - 1), softmax);
+      pooling.begin_task(step.columns.starts[0]);
       softmax.reset();
       score_rows = on_rows(score, task(tasks_begun++));
     }
     const auto evaluate = [&](const auto& functor, KeptBits<kShape.tile_keys>& bits) {
-      bits.evaluate(functor, on_rows(functor, task(tasks_begun - 1)), step.first_key,
+      bits.evaluate(functor, on_rows(functor, task(tasks_begun - 1)), step.columns,
                     params.walk.schedule.keys);
     };
     if (step.is(Step::kEvaluateMask)) evaluate(mask, kept);
@@ -87,8 +91,9 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       storage.query_ring.release_for_warp(query_at);
       query_at.advance();
     }
-    modify_scores(scores, score, score_rows, step.first_key);
+    modify_scores(scores, score, score_rows, step.columns);
     if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
+    pooling.note(scores, step.columns.starts[0]);
     scores.pin();  // Or the compiler would sink that work below the wait that it hides behind.
     await_matmul<0>(out);
     storage.value_ring.release_for_warp(at);
@@ -109,6 +114,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   start_times(out, weights, storage.value[at.stage], accumulate);
   float normalisers[kThreadRows];
   epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
+  pooling.finish_task(task(tasks_begun - 1), softmax);
   await_matmul<0>(out);
   out.scale_rows(normalisers);
   epilogue.store_output(task(tasks_begun - 1), out);

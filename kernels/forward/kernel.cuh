@@ -26,8 +26,12 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
-      constexpr WalkShape kWalk{kShape.tile_queries(), kShape.tile_keys, kShape.packs_and_splits(),
-                                false, false};
+      constexpr WalkShape kWalk{kShape.tile_queries(),
+                                kShape.tile_keys,
+                                kShape.run_keys,
+                                kShape.packs_and_splits(),
+                                false,
+                                false};
       Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
         Storage::QueryTile::prefetch(params.query, {task.first_query, task.first_head, task.batch});
       });

@@ -9,29 +9,30 @@ template <class Element, ForwardShape kShape>
 FOVEATE_INLINE void run_loader(const ForwardParams& params,
                                ForwardStorage<Element, kShape>& storage) {
   const Schedule& schedule = params.walk.schedule;
-  StepQueue::At queue_at;
+  typename decltype(storage.queue)::At queue_at;
   Cursor<kShape.query_stages()> query_at;
   Coordinates keys_at{};
   u32 tasks = 0;
   Task next_task;
-  Step next_step;
+  decltype(storage.first_step) next_step;
+  decltype(next_step.columns) keys{};
   storage.queue.pop(queue_at, next_task, next_step);
   storage.first_step = next_step;
 
   for (Cursor<kShape.stages> at;; at.advance()) {
     const Task task = next_task;
-    const Step step = next_step;
-    const auto load_values = [&, any = tasks > 0, values_at = keys_at] {
+    const auto step = next_step;
+    const auto load_values = [&, any = tasks > 0, values_at = keys_at, values = keys] {
       Barrier& loaded = storage.value_ring.claim(at);
       if (any) {
-        storage.value[at.stage].load(params.value, values_at, loaded);
+        storage.value[at.stage].load(params.value, values_at, loaded, values);
       } else {
         loaded.arrive();
       }
     };
     if (step.is(Step::kStop)) return load_values();
 
-    keys_at.row = step.first_key;
+    keys = step.columns;
     if (step.is(Step::kFirstOfTask)) {
       keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
       keys_at.batch = task.batch;
@@ -39,7 +40,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     storage.queue.pop(queue_at, next_task, next_step);
     Barrier& keys_loaded = storage.key_ring.claim(at);
     storage.next_steps[at.stage] = next_step;
-    storage.key[at.stage].load(params.key, keys_at, keys_loaded);
+    storage.key[at.stage].load(params.key, keys_at, keys_loaded, keys);
 
     // The values go first only if the query must wait for the last task to be done with its own.
     constexpr bool kValuesFirst = !kShape.query_in_registers && kShape.query_stages() == 1;

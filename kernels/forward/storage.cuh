@@ -15,6 +15,7 @@ template <class Element, ForwardShape kShape>
 struct ForwardStorage {
   using QueryTile = SharedTile<Element, kShape.tile_queries(), kShape.head_size>;
   using OutputTile = SharedTile<Element, kShape.tile_queries(), kShape.value_size>;
+  using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   struct NoTile {};
 
   QueryTile query[kShape.query_stages()];
@@ -23,10 +24,10 @@ struct ForwardStorage {
   SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
-  StepQueue queue;
+  StepQueue<TileColumns> queue;
   Task tasks[kTaskSlots];  // Published with the query.
   // Published with the keys, one step early, so that no consumer waits to learn what comes next.
-  Step first_step, next_steps[kShape.stages];
+  TileStep<TileColumns> first_step, next_steps[kShape.stages];
 
   Ring<kShape.query_stages()> query_ring;
   Ring<kShape.stages> key_ring, value_ring;

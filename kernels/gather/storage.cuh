@@ -87,7 +87,7 @@ struct GatherStorage {
     Cursor<kShape.stages()> keys_at;
     for (Cursor<kQueuedSteps> at;; at.advance(), keys_at.advance()) {
       queue.await(at);
-      const Step kind = Step{0, steps[at.stage].flags}.for_warp();
+      const Step kind{uniform(steps[at.stage].flags)};
       if (kind.is(Step::kStop)) return;
       take(steps[at.stage], kind.is(Step::kFirstOfTask), kind.is(Step::kLastOfTask), keys_at);
       __syncwarp();

@@ -49,16 +49,23 @@ constexpr int kPatchEntries = kWarpgroupRows * kSlabColumns;
 
 struct BackwardShape {
   Pass pass;
-  int tile_columns, stages;
+  int warpgroups;  // Consumers, each with 64 rows. With one, two blocks share a multiprocessor.
+  int tile_columns;
+  int run_columns;  // A tile is gathered from runs of this many consecutive columns.
+  int stages;
   int head_size, value_size;  // Multiples of 16.
   int plain_score;            // These are flags. The score is the product times a positive factor.
   int drops;
   int exact_sums;
   int aligned_output;
 
-  static constexpr int kTileRows = 2 * kWarpgroupRows, kThreads = 3 * 128;
+  constexpr int tile_rows() const { return warpgroups * kWarpgroupRows; }
+  constexpr int threads() const { return (warpgroups + 1) * 128; }
+  constexpr int blocks_per_sm() const { return 2 / warpgroups; }
+  constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm()); }
   // The consumers need them all. The scheduler spills a few, which nobody waits for.
-  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+  static constexpr int kProducerRegisters = 24;
+  constexpr int consumer_registers() const { return warpgroups == 2 ? 240 : 232; }
 
   constexpr bool by_key() const { return pass != Pass::kQuery; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
@@ -68,7 +75,8 @@ struct BackwardShape {
   // Each warp sends its results through 16 rows of a tile of this width.
   static constexpr int kStagingColumns = 128;
   constexpr bool stages_output() const {
-    return aligned_output != 0 && greater(head_size, value_size) <= kStagingColumns;
+    return aligned_output != 0 && warpgroups == 2 &&
+           greater(head_size, value_size) <= kStagingColumns;
   }
   constexpr bool has_staging() const { return stages_output() || pass == Pass::kAll; }
   // A row's gradients, side by side.
@@ -81,10 +89,10 @@ struct BackwardShape {
   }
   constexpr int shared_bytes() const {
     constexpr int kBarriersAndQueues = 512;
-    const int rows = kTileRows + stages * tile_columns;
+    const int rows = tile_rows() + stages * tile_columns;
     return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) +
-           (has_staging() ? tile_bytes(kTileRows, kStagingColumns) : 0) +
-           (pass == Pass::kAll ? 2 * tile_bytes(kTileRows, tile_columns) : 0) +
+           (has_staging() ? tile_bytes(tile_rows(), kStagingColumns) : 0) +
+           (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
            round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
   }
 };

@@ -15,6 +15,8 @@ struct ForwardShape {
   int head_size, value_size;  // Multiples of 16.
   bool aligned_output;        // Its rows start and end at multiples of 16 bytes.
   bool drops;
+  int run_keys;     // A tile is gathered from runs of this many consecutive keys.
+  int pooled_keys;  // For `BlockMaxima`, a divisor of its block and of the tile. Or 0.
 
   constexpr int tile_queries() const { return warpgroups * kWarpgroupRows; }
   constexpr int threads() const { return (warpgroups + 1) * 128; }
@@ -36,9 +38,7 @@ struct ForwardShape {
 
   constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
   constexpr int output_bytes() const { return tile_bytes(tile_queries(), value_size); }
-  constexpr int shared_budget() const {
-    return kSharedBytesPerSm / blocks_per_sm - kReservedBytesPerBlock;
-  }
+  constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm); }
   constexpr int essential_bytes() const {
     constexpr int kBarriersAndQueues = 1024;
     return kBarriersAndQueues + query_bytes() +
@@ -59,11 +59,19 @@ struct ForwardShape {
   constexpr int shared_bytes() const { return bytes_with(query_stages()); }
 };
 
+struct PoolingParams {
+  BlockMaxima results;
+  float* cells;  // [thread block][warp][cell of `pooled_keys`][row]: the task's largest scores.
+  int cells_per_warp;  // A multiple of kPooledAtOnce, with room for a tile past the last key.
+};
+constexpr int kPooledAtOnce = 32;
+
 struct ForwardParams {
   TensorMap query, key, value, out;
   Walk walk;
   Results results;
   float exponent_scale;  // score_factor in base 2.
+  PoolingParams pooling;
 };
 
 }  // namespace foveate

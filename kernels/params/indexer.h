@@ -84,7 +84,7 @@ struct IndexerShape {
     return kBarriersAndScales + tile_bytes(warpgroups * kGroupHeads + stages * kStageKeys, columns);
   }
   constexpr int stages() const {
-    const int budget = kSharedBytesPerSm / blocks_per_sm() - kReservedBytesPerBlock;
+    const int budget = shared_budget(blocks_per_sm());
     return lesser(5, (budget - bytes_with(0)) / tile_bytes(kStageKeys, columns));
   }
   constexpr int shared_bytes() const { return bytes_with(stages()); }

@@ -33,6 +33,13 @@ struct Tiling {
   FOVEATE_INLINE int keys_in(int key_tile) const {
     return lesser(tile_keys, keys - key_tile * tile_keys);
   }
+  // A bit for each of a word's tiles that exists.
+  FOVEATE_INLINE u32 tiles_in(int word) const {
+    return ~0U >> (kTilesPerWord - lesser(kTilesPerWord, key_tiles - word * kTilesPerWord));
+  }
+  FOVEATE_INLINE Tiling transposed() const {
+    return {batches, heads, keys, queries, tile_keys, tile_queries, key_tiles, query_tiles};
+  }
 };
 
 struct Plan {
@@ -49,10 +56,7 @@ struct Plan {
   // The classes for a tile that holds `head_count` heads.
   FOVEATE_INLINE TileWord word(int batch, int first_head, int head_count, int query_tile,
                                int index) const {
-    if (words == nullptr) {
-      const int past_the_end = greater(0, (index + 1) * kTilesPerWord - tiling.key_tiles);
-      return {~0U >> past_the_end, all_partial ? 0 : ~0U};
-    }
+    if (words == nullptr) return {tiling.tiles_in(index), all_partial ? 0 : ~0U};
     TileWord merged{0, ~0U};
     for (int head = 0; head < (tiling.heads > 1 ? head_count : 1); ++head) {
       const i64 row = tiling.first_row(batch, first_head + head) + query_tile;
@@ -60,16 +64,6 @@ struct Plan {
       merged = {merged.kept | one.kept, merged.full & one.full};
     }
     return merged;
-  }
-
-  // Whether PyTorch lists this block as full (or as partial). To PyTorch, padding is masked.
-  FOVEATE_INLINE bool lists(bool as_full, i64 slice, int query_tile, int key_tile) const {
-    const i64 row = slice * tiling.query_tiles + query_tile;
-    const TileWord word = words[row * tiling.words_per_row() + key_tile / kTilesPerWord];
-    const u32 bit = 1U << key_tile % kTilesPerWord;
-    const bool full = (word.full & bit) != 0 && tiling.keys_in(key_tile) == tiling.tile_keys &&
-                      tiling.queries_in(query_tile) == tiling.tile_queries;
-    return (word.kept & bit) != 0 && full == as_full;
   }
 };
 
@@ -90,7 +84,9 @@ struct PlannerParams {
   Plan plan;
   void* row_bounds;     // [slice][query tile]
   void* column_bounds;  // [slice][key tile]
+  void* word_bounds;    // [slice][word]: the hull of its tiles' bounds. Null for short rows.
   StoredBits stored_bits;
+  int runs_per_step;  // How many of the plan's tiles the kernel gathers into one of its own.
   int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
 };
 constexpr int kPlannerThreads = 256;
@@ -142,25 +138,30 @@ struct TabulateParams {
   }
 };
 
-// One of a block mask's four lists, to be written from a plan.
+struct TransposeParams {
+  Plan plan;
+  TileWord* transposed;
+};
+
+// One of a block mask's four lists. Its lines are the rows of a plan, transposed if `by_key`.
 struct ListParams {
   Plan plan;
   int* counts;
   int* indices;  // Listed blocks in ascending order, then the others, as PyTorch leaves them.
   bool by_key, full, separate_full;
 
-  FOVEATE_INLINE int lines() const {
-    return by_key ? plan.tiling.key_tiles : plan.tiling.query_tiles;
-  }
-  FOVEATE_INLINE int width() const {
-    return by_key ? plan.tiling.query_tiles : plan.tiling.key_tiles;
-  }
-  FOVEATE_INLINE bool holds(i64 line, int block) const {
-    const i64 slice = line / lines();
-    const int within = static_cast<int>(line % lines());
-    const int query_tile = by_key ? block : within, key_tile = by_key ? within : block;
-    return plan.lists(full, slice, query_tile, key_tile) ||
-           (!separate_full && plan.lists(true, slice, query_tile, key_tile));
+  // Which of a word's blocks the line lists.
+  FOVEATE_INLINE u32 listed(i64 line, int index) const {
+    const Tiling& tiling = plan.tiling;
+    const TileWord word = plan.words[line * tiling.words_per_row() + index];
+    if (!separate_full) return word.kept;
+    // To PyTorch, padding is masked.
+    const int row = static_cast<int>(line % tiling.query_tiles), last = tiling.key_tiles - 1;
+    u32 whole = tiling.queries_in(row) == tiling.tile_queries ? word.full : 0;
+    if (index == last / kTilesPerWord && tiling.keys_in(last) < tiling.tile_keys) {
+      whole &= ~(1U << last % kTilesPerWord);
+    }
+    return full ? whole : word.kept & ~whole;
   }
 };
 

@@ -19,6 +19,19 @@ struct Results {
   float* split_statistics;  // [row][split][maximum, sum]
 };
 
+// The largest weight in each square block, which starts as 0. A weight's bits sort as it does, with
+// NaN on top, so the order in which rows arrive changes nothing.
+struct BlockMaxima {
+  u32* bits;  // [batch][head][query block][key block]
+  int block;  // A multiple of kPooledRows.
+  int query_blocks, key_blocks;
+
+  FOVEATE_INLINE u32* row_of(i64 stream, int query) const {
+    return bits + (stream * query_blocks + query / block) * key_blocks;
+  }
+};
+constexpr int kPooledRows = 16;
+
 constexpr int kCombineThreads = 128;
 
 }  // namespace foveate

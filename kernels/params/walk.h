@@ -12,12 +12,21 @@ constexpr int kSlabColumns = 64;  // 128 bytes, the width of the swizzle.
 constexpr int kSharedBytesPerSm = 228 * 1024;
 constexpr int kReservedBytesPerBlock = 1024;
 
+constexpr int shared_budget(int blocks_per_sm) {
+  return kSharedBytesPerSm / blocks_per_sm - kReservedBytesPerBlock;
+}
+
 constexpr int tile_bytes(int rows, int columns) {
   return rows * round_up(columns, kSlabColumns) * 2;
 }
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
+};
+
+struct Place {
+  int batch, first_head;
+  u32 stream, rank;
 };
 
 // How (batch, head, query tile, split) tasks are numbered.
@@ -31,8 +40,25 @@ struct Schedule {
   int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
   int last_group;         // Its first stream. It takes all that are left.
   u32 tasks;
+  // Where all tiles have the same work, those from here on would leave the last wave half empty.
+  // So each has this many pieces, which count as tasks.
+  u32 whole_tasks;
+  int tail_splits;
 
   FOVEATE_INLINE int ranks() const { return query_tiles + parts; }
+
+  // Groups of streams follow each other. Within a group, the longest tasks come first.
+  FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream) const {
+    const u32 streams_per_batch = heads / heads_per_stream, its_stream = number / ranks;
+    const u32 tail = last_group, group = streams_per_group;
+    const u32 first = its_stream >= tail ? tail : its_stream - its_stream % group;
+    const u32 streams =
+        its_stream >= tail ? batches * streams_per_batch - first : lesser(group, tail - first);
+    const u32 within = number - first * ranks, stream = first + within % streams;
+    return {static_cast<int>(stream / streams_per_batch),
+            static_cast<int>(stream % streams_per_batch * heads_per_stream), stream,
+            within / streams};
+  }
 };
 
 // An entry of a stream's task list: one of the `splits` pieces of a tile, or with 0, nothing. The
@@ -42,6 +68,12 @@ struct alignas(8) Piece {
   u16 split, splits;
 };
 
+struct Assignment {
+  int batch, first_head;
+  Piece piece;
+  int part;  // Which of the launch's parts takes its sums, if the tile is split.
+};
+
 struct Walk {
   Schedule schedule;
   Plan plan;
@@ -49,14 +81,42 @@ struct Walk {
   u32* tickets;   // Zero before and after a launch. Null if each block has one task.
   Piece* pieces;  // [slice][rank], if the schedule has parts.
 
-  FOVEATE_INLINE Piece piece(int batch, int head, int rank) const {
-    return pieces[plan.tiling.slice(batch, head) * schedule.ranks() + rank];
+  FOVEATE_INLINE int tile_at(Place place) const {
+    return plan.ranked(plan.tiling.first_row(place.batch, place.first_head),
+                       static_cast<int>(place.rank));
+  }
+
+  // These two are for the backward pass.
+  FOVEATE_INLINE Assignment assignment(u32 task, u32 heads_per_stream) const {
+    const u32 whole = lesser(task, schedule.whole_tasks), part = task - whole;
+    const Place place =
+        schedule.place(whole + part / schedule.tail_splits, schedule.ranks(), heads_per_stream);
+    if (schedule.parts > 0) return listed(place);
+    const auto splits = static_cast<u16>(task < schedule.whole_tasks ? 1 : schedule.tail_splits);
+    return {place.batch,
+            place.first_head,
+            {tile_at(place), static_cast<u16>(part % schedule.tail_splits), splits},
+            static_cast<int>(part)};
+  }
+  FOVEATE_INLINE Assignment owner_of(u32 part) const {
+    if (schedule.parts == 0) return assignment(schedule.whole_tasks + part, schedule.member_heads);
+    const u32 stream = part / schedule.parts, per_batch = schedule.heads / schedule.member_heads;
+    return listed({static_cast<int>(stream / per_batch),
+                   static_cast<int>(stream % per_batch * schedule.member_heads), stream,
+                   part % schedule.parts});
+  }
+
+  FOVEATE_INLINE Assignment listed(Place place) const {
+    const i64 slice = plan.tiling.slice(place.batch, place.first_head);
+    return {place.batch, place.first_head, pieces[slice * schedule.ranks() + place.rank],
+            static_cast<int>(place.stream * schedule.parts + place.rank)};
   }
 };
 
 struct BalanceParams {
   Walk walk;
   int workers;  // That one of the launch's last streams can count on.
+  int runs_per_step;
 };
 constexpr int kLeastStepsInPiece = 8, kMostPieces = 32;
 

@@ -14,6 +14,15 @@ FOVEATE_INLINE Interval<Held<Stored>> bound_load(const i64* tensor, Positions...
                    sizeof...(positions));
 }
 
+template <class Bounds>
+FOVEATE_INLINE Bounds hull_of_lanes(Bounds bounds) {
+  bounds.zip(bounds, []<class T>(Interval<T>& bound, Interval<T>) {
+    bound.low = reduce_lanes<kWarpSize>(bound.low, [](T a, T b) { return lesser(a, b); });
+    bound.high = reduce_lanes<kWarpSize>(bound.high, [](T a, T b) { return greater(a, b); });
+  });
+  return bounds;
+}
+
 // The hull of `hoisted(i)` over i in [0, count), computed by a whole warp.
 template <class Bounds, class Hoisted>
 FOVEATE_INLINE Bounds bound_hoisted(int count, Hoisted hoisted) {
@@ -25,11 +34,7 @@ FOVEATE_INLINE Bounds bound_hoisted(int count, Hoisted hoisted) {
       bound = hull(bound, Interval<T>::of(value));
     });
   }
-  bounds.zip(bounds, []<class T>(Interval<T>& bound, Interval<T>) {
-    bound.low = reduce_lanes<kWarpSize>(bound.low, [](T a, T b) { return lesser(a, b); });
-    bound.high = reduce_lanes<kWarpSize>(bound.high, [](T a, T b) { return greater(a, b); });
-  });
-  return bounds;
+  return hull_of_lanes(bounds);
 }
 
 }  // namespace foveate

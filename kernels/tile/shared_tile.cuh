@@ -4,7 +4,7 @@
 #include "kernels/hw/sm90_copy.cuh"
 #include "kernels/hw/sm90_wgmma.cuh"
 #include "kernels/params/walk.h"
-#include "kernels/tile/register_tile.cuh"
+#include "kernels/tile/columns.cuh"
 
 namespace foveate {
 
@@ -35,6 +35,20 @@ struct alignas(1024) SharedTile {
                                 int rows = kRows) {
     done.expect(kSlabs * rows * kRowBytes);
     start_copies(map, at, done);
+  }
+
+  // The same two, for a step's runs. The map's box is one run, and `at.row` is unused.
+  template <int kRunRows>
+  FOVEATE_INLINE void join_load(const TensorMap& map, Coordinates at, Barrier& done,
+                                const Columns<kRows, kRunRows>& rows) {
+    done.expect(sizeof slabs);
+    start_copies(map, at, done, rows);
+  }
+  template <int kRunRows>
+  FOVEATE_INLINE void load(const TensorMap& map, Coordinates at, Barrier& done,
+                           const Columns<kRows, kRunRows>& rows) {
+    done.arrive_expecting(sizeof slabs);
+    start_copies(map, at, done, rows);
   }
 
   FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at) {
@@ -103,9 +117,17 @@ struct alignas(1024) SharedTile {
   }
 
  private:
-  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done) {
+  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
+                                   int first_row = 0) {
     FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(slabs[slab], &map, slab * kSlabColumns, at, done);
+      tma_load(slabs[slab][first_row], &map, slab * kSlabColumns, at, done);
+    }
+  }
+  template <int kRunRows>
+  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
+                                   const Columns<kRows, kRunRows>& rows) {
+    FOVEATE_UNROLL for (int run = 0; run < kRows / kRunRows; ++run) {
+      start_copies(map, {rows.starts[run], at.head, at.batch}, done, run * kRunRows);
     }
   }
 

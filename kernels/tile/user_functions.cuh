@@ -1,8 +1,7 @@
 // Runs the generated mask and score functors over a thread's part of a tile.
 #pragma once
 
-#include "kernels/expr/functor.cuh"
-#include "kernels/tile/register_tile.cuh"
+#include "kernels/tile/columns.cuh"
 
 namespace foveate {
 
@@ -45,7 +44,7 @@ struct KeptBits {
   u32 rows[kThreadRows];
 
   template <class Mask>
-  FOVEATE_INLINE void evaluate(const Mask& mask, const auto& on, int first_key, int keys) {
+  FOVEATE_INLINE void evaluate(const Mask& mask, const auto& on, const auto& columns, int keys) {
     rows[0] = rows[1] = 0;
     // All slots at once would need more registers than the widest tiles leave.
     constexpr int kAtOnce = Mask::kUnroll ? kSlots / 2 : 2;
@@ -53,14 +52,14 @@ struct KeptBits {
     for (int first = 0; first < kSlots; first += kAtOnce) {
       u32 some[kThreadRows] = {};
       FOVEATE_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        const Key<kColumns> key{first_key, first * kQuad + column_in_tile(i)};
+        const auto key = columns.key(i, first);
         FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
           if (on.evaluate(mask, row, key, 0)) some[row] |= 1U << i;
         }
       }
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) rows[row] |= some[row] << first;
     }
-    const u32 real = lowest_bits(slots_before(min(keys - first_key, kColumns)));
+    const u32 real = columns.real_slots(keys);
     FOVEATE_UNROLL for (u32& bits : rows) {
       bits &= real;
       asm volatile("" : "+r"(bits));
@@ -110,9 +109,9 @@ FOVEATE_INLINE void update_pairs(Accumulator<kColumns>& a, Accumulator<kColumns>
 
 template <class Score, int kColumns>
 FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score, const auto& on,
-                                  int first_key) {
+                                  const auto& columns) {
   update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
-    value = on.evaluate(score, row, Key<kColumns>{first_key, column_in_tile(slot)}, value);
+    value = on.evaluate(score, row, columns.key(slot), value);
   });
 }
 

@@ -18,7 +18,8 @@ extern "C" __global__ void foveate_balance(const __grid_constant__ BalanceParams
   // A tile's other members may have other masks. That costs balance at worst.
   const auto steps_of = [&](int tile) {
     const u64 kept = plan.words ? plan.kept_tiles[first_row + tile] : plan.tiling.key_tiles;
-    return kept * schedule.member_batches * schedule.member_heads;
+    return ceil_div<u64>(kept, params.runs_per_step) * schedule.member_batches *
+           schedule.member_heads;
   };
   const auto sum_from = [&](u64 least, unsigned long long& sum) -> u64 {
     u64 mine = 0;

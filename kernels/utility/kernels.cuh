@@ -24,23 +24,51 @@ extern "C" __global__ void foveate_tabulate(const __grid_constant__ TabulatePara
   }
 }
 
+// One warp to each square of 32 x 32 tiles.
+extern "C" __global__ void foveate_transpose(const __grid_constant__ TransposeParams params) {
+  await_earlier_kernels();
+  const Tiling& from = params.plan.tiling;
+  const int across = from.words_per_row(), down = from.transposed().words_per_row();
+  for (i64 item = warp_in_grid(); item < from.slices() * down * across; item += warps_in_grid()) {
+    const i64 slice = item / across / down;
+    const int x = item % across, y = item / across % down;
+    const u32 row = y * kTilesPerWord + lane_index(), column = x * kTilesPerWord + lane_index();
+    TileWord word{}, turned{};
+    if (row < from.query_tiles)
+      word = params.plan.words[(slice * from.query_tiles + row) * across + x];
+#pragma unroll 4
+    for (int bit = 0; bit < kTilesPerWord; ++bit) {
+      const TileWord line{__ballot_sync(kAllLanes, word.kept >> bit & 1),
+                          __ballot_sync(kAllLanes, word.full >> bit & 1)};
+      if (bit == lane_index()) turned = line;
+    }
+    if (column < from.key_tiles)
+      params.transposed[(slice * from.key_tiles + column) * down + y] = turned;
+  }
+}
+
 // One warp to each line of the list.
 extern "C" __global__ void foveate_list(const __grid_constant__ ListParams params) {
   await_earlier_kernels();
-  const u32 width = params.width();
-  const i64 lines = params.plan.tiling.slices() * params.lines();
-  for (i64 line = warp_in_grid(); line < lines; line += warps_in_grid()) {
-    int written = 0;
-    for (int pass = 0; pass < 2; ++pass) {
-      for (u32 first = 0; first < width; first += kWarpSize) {
-        const u32 block = first + lane_index();
-        const bool now = block < width && params.holds(line, block) == (pass == 0);
-        const u32 lanes = __ballot_sync(kAllLanes, now);
-        const int slot = written + __popc(lanes & lowest_bits(lane_index()));
-        if (now) params.indices[line * width + slot] = block;
-        written += __popc(lanes);
+  const u32 width = params.plan.tiling.key_tiles, words = params.plan.tiling.words_per_row();
+  for (i64 line = warp_in_grid(); line < params.plan.tiling.rows(); line += warps_in_grid()) {
+    const auto word_at = [&](u32 index) { return index < words ? params.listed(line, index) : 0; };
+    u32 count = 0, passed = 0;
+    for (u32 index = lane_index(); index < words; index += kWarpSize)
+      count += __popc(word_at(index));
+    count = sum_lanes<kWarpSize>(count);
+    if (lane_index() == 0) params.counts[line] = count;
+    int* indices = params.indices + line * width;
+    for (u32 first = 0; first < words; first += kWarpSize) {
+      const u32 mine = word_at(first + lane_index());
+      for (u32 lane = 0; lane < min(kWarpSize, words - first); ++lane) {
+        const u32 listed = __shfl_sync(kAllLanes, mine, lane);
+        const u32 block = (first + lane) * kTilesPerWord + lane_index();
+        const u32 before = passed + __popc(listed & lowest_bits(lane_index()));
+        if (block < width)
+          indices[listed >> lane_index() & 1 ? before : count + block - before] = block;
+        passed += __popc(listed);
       }
-      if (pass == 0 && lane_index() == 0) params.counts[line] = written;
     }
   }
 }

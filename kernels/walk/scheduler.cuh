@@ -3,19 +3,23 @@
 #pragma once
 
 #include "kernels/params/walk.h"
+#include "kernels/walk/kept_tiles.cuh"
 #include "kernels/walk/steps.cuh"
 
 namespace foveate {
 
 struct WalkShape {
-  int tile_queries, tile_keys;
+  int tile_queries, tile_keys, run_keys;
   bool packs_and_splits, has_members, may_have_list;
 };
 
 template <WalkShape kShape>
 class Scheduler {
+  using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
+  using Queue = StepQueue<TileColumns>;
+
  public:
-  FOVEATE_INLINE Scheduler(const Walk& walk, StepQueue& queue) : walk_(walk), queue_(queue) {}
+  FOVEATE_INLINE Scheduler(const Walk& walk, Queue& queue) : walk_(walk), queue_(queue) {}
 
   // One lane calls `prefetch(task)` as soon as a task is known.
   template <class Prefetch>
@@ -26,7 +30,7 @@ class Scheduler {
       if (elected()) prefetch(task);
       queue_task(task);
     }
-    queue_.push(at_, {}, {0, Step::kStop});
+    queue_.push(at_, {}, {{Step::kStop}, {}});
   }
 
  private:
@@ -38,37 +42,21 @@ class Scheduler {
     return gridDim.x + uniform(drawn);
   }
 
-  // Groups of streams follow each other. Within a group, the longest tasks come first.
   FOVEATE_INLINE Task begin_task(u32 ticket) {
     const Schedule& schedule = walk_.schedule;
     const u32 splits = kShape.packs_and_splits ? schedule.splits : 1;
     const u32 heads_per_stream = kShape.has_members ? schedule.member_heads : packed_heads();
-    const u32 streams_per_batch = schedule.heads / heads_per_stream;
-    const u32 ranks = kShape.may_have_list ? schedule.ranks() : schedule.query_tiles;
-    const u32 number = ticket / splits, its_stream = number / ranks;
-    const bool last = its_stream >= schedule.last_group;
-    const u32 first_stream =
-        last ? schedule.last_group : its_stream - its_stream % schedule.streams_per_group;
-    const u32 streams = last ? schedule.batches * streams_per_batch - first_stream
-                             : min(schedule.streams_per_group, schedule.last_group - first_stream);
-    const u32 within = number - first_stream * ranks;
-    const u32 stream = first_stream + within % streams, rank = within / streams;
-
     Task task;
-    task.batch = stream / streams_per_batch;
-    task.first_head = stream % streams_per_batch * heads_per_stream;
-    const Plan& plan = walk_.plan;
-    const Piece piece =
-        kShape.may_have_list && schedule.parts > 0
-            ? walk_.piece(task.batch, task.first_head, rank)
-            : Piece{plan.ranked(plan.tiling.first_row(task.batch, task.first_head), rank), 0, 1};
-    task.first_query = piece.tile * kShape.tile_queries;
     if constexpr (kShape.may_have_list) {
-      task.split =
-          piece.splits > 1 ? static_cast<int>(stream * schedule.parts + rank) : Task::kWhole;
-      others_to_pass_ = piece.split, listed_splits_ = piece.splits;
+      const Assignment assigned = walk_.assignment(ticket, heads_per_stream);
+      task = {assigned.batch, assigned.first_head, assigned.piece.tile * kShape.tile_queries,
+              assigned.piece.splits > 1 ? assigned.part : Task::kWhole};
+      others_to_pass_ = assigned.piece.split, listed_splits_ = assigned.piece.splits;
     } else {
-      others_to_pass_ = task.split = ticket % splits;
+      const Place place = schedule.place(ticket / splits, schedule.query_tiles, heads_per_stream);
+      others_to_pass_ = ticket % splits;
+      task = {place.batch, place.first_head, walk_.tile_at(place) * kShape.tile_queries,
+              others_to_pass_};
     }
     return task;
   }
@@ -77,7 +65,7 @@ class Scheduler {
   FOVEATE_INLINE void queue_task(Task task) {
     const Schedule& schedule = walk_.schedule;
     // A task without tiles takes one step past the last key, which yields its zeros.
-    held_ = {schedule.keys, Step::kFirstOfTask | Step::kEvaluateMask};
+    held_ = {{Step::kFirstOfTask | Step::kEvaluateMask}, TileColumns::none(schedule.keys)};
     held_task_ = task;
     const u32 members = kShape.has_members ? schedule.member_batches * schedule.member_heads : 1;
     for (u32 left = members; left > 0; --left) {
@@ -90,7 +78,7 @@ class Scheduler {
     queue_.push(at_, held_task_, held_);
   }
 
-  // Last keys first: under most masks they score highest, so the maximum settles early.
+  // The plan's tiles are runs, and a step takes the next few that are kept.
   FOVEATE_INLINE void queue_steps(const Task& task) {
     const int keys = walk_.schedule.keys;
     const int query_tile = static_cast<u32>(task.first_query) / kShape.tile_queries;
@@ -98,34 +86,36 @@ class Scheduler {
     int slot = (walk_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) *
                stored.tiles_per_row;
     const int slots_end = slot + stored.tiles_per_row;
-    for (int top = walk_.plan.tiling.words_per_row() - 1; top >= 0; top -= kWarpSize) {
-      const TileWord mine = read_word(task, query_tile, top - lane_index());
-      for (u32 lanes = __ballot_sync(kAllLanes, mine.kept != 0); lanes != 0; lanes &= lanes - 1) {
-        const int lane = __ffs(lanes) - 1;
-        const u32 full = __shfl_sync(kAllLanes, mine.full, lane);
-        for (u32 kept = __shfl_sync(kAllLanes, mine.kept, lane); kept != 0;) {
-          const int bit = highest_bit(kept);
-          kept ^= 1U << bit;
-          const int first_key = ((top - lane) * kTilesPerWord + bit) * kShape.tile_keys;
-          const bool partial = (full >> bit & 1) == 0;
-          int masking = partial || keys - first_key < kShape.tile_keys ? Step::kEvaluateMask : 0;
-          if (partial && slot < slots_end) masking = Step::kStoredBits | slot++ << Step::kFlagBits;
-          if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
-            if (others_to_pass_-- > 0) continue;  // Splits take the kept tiles in turn.
-            others_to_pass_ = splits() - 1;
-          }
-          const bool first = held_.first_key == keys;
-          if (!first) queue_.push(at_, held_task_, held_);
-          held_ = {first_key, (first ? Step::kFirstOfTask : 0) | masking};
-          held_task_ = task;
-        }
-      }
-    }
+    TileColumns columns = TileColumns::none(keys);
+    bool partial = false;
+    const auto end_step = [&] {
+      int masking = partial || !columns.complete(keys) ? Step::kEvaluateMask : 0;
+      if (partial && slot < slots_end) masking = Step::kStoredBits | slot++ << Step::kFlagBits;
+      hold(task, columns, masking);
+      columns = TileColumns::none(keys), partial = false;
+    };
+    for_each_kept_tile(
+        walk_.plan.tiling.words_per_row(),
+        [&](int index) {
+          return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
+        },
+        [&](int run, bool run_is_partial) {
+          columns.prepend(run * kShape.run_keys);
+          partial |= run_is_partial;
+          if (TileColumns::kRuns == 1 || columns.starts[TileColumns::kRuns - 1] != keys) end_step();
+        });
+    if (TileColumns::kRuns > 1 && columns.starts[0] != keys) end_step();
   }
 
-  FOVEATE_INLINE TileWord read_word(const Task& task, int query_tile, int index) const {
-    if (index < 0) return {};
-    return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
+  FOVEATE_INLINE void hold(const Task& task, const TileColumns& columns, int masking) {
+    if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
+      if (others_to_pass_-- > 0) return;  // Splits take the steps in turn.
+      others_to_pass_ = splits() - 1;
+    }
+    const bool first = held_.columns.starts[0] == walk_.schedule.keys;
+    if (!first) queue_.push(at_, held_task_, held_);
+    held_ = {{(first ? Step::kFirstOfTask : 0) | masking}, columns};
+    held_task_ = task;
   }
 
   FOVEATE_INLINE int splits() const {
@@ -137,9 +127,9 @@ class Scheduler {
   }
 
   const Walk& walk_;
-  StepQueue& queue_;
-  StepQueue::At at_;
-  Step held_;
+  Queue& queue_;
+  typename Queue::At at_;
+  TileStep<TileColumns> held_;
   Task held_task_;
   int listed_splits_, others_to_pass_;
 };

@@ -1,6 +1,7 @@
 // What the scheduler tells the loader.
 #pragma once
 
+#include "kernels/tile/columns.cuh"
 #include "kernels/tile/ring.cuh"
 
 namespace foveate {
@@ -12,20 +13,28 @@ struct alignas(16) Task {
   int split;  // From a task list: kWhole, or which part of the launch takes its sums.
 };
 
-// One tile of keys.
-struct alignas(8) Step {
+struct Step {
   // A partial tile has either stored bits or a mask to evaluate.
   enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kStoredBits = 4, kEvaluateMask = 8, kStop = 16 };
   static constexpr int kFlagBits = 5;  // Above them lies the slot of the stored bits.
-  int first_key, flags;
+  int flags;
 
   FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }
   FOVEATE_INLINE int slot() const { return flags >> kFlagBits; }
-  FOVEATE_INLINE Step for_warp() const { return {first_key, uniform(flags)}; }
 };
 
+// One tile of keys.
+template <class TileColumns>
+struct alignas(8) TileStep : Step {
+  TileColumns columns;
+
+  FOVEATE_INLINE TileStep for_warp() const { return {{uniform(flags)}, columns}; }
+};
+
+template <class TileColumns>
 class StepQueue {
   static constexpr int kLength = 4;
+  using Step = TileStep<TileColumns>;
 
  public:
   using At = Cursor<kLength>;

@@ -11,13 +11,15 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from foveate import compat, hf, masks, scores
+from foveate import compat, hf, masks, scores, seer
 from foveate._attention import flex_attention
 from foveate._block_mask import create_block_mask
+from foveate._block_sparse import block_sparse_attention
 from foveate._deepseek.indexer import indexer_topk, topk
 from foveate._deepseek.loss import indexer_loss
 from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
 from foveate._explain import Explanation, Stats, explain, stats
+from foveate._plot import plot_mask
 
 __version__ = _version("foveate")
 
@@ -28,6 +30,7 @@ __all__ = [
     "Explanation",
     "Stats",
     "and_masks",
+    "block_sparse_attention",
     "compat",
     "create_block_mask",
     "explain",
@@ -38,8 +41,10 @@ __all__ = [
     "masks",
     "noop_mask",
     "or_masks",
+    "plot_mask",
     "quantize_mla_cache",
     "scores",
+    "seer",
     "sparse_mla",
     "sparse_mla_decode",
     "sparse_mla_fwd",

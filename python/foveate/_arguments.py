@@ -21,6 +21,11 @@ def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
         )
 
 
+def check_heads(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        check_axes(tensor, name, "batch", "heads", "length", "head size")
+
+
 def check_optional(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate import _operators
-from foveate._arguments import autocast, check_axes, real
+from foveate._arguments import autocast, check_heads, real
 from foveate._block_mask import MaskMod, check_listed_axes, read_block_mask
 from foveate._launch import Call, Options
 from foveate._record import record_mask, record_score
@@ -89,8 +89,7 @@ def check_arguments(
     dropout_p: float = 0.0,
 ) -> tuple[Any, ...]:
     """Checks what only Python can see, and returns the arguments of `record`."""
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_axes(tensor, name, "batch", "heads", "length", "head size")
+    check_heads(query=query, key=key, value=value)
     if sinks is not None:
         check_tensor(sinks, "sinks")
     if scale is not None:

@@ -34,7 +34,7 @@ class _ListedForFirst:
         return self.mask_mod(b, h, q, kv)
 
 
-def _size(value: Any, name: str, least: int) -> int:
+def size_of(value: Any, name: str, least: int) -> int:
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
             raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
@@ -45,11 +45,11 @@ def _size(value: Any, name: str, least: int) -> int:
     return size
 
 
-def _block_size(size: Any) -> tuple[int, int]:
+def block_size_of(size: Any, name: str = "BLOCK_SIZE") -> tuple[int, int]:
     sizes = size if isinstance(size, (tuple, list)) else (size, size)
     if len(sizes) != 2:
-        raise ValueError(f"BLOCK_SIZE is {size} but must be one integer or two")
-    return _size(sizes[0], "BLOCK_SIZE", 1), _size(sizes[1], "BLOCK_SIZE", 1)
+        raise ValueError(f"{name} is {size} but must be one integer or two")
+    return size_of(sizes[0], name, 1), size_of(sizes[1], name, 1)
 
 
 def record_and_list(
@@ -85,12 +85,12 @@ def create_block_mask(
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.empty(0, device=device).device  # With its index.
     shape = (
-        1 if B is None else _size(B, "B", 0),
-        1 if H is None else _size(H, "H", 0),
-        _size(Q_LEN, "Q_LEN", 0),
-        _size(KV_LEN, "KV_LEN", 0),
+        1 if B is None else size_of(B, "B", 0),
+        1 if H is None else size_of(H, "H", 0),
+        size_of(Q_LEN, "Q_LEN", 0),
+        size_of(KV_LEN, "KV_LEN", 0),
     )
-    block_size = _block_size(BLOCK_SIZE)
+    block_size = block_size_of(BLOCK_SIZE)
     if torch.compiler.is_dynamo_compiling():
         from foveate._dynamo import trace
 
@@ -120,7 +120,7 @@ def read_block_mask(
         )
     if block_mask.mask_mod is pytorch._sliced_mask_mod_error:
         raise ValueError("block_mask is a slice, so its mask_mod must be set again before use")
-    block_size = _block_size(block_mask.BLOCK_SIZE)
+    block_size = block_size_of(block_mask.BLOCK_SIZE)
     lengths, made_for = (query.shape[2], key.shape[2]), block_mask.seq_lengths
     differs = made_for[0] != lengths[0] or made_for[1] != lengths[1]
     if differs and block_size != COVERS_ANY_LENGTH:

@@ -43,7 +43,6 @@ def _parser() -> argparse.ArgumentParser:
         run=_info
     )
     bench = commands.add_parser("bench", help="check and time Foveate beside PyTorch's attention")
-    bench.set_defaults(run=_bench)
     bench.add_argument("workloads", nargs="*", help="such as causal or window (default: all)")
     bench.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
@@ -52,10 +51,19 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=int, default=3, help="timings to take the median of (default: 3)"
     )
     subject = bench.add_mutually_exclusive_group()
-    subject.add_argument("--backward", action="store_true", help="time the backward pass instead")
-    subject.add_argument(
-        "--deepseek", action="store_true", help="time DeepSeek's sparse attention instead"
-    )
+    for name, what in (
+        ("backward", "the backward pass"),
+        ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
+        ("deepseek", "DeepSeek's sparse attention"),
+    ):
+        subject.add_argument(
+            f"--{name}",
+            dest="subject",
+            action="store_const",
+            const=name,
+            help=f"time {what} instead",
+        )
+    bench.set_defaults(run=_bench, subject="forward")
     bench.add_argument("--no-peers", dest="peers", action="store_false", help="time Foveate alone")
     bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"

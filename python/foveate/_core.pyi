@@ -8,7 +8,14 @@ MAX_OPERATIONS: int
 MAX_RANK: int
 
 def attend(
-    context: _Fields, arguments: _Fields, out: _Fields, lse: int, max_scores: int, /
+    context: _Fields,
+    arguments: _Fields,
+    out: _Fields,
+    lse: int,
+    max_scores: int,
+    block_maxima: int,
+    pooled_block: int,
+    /,
 ) -> None: ...
 def differentiate(
     context: _Fields, arguments: _Fields, out: _Fields, lse: int, gradients: _Fields, /
@@ -17,6 +24,9 @@ def check(context: _Fields, arguments: _Fields, /) -> None: ...
 def explain(
     context: _Fields, arguments: _Fields, arch: str, backward: bool, deterministic: bool, /
 ) -> dict[str, Any]: ...
+def classify(
+    context: _Fields, mask: _Fields, queries: int, keys: int, tile_queries: int, tile_keys: int, /
+) -> bytes: ...
 def fill_lists(
     context: _Fields, mask: _Fields, shape: _Fields, by_query: _Fields, by_key: _Fields, /
 ) -> None: ...

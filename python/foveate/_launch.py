@@ -68,7 +68,10 @@ def empty_statistic(query: Tensor) -> Tensor:
     return query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def attend(
+    call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, lse and max_scores. It also fills `block_maxima`."""
     query, options = call.query, call.options
     arguments = call.describe()
     context = context_of(query)
@@ -85,6 +88,8 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
         describe(out, "out"),
         0 if lse is None else lse.data_ptr(),
         0 if max_scores is None else max_scores.data_ptr(),
+        0 if block_maxima is None else block_maxima.data_ptr(),
+        pooled_block,
     )
     return out, lse, max_scores
 

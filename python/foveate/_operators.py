@@ -1,18 +1,18 @@
 """The `torch.ops.foveate` operators, through which tracers and autograd see a call."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from foveate import _launch
+from foveate._dispatch import is_observed, refuse_second_derivative
 from foveate._launch import Call, Gradients, Options
 from foveate._record.tape import Tape
 from foveate._serialize import pack, score_tensor_places, unpack
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _KEY, _VALUE, _FUNCTIONS, _CAPTURED, _SINKS = 1, 2, 3, 4, 6  # Among the forward arguments.
 
 
@@ -93,12 +93,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.set_materialize_grads(False)
 
 
+def _same_batches(key: Tensor, value: Tensor) -> Sequence[Tensor]:
+    """Autograd sums over what was expanded."""
+    batches = value.shape[0] if key.shape[0] == 1 else key.shape[0]
+    return [tensor.expand(batches, -1, -1, -1) for tensor in (key, value)]
+
+
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
     out, lse, *inputs = pytree.tree_unflatten(leaves, ctx.structure)
-    if inputs[_KEY].shape[0] != inputs[_VALUE].shape[0]:  # Autograd sums over what was expanded.
-        for at in (_KEY, _VALUE):
-            inputs[at] = inputs[at].expand(out.shape[0], -1, -1, -1)
+    inputs[_KEY], inputs[_VALUE] = _same_batches(inputs[_KEY], inputs[_VALUE])
     d_out = torch.zeros_like(out) if d_out is None else d_out
     *d_inputs, d_sinks, flat = _flex_attention_backward(
         d_out, d_lse, out, lse, list(ctx.trainable), *inputs
@@ -121,10 +125,6 @@ def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> 
     if sinks is not None:
         rest[_SINKS] = d_sinks.sum((0, 2)).to(sinks.dtype)
     return *d_inputs, *rest[_FUNCTIONS:], None
-
-
-def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("Foveate's attention has no second derivative")
 
 
 _flex_attention.register_autograd(_backward, setup_context=_save)
@@ -153,18 +153,6 @@ def _(*arguments: Any) -> list[Tensor]:
     return _launch.empty_lists(shape, block_size, separate_full, like.device)
 
 
-def is_observed(values: Sequence[Any]) -> bool:
-    """An operator costs more host time than all the rest, so calls that nobody watches skip it."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return True
-    for value in values:
-        if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN or (value.requires_grad and torch.is_grad_enabled())
-        ):
-            return True
-    return bool(values[0].is_meta or torch._C._get_tracing_state())
-
-
 def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
     query, key, value, score, mask, options, seed = call
     values = [query, key, value, options.sinks]
@@ -178,6 +166,16 @@ def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
         query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores
     )
     return results
+
+
+def differentiate(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequence[Tensor]:
+    """The gradients of query, key and value, for another operator's backward pass."""
+    query, key, value, score, mask, options, seed = call
+    gradients: Gradients = _flex_attention_backward(
+        d_out, None, out, lse, [], query, *_same_batches(key, value), *pack([score, mask]),
+        *options[:7], seed,
+    )  # fmt: skip
+    return gradients[:3]
 
 
 def make_lists(

@@ -41,20 +41,6 @@ int cost_of(const Graph& graph, const Node& node) {
   }
 }
 
-// Whether a copy of the function for each of a thread's scores compiles in good time.
-bool is_short(const Program& program) {
-  constexpr int kLongest = 40;
-  constexpr int kCostOfAnOutput = 4;
-  int twice_cost = 2 * kCostOfAnOutput * (static_cast<int>(program.results.size()) - 1);
-  for (const int index : program.stages.element) {
-    twice_cost += 2 * cost_of(program.graph, program.graph[index]);
-  }
-  for (const int index : program.stages.column.nodes) {
-    twice_cost += cost_of(program.graph, program.graph[index]);
-  }
-  return twice_cost <= 2 * kLongest;
-}
-
 // A bit for each read of a trainable tensor that is to be summed along diagonals.
 u32 diagonal_reads(const Program& program) {
   constexpr int kMostSummed = 2;  // Each takes registers.
@@ -189,6 +175,19 @@ class Emitter {
 };
 
 }  // namespace
+
+bool is_short(const Program& program) {
+  constexpr int kLongest = 40;
+  constexpr int kCostOfAnOutput = 4;
+  int twice_cost = 2 * kCostOfAnOutput * (static_cast<int>(program.results.size()) - 1);
+  for (const int index : program.stages.element) {
+    twice_cost += 2 * cost_of(program.graph, program.graph[index]);
+  }
+  for (const int index : program.stages.column.nodes) {
+    twice_cost += cost_of(program.graph, program.graph[index]);
+  }
+  return twice_cost <= 2 * kLongest;
+}
 
 std::string cuda_type(DType dtype) {
 #define FOVEATE_NAME(Name, Type, text) #Type,

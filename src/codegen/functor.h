@@ -14,4 +14,7 @@ std::string emit_functor(const Program& program, std::string_view name, bool bou
 
 std::string cuda_type(DType dtype);
 
+// Whether a copy of the function for each of a thread's scores compiles in good time.
+bool is_short(const Program& program);
+
 }  // namespace foveate

@@ -1,7 +1,9 @@
 #include "src/cpu/backend.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <numeric>
 
 #include "foveate/error.h"
 #include "src/codegen/functor.h"
@@ -14,14 +16,42 @@ namespace foveate::cpu {
 namespace {
 
 void write_line(const ListParams& list, i64 line) {
-  int* indices = list.indices + line * list.width();
-  int written = 0;
-  for (const bool listed : {true, false}) {
-    for (int block = 0; block < list.width(); ++block) {
-      if (list.holds(line, block) == listed) indices[written++] = block;
+  const Tiling& tiling = list.plan.tiling;
+  int count = 0;
+  for (int index = 0; index < tiling.words_per_row(); ++index)
+    count += std::popcount(list.listed(line, index));
+  list.counts[line] = count;
+  int* listed = list.indices + line * tiling.key_tiles;
+  int* others = listed + count;
+  for (int index = 0; index < tiling.words_per_row(); ++index) {
+    const u32 word = list.listed(line, index);
+    const int first = index * kTilesPerWord,
+              blocks = std::min(kTilesPerWord, tiling.key_tiles - first);
+    if (word == 0) {
+      std::iota(others, others + blocks, first);
+      others += blocks;
+      continue;
     }
-    if (listed) list.counts[line] = written;
+    for (int bit = 0; bit < blocks; ++bit)
+      *((word >> bit & 1) != 0 ? listed : others)++ = first + bit;
   }
+}
+
+std::vector<TileWord> transposed(const std::vector<TileWord>& words, const Tiling& tiling) {
+  const Tiling turned = tiling.transposed();
+  std::vector<TileWord> result(word_count(turned));
+  for (i64 at = 0; at < std::ssize(words); ++at) {
+    for (u32 kept = words[at].kept; kept != 0; kept &= kept - 1) {
+      const int bit = std::countr_zero(kept);
+      const i64 row = at / tiling.words_per_row(), within = row % tiling.query_tiles;
+      const i64 line = row / tiling.query_tiles * tiling.key_tiles +
+                       at % tiling.words_per_row() * kTilesPerWord + bit;
+      TileWord& word = result[line * turned.words_per_row() + within / kTilesPerWord];
+      word.kept |= 1U << within % kTilesPerWord;
+      word.full |= (words[at].full >> bit & 1) << within % kTilesPerWord;
+    }
+  }
+  return result;
 }
 
 class CpuBackend final : public Backend {
@@ -49,10 +79,10 @@ class CpuBackend final : public Backend {
 
   void write_lists(const BoundFunction& mask, const Tiling& tiling,
                    std::span<ListParams> lists) override {
-    std::vector<TileWord> words = classify(mask, tiling);
+    std::vector<TileWord> words = classify(mask, tiling), by_key = transposed(words, tiling);
     for (ListParams& list : lists) {
-      list.plan = {tiling, words.data()};
-      share_items(threads_, tiling.slices() * list.lines(),
+      list.plan.words = (list.by_key ? by_key : words).data();
+      share_items(threads_, list.plan.tiling.rows(),
                   [&] { return [&](i64 line) { write_line(list, line); }; });
     }
   }

@@ -5,6 +5,7 @@
 
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
+#include "src/cpu/pooling.h"
 #include "src/cpu/softmax_rows.h"
 #include "src/cpu/tile_data.h"
 
@@ -25,6 +26,7 @@ class Worker {
         out_(i64{kTileQueries} * call.value_size()),
         widened_(i64{kTileKeys} * std::max(call.head_size(), call.value_size())) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, packed_heads > 1);
+    if (call.pools()) pooling_.emplace(kernels, call);
   }
 
   // Later queries first: under most masks they have the most keys.
@@ -39,6 +41,7 @@ class Worker {
     for_each_tile(plan_, batch, head, packed_heads_, query_tile,
                   [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
     for (int lane = 0; lane < rows_.count; ++lane) finish_row(lane);
+    if (pooling_) pooling_->finish_task(rows_, softmax_);
   }
 
  private:
@@ -60,8 +63,9 @@ class Worker {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     }
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
-    kernels_.softmax(scores_.data(), partial ? kept_.data() : nullptr, keys, width,
-                     call_.score.factor * kLog2E, softmax_);
+    const int* kept = partial ? kept_.data() : nullptr;
+    if (pooling_) pooling_->note(scores_.data(), kept, first_key, keys, width);
+    kernels_.softmax(scores_.data(), kept, keys, width, call_.score.factor * kLog2E, softmax_);
     if (dropout_) {
       dropout_->evaluate(first_key, keys, nullptr, kept_.data());
       kernels_.zero_unless(scores_.data(), kept_.data(), keys * width);
@@ -93,6 +97,7 @@ class Worker {
   TileRows rows_;
   TileFunction mask_, score_;
   std::optional<TileFunction> dropout_;
+  std::optional<Pooling> pooling_;
   SoftmaxState softmax_{};
   Buffer<float> query_, out_, widened_, scores_{kTileEntries};
   Buffer<int> kept_{kTileEntries};
@@ -101,6 +106,7 @@ class Worker {
 }  // namespace
 
 void run_forward(const VectorKernels& kernels, const Attention& call, int threads) {
+  if (call.pools()) std::fill_n(call.results.block_maxima, call.count_blocks(), 0);
   const OwnedPlan plan = plan_for(kernels, call, threads);
   const int packed_heads = packable_heads(call, kTileQueries);
   const i64 tasks = call.shape.batches * call.shape.heads / packed_heads * plan.tiling.query_tiles;

@@ -9,6 +9,8 @@
 namespace foveate::cpu {
 namespace {
 
+constexpr i64 kBoundsPerWord = 1 + kTilesPerWord;
+
 struct Span {
   int first, count;
 };
@@ -35,17 +37,29 @@ class Classifier {
         stages_(function_.stages()),
         ranges_(graph_.size()) {}
 
-  // Writes one range for each output of the column stage.
-  void bound_column(i64 column, Range* bounds) {
-    enter_slice(column / tiling_.key_tiles);
-    const Span keys = keys_of(static_cast<int>(column % tiling_.key_tiles));
-    each_piece(keys, kTileKeys, [&](Span piece) {
-      absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column, piece,
-             keys);
-      return true;
-    });
-    std::ranges::transform(stages_.column.outputs, bounds,
-                           [&](int index) { return ranges_[index]; });
+  // Writes one range for each output of the column stage: for the word, and then for each tile.
+  void bound_word(i64 word, Range* bounds) {
+    enter_slice(word / tiling_.words_per_row());
+    const int index = static_cast<int>(word % tiling_.words_per_row());
+    const std::vector<int>& outputs = stages_.column.outputs;
+    Range* own = bounds;
+    for (int bit = 0; bit < std::popcount(tiling_.tiles_in(index)); ++bit) {
+      const Span keys = keys_of(index * kTilesPerWord + bit);
+      each_piece(keys, kTileKeys, [&](Span piece) {
+        absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column,
+               piece, keys);
+        return true;
+      });
+      own += outputs.size();
+      for (std::size_t i = 0; i < outputs.size(); ++i) {
+        own[i] = ranges_[outputs[i]];
+        bounds[i] = with_stored_type(graph_[outputs[i]].dtype, [&]<class Stored>() {
+          using T = Held<Stored>;
+          return bit == 0 ? own[i]
+                          : to_range(hull(from_range<T>(bounds[i]), from_range<T>(own[i])));
+        });
+      }
+    }
   }
 
   void classify_row(i64 row, const Range* column_bounds, TileWord* words) {
@@ -57,14 +71,21 @@ class Classifier {
       absorb(function_.run_rows(rows_of(piece)), stages_.row, piece, queries);
       return true;
     });
-    column_bounds += slice * tiling_.key_tiles * std::ssize(stages_.column.outputs);
-    for (int tile = 0; tile < tiling_.key_tiles; ++tile) {
-      for (const int index : stages_.column.outputs) ranges_[index] = *column_bounds++;
-      for (const int index : stages_.element) ranges_[index] = bound(graph_[index]);
-      Interval<bool> range = from_range<bool>(ranges_[mask_.program->result]);
-      if (!range.point()) range = evaluate(queries, keys_of(tile));
-      words[tile / kTilesPerWord].kept |= u32{range.high} << tile % kTilesPerWord;
-      words[tile / kTilesPerWord].full |= u32{range.low} << tile % kTilesPerWord;
+    const i64 outputs = std::ssize(stages_.column.outputs);
+    for (int index = 0; index < tiling_.words_per_row(); ++index) {
+      const Range* bounds =
+          column_bounds + (slice * tiling_.words_per_row() + index) * kBoundsPerWord * outputs;
+      const u32 all = tiling_.tiles_in(index);
+      if (const Interval<bool> range = bound_on(bounds); range.point()) {
+        if (range.low) words[index] = {all, all};
+        continue;
+      }
+      for (int bit = 0; bit < std::popcount(all); ++bit) {
+        Interval<bool> range = bound_on(bounds += outputs);
+        if (!range.point()) range = evaluate(queries, keys_of(index * kTilesPerWord + bit));
+        words[index].kept |= u32{range.high} << bit;
+        words[index].full |= u32{range.low} << bit;
+      }
     }
   }
 
@@ -90,6 +111,13 @@ class Classifier {
         ranges_[index] = to_range(range);
       });
     }
+  }
+
+  // The mask's range on the current rows and on these columns.
+  Interval<bool> bound_on(const Range* column_bounds) {
+    for (const int index : stages_.column.outputs) ranges_[index] = *column_bounds++;
+    for (const int index : stages_.element) ranges_[index] = bound(graph_[index]);
+    return from_range<bool>(ranges_[mask_.program->result]);
   }
 
   Range bound(const Node& node) const {
@@ -139,12 +167,12 @@ class Classifier {
 
 std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
                                const Tiling& tiling, int threads) {
-  const i64 columns = tiling.slices() * tiling.key_tiles;
-  const i64 per_column = std::ssize(mask.program->stages.column.outputs);
-  std::vector<Range> column_bounds(columns * per_column);
-  share_items(threads, columns, [&] {
-    return [&, classifier = Classifier(kernels, mask, tiling)](i64 column) mutable {
-      classifier.bound_column(column, column_bounds.data() + column * per_column);
+  const i64 column_words = tiling.slices() * tiling.words_per_row();
+  const i64 per_word = kBoundsPerWord * std::ssize(mask.program->stages.column.outputs);
+  std::vector<Range> column_bounds(column_words * per_word);
+  share_items(threads, column_words, [&] {
+    return [&, classifier = Classifier(kernels, mask, tiling)](i64 word) mutable {
+      classifier.bound_word(word, column_bounds.data() + word * per_word);
     };
   });
   std::vector<TileWord> words(word_count(tiling));

@@ -9,7 +9,8 @@
 
 namespace foveate::cpu {
 
-// Bounds decide most tiles; the others are evaluated. So every class is exact.
+// Bounds decide most words, and most tiles of the others; the rest are evaluated.
+// So every class is exact.
 std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
                                const Tiling& tiling, int threads);
 

@@ -86,6 +86,19 @@ void softmax(float* scores, const int* kept, int keys, int width, float scale,
   }
 }
 
+void largest(float* to, const float* scores, const int* kept, int keys, int width) {
+  const auto* lines = reinterpret_cast<const Floats*>(scores);
+  const auto* keeps = reinterpret_cast<const Ints*>(kept);
+  for (int vector = 0, stride = width / kLanes; vector < stride; ++vector) {
+    Floats top = splat(-infinity());
+    for (int i = vector; i < keys * stride; i += stride) {
+      const Floats score = kept == nullptr ? lines[i] : (keeps[i] != 0 ? lines[i] : top);
+      top = score > top ? score : top;
+    }
+    reinterpret_cast<Floats*>(to)[vector] = top;
+  }
+}
+
 void weigh(const Weighing& tile) {
   const int stride = tile.width / kLanes;
   const auto* scores = reinterpret_cast<const Floats*>(tile.scores);
@@ -235,22 +248,11 @@ Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate)
 
 }  // namespace
 
-#define FOVEATE_TABLE(isa)                                   \
-  const VectorKernels isa##_kernels{#isa,                    \
-                                    kLanes,                  \
-                                    multiply,                \
-                                    softmax,                 \
-                                    weigh,                   \
-                                    zero_unless,             \
-                                    scale_nonzero,           \
-                                    widen,                   \
-                                    elementwise,             \
-                                    sum_rectified,           \
-                                    differentiate_rectified, \
-                                    add,                     \
-                                    quantize,                \
-                                    dequantize,              \
-                                    rank};
+#define FOVEATE_TABLE(isa)                                                                        \
+  const VectorKernels isa##_kernels{#isa,    kLanes,      multiply,      softmax,                 \
+                                    largest, weigh,       zero_unless,   scale_nonzero,           \
+                                    widen,   elementwise, sum_rectified, differentiate_rectified, \
+                                    add,     quantize,    dequantize,    rank};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

@@ -54,6 +54,8 @@ struct VectorKernels {
   // Turns scores into weights, exp2(scale * (score - maximum)). `kept` may be null.
   void (*softmax)(float* scores, const int* kept, int keys, int width, float scale,
                   SoftmaxState& state);
+  // to[lane] = the largest kept score. `kept` may be null.
+  void (*largest)(float* to, const float* scores, const int* kept, int keys, int width);
   void (*weigh)(const Weighing& tile);
   void (*zero_unless)(float* values, const int* kept, int count);
   // A masked pair's factor may be NaN, so zeros stay zeros.

@@ -55,10 +55,14 @@ class HopperBackend final : public Backend {
 
   void write_lists(const BoundFunction& mask, const Tiling& tiling,
                    std::span<ListParams> lists) override {
-    const Plan plan = word_count(tiling) > 0 ? build_plan(mask, tiling) : Plan{tiling};
+    const i64 squares =
+        tiling.slices() * tiling.words_per_row() * tiling.transposed().words_per_row();
+    const TransposeParams both{squares > 0 ? build_plan(mask, tiling) : Plan{tiling},
+                               queue_.allocate<TileWord>(word_count(tiling.transposed()))};
+    queue_.launch_utility(&UtilityModule::transpose, squares, both);
     for (ListParams& list : lists) {
-      list.plan = plan;
-      queue_.launch_utility(&UtilityModule::list, tiling.slices() * list.lines(), list);
+      list.plan.words = list.by_key ? both.transposed : both.plan.words;
+      queue_.launch_utility(&UtilityModule::list, list.plan.tiling.rows(), list);
     }
   }
 
@@ -78,7 +82,7 @@ class HopperBackend final : public Backend {
         .config = name_of(shape),
         .configs = feasible_configs(call),
         .tile_queries = shape.tile_queries(),
-        .tile_keys = shape.tile_keys,
+        .tile_keys = shape.run_keys,
         .packed_heads = schedule.packed_heads,
         .splits = schedule.splits,
         .registers = trades_registers ? shape.consumer_registers() : module_->resources.registers,
@@ -95,19 +99,20 @@ class HopperBackend final : public Backend {
 
   Explanation describe(const Attention& call, const Backward& backward) override {
     check_support(call);
-    Explanation found{.backend = "hopper",
-                      .tile_queries = BackwardShape::kTileRows,
-                      .registers = BackwardShape::kConsumerRegisters};
+    Explanation found{.backend = "hopper"};
     for (const auto& module : backward_modules(queue_.target, call, backward)) {
       const BackwardShape& shape = module->shape;
       const auto [schedule, why_unsplit] = schedule_pass(
-          call, backward, shape, queue_.target.multiprocessors, queue_.target.cache_bytes);
+          call, backward, shape, queue_.target.multiprocessors * shape.blocks_per_sm(),
+          queue_.target.cache_bytes);
       if (found.config.empty()) {  // The keys' pass is the first.
-        found.splits = std::clamp(schedule.parts, 1, kMostPieces);
+        found.splits = std::clamp(schedule.parts, schedule.tail_splits, kMostPieces);
         found.why_unsplit = why_unsplit == nullptr ? "" : why_unsplit;
       }
       found.config += concat(found.config.empty() ? "" : " + ", name_of(shape));
-      found.tile_keys = shape.tile_columns;  // The queries' pass is the last.
+      // The queries' pass is the last.
+      found.tile_queries = shape.tile_rows(), found.tile_keys = shape.run_columns;
+      found.registers = shape.consumer_registers();
       found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
       found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());
       found.serialized_matmuls |= module->resources.serialized_matmuls;

@@ -37,24 +37,23 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     const Backward::Side& side = backward.side(tile.by_key());
     const TensorView *rows = tile.by_key() ? keys : queries,
                      *columns = tile.by_key() ? queries : keys;
-    const int workers = queue.target.multiprocessors;
+    const int workers = queue.target.multiprocessors * tile.blocks_per_sm();
     const auto [schedule, why_unsplit] =
         schedule_pass(call, backward, tile, workers, queue.target.cache_bytes);
     if (why_unsplit != nullptr && switched_on("FOVEATE_DEBUG")) {
       std::clog << "foveate: " << name_of(tile) << " runs unsplit: " << why_unsplit << '\n';
     }
-    const i64 parts = count_streams(schedule) * schedule.parts;
-    const i64 part_entries = parts * BackwardShape::kTileRows * tile.gradient_columns();
-    const ReadyWalk ready = ready_walk(
-        queue,
-        {side.mask, side.shape, schedule, BackwardShape::kTileRows, tile.tile_columns, workers});
+    const i64 parts = count_parts(schedule);
+    const i64 part_entries = parts * tile.tile_rows() * tile.gradient_columns();
+    const ReadyWalk ready = ready_walk(queue, {side.mask, side.shape, schedule, tile.tile_rows(),
+                                               tile.tile_columns, tile.run_columns, workers});
     const auto output_map = [&](const TensorView& tensor) {
       return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
     };
-    const BackwardParams params{tensor_map(rows[0], BackwardShape::kTileRows),
-                                tensor_map(rows[1], BackwardShape::kTileRows),
-                                tensor_map(columns[0], tile.tile_columns),
-                                tensor_map(columns[1], tile.tile_columns),
+    const BackwardParams params{tensor_map(rows[0], tile.tile_rows()),
+                                tensor_map(rows[1], tile.tile_rows()),
+                                tensor_map(columns[0], tile.run_columns),
+                                tensor_map(columns[1], tile.run_columns),
                                 output_map(tile.by_key() ? backward.d_key : backward.d_query),
                                 output_map(backward.d_value),
                                 ready.walk,

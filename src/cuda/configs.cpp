@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <numeric>
 #include <span>
 
 #include "src/cuda/tensor_maps.h"
@@ -26,7 +28,17 @@ constexpr Config kForFewRows[] = {{1, 64, 2, true, 2},
                                   {1, 64, 2, false, 1},
                                   {1, 32, 2, false, 1}};
 
+bool is_fine(i64 grain) { return grain > 0 && grain <= kWarpgroupRows; }
+
+// The runs that a tile is gathered from. Each costs its own copies and registers.
+int run_for(i64 grain, int tile) {
+  constexpr int kShortestRun = 16, kMostRuns = 4;
+  if (!is_fine(grain) || !std::has_single_bit(static_cast<u32>(tile))) return tile;
+  return std::max({static_cast<int>(std::gcd<i64>(grain, tile)), kShortestRun, tile / kMostRuns});
+}
+
 ForwardShape shape_for(const Attention& call, Config config) {
+  const auto cell = static_cast<int>(std::gcd<i64>(call.results.pooled_block, config.tile_keys));
   return {config.warpgroups,
           config.tile_keys,
           config.stages,
@@ -35,7 +47,9 @@ ForwardShape shape_for(const Attention& call, Config config) {
           round_up(call.head_size(), 16),
           round_up(call.value_size(), 16),
           tma_can_store(call.results.out),
-          call.dropout.has_value()};
+          call.dropout.has_value(),
+          call.pools() ? config.tile_keys : run_for(call.grain.keys, config.tile_keys),
+          call.pools() ? cell : 0};
 }
 
 bool fits(const ForwardShape& shape) {
@@ -72,14 +86,47 @@ ForwardShape pinned_shape(const Attention& call) {
 std::span<const Config> preferences(const Attention& call, int multiprocessors) {
   const MaskShape& shape = call.shape;
   if (shape.queries <= kWarpgroupRows) return kForFewRows;
-  if (call.scattered_block > 0 && call.scattered_block <= kWarpgroupRows) return kForFewRows;
+  if (is_fine(call.grain.queries)) return kForFewRows;
   // Half-size tiles and split keys put idle multiprocessors to work.
   const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
   if (2 * tasks <= multiprocessors) return kForFewRows;
   // The tallest tile wastes too much on padding or on blocks that it does not line up with.
   constexpr i64 kQueriesForTallest = 1024;
-  const bool tallest = shape.queries >= kQueriesForTallest && call.scattered_block == 0;
+  const bool tallest = shape.queries >= kQueriesForTallest && call.grain.queries == 0;
   return std::span(kForLongQueries).subspan(tallest ? 0 : 1);
+}
+
+// Those that fit, widest first.
+std::vector<BackwardShape> backward_shapes(const Attention& call, const Backward& backward,
+                                           Pass pass, int warpgroups, i64 column_grain) {
+  const bool aligned = std::ranges::all_of(
+      std::array{backward.d_query, backward.d_key, backward.d_value}, tma_can_store);
+  // A function's values need registers too.
+  const int beside_tiles = backward.plain_score || pass != Pass::kQuery ? 32 : 64;
+  // Sums along diagonals take the columns to be consecutive.
+  const bool sums = backward.captured_count > 0 && (pass == Pass::kQuery || pass == Pass::kAll);
+  std::vector<BackwardShape> shapes;
+  for (const int columns : {128, 64, 48, 32}) {
+    for (const int stages : {4, 3, 2}) {
+      const BackwardShape shape{pass,
+                                warpgroups,
+                                columns,
+                                sums ? columns : run_for(column_grain, columns),
+                                stages,
+                                round_up(call.head_size(), 16),
+                                round_up(call.value_size(), 16),
+                                int{backward.plain_score},
+                                int{call.dropout.has_value()},
+                                int{sums && backward.deterministic},
+                                int{aligned}};
+      if (columns <= shape.tile_rows() && shape.shared_bytes() <= shape.shared_budget() &&
+          shape.tile_registers() + beside_tiles <= shape.consumer_registers()) {
+        shapes.push_back(shape);
+        break;
+      }
+    }
+  }
+  return shapes;
 }
 
 }  // namespace
@@ -93,7 +140,7 @@ std::string name_of(const ForwardShape& shape) {
 
 std::string name_of(const BackwardShape& shape) {
   constexpr const char* kNames[] = {"dq", "dk", "dv", "dkv", "dqkv"};
-  return concat(kNames[static_cast<int>(shape.pass)], "-", BackwardShape::kTileRows, "x",
+  return concat(kNames[static_cast<int>(shape.pass)], "-", shape.tile_rows(), "x",
                 shape.tile_columns, "-s", shape.stages);
 }
 
@@ -114,39 +161,21 @@ std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocesso
 
 std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
                                                       const Backward& backward) {
-  const bool aligned = std::ranges::all_of(
-      std::array{backward.d_query, backward.d_key, backward.d_value}, tma_can_store);
   const auto shapes_for = [&](Pass pass) {
-    // A function's values need registers too.
-    const int beside_tiles = backward.plain_score || pass != Pass::kQuery ? 32 : 64;
-    std::vector<BackwardShape> shapes;
-    for (const int columns : {128, 64, 48, 32}) {
-      for (const int stages : {4, 3, 2}) {
-        const BackwardShape shape{
-            pass,
-            columns,
-            stages,
-            round_up(call.head_size(), 16),
-            round_up(call.value_size(), 16),
-            int{backward.plain_score},
-            int{call.dropout.has_value()},
-            int{pass == Pass::kQuery && backward.deterministic && backward.captured_count > 0},
-            int{aligned}};
-        if (shape.shared_bytes() > kSharedBytesPerSm - kReservedBytesPerBlock ||
-            shape.tile_registers() + beside_tiles > BackwardShape::kConsumerRegisters) {
-          continue;
-        }
-        shapes.push_back(shape);
-        break;
-      }
+    const Grain grain = pass == Pass::kQuery ? call.grain : call.grain.transposed();
+    // Here a grain's queries are the tile's rows. Wide heads leave no room for two blocks.
+    if (is_fine(grain.queries)) {
+      auto shapes = backward_shapes(call, backward, pass, 1, grain.keys);
+      if (!shapes.empty() && shapes.front().tile_columns == kWarpgroupRows) return shapes;
     }
-    return shapes;
+    return backward_shapes(call, backward, pass, 2, grain.keys);
   };
   // Five matmuls in place of seven, where a step's share of the query's gradient is two patches.
-  if (!backward.deterministic) {
-    std::vector<BackwardShape> fused = shapes_for(Pass::kAll);
+  // Small tiles would spend more on adding those shares than the two matmuls cost.
+  if (!backward.deterministic && !is_fine(call.grain.keys)) {
+    auto fused = backward_shapes(call, backward, Pass::kAll, 2, call.grain.queries);
     std::erase_if(fused, [](const BackwardShape& shape) {
-      return shape.tile_columns % kSlabColumns != 0 ||
+      return shape.tile_columns % kSlabColumns != 0 || shape.run_columns < shape.tile_columns ||
              shape.tile_columns * round_up(shape.head_size, kSlabColumns) != 2 * kPatchEntries;
     });
     if (!fused.empty()) return {fused};

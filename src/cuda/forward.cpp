@@ -4,6 +4,18 @@
 #include "src/cuda/walk.h"
 
 namespace foveate::cuda {
+namespace {
+
+PoolingParams begin_pooling(const Queue& queue, const Attention& call, const ForwardShape& shape,
+                            i64 blocks) {
+  queue.stream.zero(call.results.block_maxima, call.count_blocks() * sizeof(float));
+  const i64 cells =
+      round_up<i64>((call.shape.keys + shape.tile_keys) / shape.pooled_keys, kPooledAtOnce);
+  return {call.block_maxima(), queue.allocate<float>(blocks * shape.tile_queries() * cells),
+          static_cast<int>(cells)};
+}
+
+}  // namespace
 
 Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape) {
   return schedule_tasks(call, shape, target.multiprocessors * shape.blocks_per_sm,
@@ -16,8 +28,8 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   const Schedule schedule = schedule_for(queue.target, call, shape);
   params.query =
       tensor_map(addressable(queue, call.query), schedule.packed_queries, schedule.packed_heads);
-  params.key = tensor_map(addressable(queue, call.key), shape.tile_keys);
-  params.value = tensor_map(addressable(queue, call.value), shape.tile_keys);
+  params.key = tensor_map(addressable(queue, call.key), shape.run_keys);
+  params.value = tensor_map(addressable(queue, call.value), shape.run_keys);
   if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
   params.results = {rows_of(call.results.out),
                     call.results.lse,
@@ -32,8 +44,9 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
 
   const ReadyWalk ready =
       ready_walk(queue, {call.mask, call.shape, schedule, shape.tile_queries(), shape.tile_keys,
-                         queue.target.multiprocessors * shape.blocks_per_sm});
+                         shape.run_keys, queue.target.multiprocessors * shape.blocks_per_sm});
   params.walk = ready.walk;
+  if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
   queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),
                       call.score.words.data(),
                       (call.dropout ? *call.dropout : call.mask).words.data());

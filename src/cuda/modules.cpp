@@ -32,7 +32,8 @@ std::string backward_source(const Attention& call, const Backward& backward,
   const std::string definitions =
       concat("using Element = ", cuda_type(call.query.dtype),
              ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{", static_cast<int>(shape.pass),
-             "}, .tile_columns = ", shape.tile_columns, ", .stages = ", shape.stages,
+             "}, .warpgroups = ", shape.warpgroups, ", .tile_columns = ", shape.tile_columns,
+             ", .run_columns = ", shape.run_columns, ",\n    .stages = ", shape.stages,
              ", .head_size = ", shape.head_size, ", .value_size = ", shape.value_size,
              ",\n    .plain_score = ", shape.plain_score, ", .drops = ", shape.drops,
              ", .exact_sums = ", shape.exact_sums, ", .aligned_output = ", shape.aligned_output,
@@ -48,7 +49,9 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ", .query_in_registers = ", shape.query_in_registers,
              ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
-             ", .drops = ", shape.drops, "};\n\n", functors(call.mask, call.score, call.dropout));
+             ", .drops = ", shape.drops, ",\n    .run_keys = ", shape.run_keys,
+             ", .pooled_keys = ", shape.pooled_keys, "};\n\n",
+             functors(call.mask, call.score, call.dropout));
   return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
 }
 
@@ -95,7 +98,7 @@ std::shared_ptr<const BackwardModule> build_backward(const Target& target, const
       [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
   std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
   if (target.device != kCpu) scope.emplace(target.device);
-  module->kernel = kernel_of(target, binary, "foveate_backward", BackwardShape::kThreads,
+  module->kernel = kernel_of(target, binary, "foveate_backward", module->shape.threads(),
                              module->shape.shared_bytes());
   module->row_terms = kernel_of(target, binary, "foveate_row_terms", kRowTermsThreads);
   module->finish_query = kernel_of(target, binary, "foveate_finish_query", 128);
@@ -112,8 +115,9 @@ std::shared_ptr<const PlannerModule> planner_module(const Target& target, const 
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kPlannerThreads);
     };
-    return std::make_shared<PlannerModule>(PlannerModule{
-        kernel("foveate_bound"), kernel("foveate_classify"), kernel("foveate_refine")});
+    return std::make_shared<PlannerModule>(
+        PlannerModule{kernel("foveate_bound"), kernel("foveate_coarsen"),
+                      kernel("foveate_classify"), kernel("foveate_refine")});
   });
 }
 
@@ -124,9 +128,9 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kUtilityWarps * 32);
     };
-    return std::make_shared<UtilityModule>(
-        UtilityModule{kernel("foveate_tabulate"), kernel("foveate_list"), kernel("foveate_repack"),
-                      kernel("foveate_total"), kernel("foveate_balance")});
+    return std::make_shared<UtilityModule>(UtilityModule{
+        kernel("foveate_tabulate"), kernel("foveate_transpose"), kernel("foveate_list"),
+        kernel("foveate_repack"), kernel("foveate_total"), kernel("foveate_balance")});
   });
 }
 
@@ -138,7 +142,7 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
       key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
              first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
              first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output,
-             call.dropout ? call.dropout->program->id : 0);
+             first.run_keys, first.pooled_keys, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,

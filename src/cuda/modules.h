@@ -12,12 +12,12 @@
 namespace foveate::cuda {
 
 struct PlannerModule {
-  jit::Kernel bound, classify, refine;
+  jit::Kernel bound, coarsen, classify, refine;
 };
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 
 struct UtilityModule {
-  jit::Kernel tabulate, list, repack, total, balance;
+  jit::Kernel tabulate, transpose, list, repack, total, balance;
 };
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);

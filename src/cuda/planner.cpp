@@ -24,6 +24,8 @@ Planner::Planner(const BoundFunction& mask, const Tiling& tiling) : mask_(mask),
   kept_tiles_at_ = reserve(tiling.rows() * sizeof(int));
   row_bounds_at_ = reserve(tiling.rows() * bounds_bytes(mask.program->stages.row));
   column_bounds_at_ = reserve(columns * bounds_bytes(mask.program->stages.column));
+  word_bounds_at_ =
+      reserve(tiling.slices() * tiling.words_per_row() * bounds_bytes(mask.program->stages.column));
 }
 
 std::string Planner::key() const {
@@ -40,7 +42,16 @@ Plan Planner::plan_in(std::byte* memory) const {
 }
 
 PlannerParams Planner::params_in(std::byte* memory) const {
-  return {plan_in(memory), memory + row_bounds_at_, memory + column_bounds_at_, {}, 0, 0};
+  // A row that one block covers at once gains nothing from a coarser level.
+  std::byte* word_bounds = tiling_.key_tiles > kPlannerThreads ? memory + word_bounds_at_ : nullptr;
+  return {plan_in(memory),
+          memory + row_bounds_at_,
+          memory + column_bounds_at_,
+          word_bounds,
+          {},
+          1,
+          0,
+          0};
 }
 
 void Planner::build(const Queue& queue, std::byte* memory) const {
@@ -49,19 +60,26 @@ void Planner::build(const Queue& queue, std::byte* memory) const {
   const PlannerParams params = params_in(memory);
   const i64 lines = tiling_.rows() + tiling_.slices() * tiling_.key_tiles;
   queue.stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask_.words.data());
+  if (params.word_bounds != nullptr) {
+    queue.stream.launch(module->coarsen,
+                        ceil_div(tiling_.slices() * tiling_.words_per_row(), kWarps), &params);
+  }
   queue.stream.launch(module->classify, tiling_.rows(), &params, mask_.words.data());
 }
 
-std::pair<Plan, StoredBits> Planner::refine(const Queue& queue, std::byte* memory,
-                                            bool store_bits) const {
-  constexpr i64 kMostWords = 4 << 20;
+std::pair<Plan, StoredBits> Planner::refine(const Queue& queue, std::byte* memory, bool store_bits,
+                                            int runs_per_step) const {
+  constexpr i64 kMostWords = (15 << 20) / sizeof(u32);
   constexpr i64 kBlocksPerMultiprocessor = 8;
   PlannerParams params = params_in(memory);
   const i64 rows = tiling_.rows(),
             words_per_slot = rows * tiling_.tile_queries * StoredBits::kWordsPerQuery;
-  const i64 slots = store_bits ? std::min<i64>(tiling_.key_tiles, kMostWords / words_per_slot) : 0;
+  const i64 slots = store_bits ? std::min<i64>(ceil_div(tiling_.key_tiles, runs_per_step),
+                                               kMostWords / words_per_slot)
+                               : 0;
   u32* scratch = queue.allocate<u32>(slots * words_per_slot + rows);
   params.stored_bits = {scratch, static_cast<int>(slots)};
+  params.runs_per_step = runs_per_step;
   params.plan.order = reinterpret_cast<int*>(scratch + slots * words_per_slot);
   params.ordering_blocks =
       static_cast<int>(tiling_.slices() * ceil_div(tiling_.query_tiles, kPlannerThreads));

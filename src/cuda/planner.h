@@ -22,14 +22,15 @@ class Planner {
 
   // For a long launch: ranks the rows of a built plan by their work and, with `store_bits`,
   // evaluates partial tiles. Both go to scratch memory.
-  std::pair<Plan, StoredBits> refine(const Queue& queue, std::byte* memory, bool store_bits) const;
+  std::pair<Plan, StoredBits> refine(const Queue& queue, std::byte* memory, bool store_bits,
+                                     int runs_per_step) const;
 
  private:
   PlannerParams params_in(std::byte* memory) const;
 
   const BoundFunction& mask_;
   Tiling tiling_;
-  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, bytes_ = 0;
+  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, bytes_ = 0;
 };
 
 }  // namespace foveate::cuda

@@ -1,5 +1,6 @@
 #include "src/cuda/walk.h"
 
+#include "src/codegen/functor.h"
 #include "src/cuda/configs.h"
 #include "src/cuda/planner.h"
 #include "src/cuda/stream_memory.h"
@@ -22,12 +23,13 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   const Schedule& schedule = request.schedule;
   // With fewer steps than this in a launch, skipping some saves less than planning costs.
   constexpr int kStepsWorthPlanning = 3;
-  // With fewer users of a tile than this, each may as well evaluate it.
+  // With fewer users of a tile than this, each may as well evaluate it, unless that is costly.
   constexpr int kUsersWorthStoring = 4;
   const Tiling tiling =
-      shared_tiling(request.mask, request.shape, request.tile_queries, request.tile_keys);
+      shared_tiling(request.mask, request.shape, request.tile_queries, request.run_keys);
   const bool brief =
-      !several_waves && ceil_div(tiling.key_tiles, schedule.splits) < kStepsWorthPlanning;
+      !several_waves &&
+      ceil_div(tiling.key_tiles, request.runs_per_step() * schedule.splits) < kStepsWorthPlanning;
   if (request.mask.always_true || brief || tiling.key_tiles == 0) {
     return {{tiling, nullptr, nullptr, !request.mask.always_true}, {}};
   }
@@ -43,7 +45,9 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   }
   if (!several_waves || schedule.packed_heads > 1) return {planner.plan_in(memory), {}};
   const i64 users = request.shape.batches * request.shape.heads / tiling.slices();
-  return planner.refine(queue, memory, users >= kUsersWorthStoring);
+  return planner.refine(queue, memory,
+                        users >= kUsersWorthStoring || !is_short(*request.mask.program),
+                        request.runs_per_step());
 }
 
 }  // namespace
@@ -73,7 +77,8 @@ ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
   if (request.schedule.parts > 0) {
     const i64 slices = ready.walk.plan.tiling.slices();
     ready.walk.pieces = queue.allocate<Piece>(slices * request.schedule.ranks());
-    const BalanceParams params{ready.walk, workers_per_stream(request.schedule, request.workers)};
+    const BalanceParams params{ready.walk, workers_per_stream(request.schedule, request.workers),
+                               request.runs_per_step()};
     queue.stream.launch(utility_module(queue.target)->balance, slices, &params);
   }
   return ready;

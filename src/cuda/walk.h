@@ -14,7 +14,9 @@ struct WalkRequest {
   const BoundFunction& mask;
   MaskShape shape;
   Schedule schedule;
-  int tile_queries, tile_keys, workers;
+  int tile_queries, tile_keys, run_keys, workers;
+
+  int runs_per_step() const { return tile_keys / run_keys; }
 };
 
 // It must live until its kernel is launched: the plan may lie in memory that the stream shares.

@@ -12,21 +12,6 @@
 namespace foveate {
 namespace {
 
-i64 table_block_of(const Graph& graph, int result) {
-  constexpr Dependence kOnBoth = kOnQuery | kOnKey;
-  for (const int index : graph.needed_by({&result, 1})) {
-    if (graph[index].op != Op::kLoad || (graph[index].dependence & kOnBoth) != kOnBoth) continue;
-    for (const int source : graph.needed_by(graph[index].operands)) {
-      const Node& node = graph[source];
-      if (node.op == Op::kFloorDivide && (node.dependence & kOnBoth) == kOnQuery &&
-          graph[node.operands[1]].op == Op::kConstant && !is_real(node.dtype)) {
-        return graph[node.operands[1]].value;
-      }
-    }
-  }
-  return 0;
-}
-
 // Taking the scale out of the slope keeps small gradients from underflowing in fp16.
 std::vector<int> with_derivatives(Analysis& analysis, const Function& function) {
   Graph& graph = analysis.typed.graph;
@@ -61,7 +46,7 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
                                  : RelaxedScore{result, result, graph.constant(1, DType::kFloat32)};
   analysis->result = roots.score;
   analysis->factor = roots.factor;
-  analysis->table_block = table_block_of(graph, result);
+  analysis->grain = grain_of(graph, result);
   const std::vector<int> results =
       role == Role::kDerived ? with_derivatives(*analysis, function) : std::vector{roots.score};
 

@@ -6,6 +6,7 @@
 
 #include "foveate/block_mask.h"
 #include "src/expr/bounds.h"
+#include "src/expr/grain.h"
 #include "src/expr/program.h"
 #include "src/expr/typing.h"
 
@@ -20,7 +21,7 @@ inline const char* name_of(Role role) { return role == Role::kMask ? "mask_mod" 
 struct Analysis {
   TypedFunction typed;
   int result = 0, factor = 0;
-  i64 table_block = 0;              // The n in a mask like `table[q // n, kv // m]`.
+  Grain grain;
   std::vector<int> assumed_narrow;  // Nodes that must fit 32 bits for the narrow programs.
   Program programs[2][2];           // [leaves the factor to the softmax][wide]
 };

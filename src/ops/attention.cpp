@@ -38,14 +38,21 @@ Function transposed(Function function) {
   return function;
 }
 
-// A guess from the mask's form. Lists of large blocks mostly just repeat what their function says.
-i64 scattered_block_of(const AttentionArguments& arguments, const BoundFunction& whole_mask) {
-  if (!arguments.block_mask) return whole_mask.analysis->table_block;
-  const auto mask = analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask);
-  if (mask->table_block > 0) return mask->table_block;
+Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
+  // Past this many pairs, fine tiles would take more than 32 MiB to plan.
+  constexpr double kMostPairs = 0x1p37;
+  const auto mask =
+      arguments.block_mask
+          ? analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask)
+          : call.mask.analysis;
+  const Tiling pairs = shared_tiling(call.mask, call.shape, 1, 1);
+  const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
+  const Grain own = mask->grain.of_grid && too_large ? Grain{} : mask->grain;
+  if (!arguments.block_mask || own.queries > 0) return own;
+  // Lists of large blocks mostly just repeat what their function says.
+  const Grain listed{arguments.block_mask->block_queries, arguments.block_mask->block_keys};
   const bool lists_alone = (mask->typed.graph[mask->result].dependence & kOnQuery) == 0;
-  const i64 block = arguments.block_mask->block_queries;
-  return lists_alone || block <= kWarpgroupRows ? block : 0;
+  return lists_alone || std::min(listed.queries, listed.keys) <= kWarpgroupRows ? listed : own;
 }
 
 // Checked arguments with at least one row, bound to their functions.
@@ -66,9 +73,9 @@ class BoundCall {
              shape,
              bind(*mask_, Role::kMask, shape),
              bind(*score_, Role::kScore, shape, scale_),
-             0,
+             {},
              arguments.config};
-    call_.scattered_block = scattered_block_of(arguments, call_.mask);
+    call_.grain = grain_of(arguments, call_);
     if (arguments.dropout) {
       const double kept = 1 - arguments.dropout->probability;
       dropout_ = dropout_mask(*arguments.dropout);

@@ -19,6 +19,16 @@ int* checked_output(const TensorView& tensor, const TensorView& wanted) {
   return static_cast<int*>(tensor.data);
 }
 
+BoundFunction bind_checked(Backend& backend, const Function& mask, MaskShape shape,
+                           const Tiling& tiling) {
+  BoundFunction bound = bind(mask, Role::kMask, shape);
+  if (word_count(tiling) > 0) {
+    refuse_proven_faults({mask, bound}, Role::kMask, shape);
+    if (backend.checks_values()) search_for_faults(backend, {mask, bound}, Role::kMask, shape);
+  }
+  return bound;
+}
+
 }  // namespace
 
 void create_block_mask(const Context& context, const Function& mask, MaskShape shape,
@@ -30,30 +40,37 @@ void create_block_mask(const Context& context, const Function& mask, MaskShape s
   for (const BlockMask* side : {&by_query, &by_key}) {
     for (const BlockList* list : {&side->partial, side->full ? &*side->full : nullptr}) {
       if (list == nullptr) continue;
-      ListParams params{{tiling},
-                        nullptr,
-                        nullptr,
-                        side == &by_key,
-                        list != &side->partial,
-                        side->full.has_value()};
+      const Tiling own = side == &by_key ? tiling.transposed() : tiling;
+      ListParams params{
+          {own}, nullptr, nullptr, side == &by_key, list != &side->partial, side->full.has_value()};
       const auto view = [&](std::initializer_list<i64> sizes) {
         return dense_view(nullptr, DType::kInt32, context.device, sizes);
       };
       params.counts =
-          checked_output(list->counts, view({shape.batches, shape.heads, params.lines()}));
+          checked_output(list->counts, view({shape.batches, shape.heads, own.query_tiles}));
       params.indices = checked_output(
-          list->indices, view({shape.batches, shape.heads, params.lines(), params.width()}));
+          list->indices, view({shape.batches, shape.heads, own.query_tiles, own.key_tiles}));
       lists.push_back(params);
     }
   }
 
-  const BoundFunction bound = bind(mask, Role::kMask, shape);
   const auto backend = backend_for(context);
-  if (word_count(tiling) > 0) {
-    refuse_proven_faults({mask, bound}, Role::kMask, shape);
-    if (backend->checks_values()) search_for_faults(*backend, {mask, bound}, Role::kMask, shape);
-  }
-  backend->write_lists(bound, tiling, lists);
+  backend->write_lists(bind_checked(*backend, mask, shape, tiling), tiling, lists);
+}
+
+std::vector<u32> classify_tiles(const Context& context, const Function& mask, MaskShape shape,
+                                i64 tile_queries, i64 tile_keys) {
+  check_mask_shape(shape, {tile_queries, tile_keys, {}, {}});
+  check_function(context, mask, Role::kMask);
+  const Tiling tiling = make_tiling(shape, tile_queries, tile_keys);
+  if (word_count(tiling) == 0) return {};
+  const auto backend = backend_for(context);
+  const std::vector<TileWord> words =
+      backend->classify(bind_checked(*backend, mask, shape, tiling), tiling);
+  std::vector<u32> halves;
+  halves.reserve(2 * words.size());
+  for (const TileWord word : words) halves.insert(halves.end(), {word.kept, word.full});
+  return halves;
 }
 
 MaskInputs inputs_of(const Function& mask) {

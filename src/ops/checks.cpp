@@ -1,5 +1,6 @@
 #include "src/ops/checks.h"
 
+#include "kernels/params/results.h"
 #include "src/ops/tensor_checks.h"
 
 namespace foveate {
@@ -125,6 +126,12 @@ void check_results(const AttentionArguments& arguments, const AttentionResults& 
                   out.sizes[3] == arguments.value.sizes[3] && dense,
               "out", out,
               "must have query's first three sizes, then value's head size with stride 1");
+  if (results.block_maxima == nullptr) return;
+  check_range("block_size", results.pooled_block, kPooledRows, kLongest);
+  if (results.pooled_block % kPooledRows != 0) {
+    throw ValueError(
+        concat("block_size is ", results.pooled_block, " but must be a multiple of ", kPooledRows));
+  }
 }
 
 void check_gradients(const AttentionArguments& arguments, const AttentionResults& results,

@@ -7,6 +7,19 @@
 
 namespace foveate {
 
+BlockMaxima Attention::block_maxima() const {
+  const auto blocks = [&](i64 length) {
+    return static_cast<int>(ceil_div(length, results.pooled_block));
+  };
+  return {reinterpret_cast<u32*>(results.block_maxima), static_cast<int>(results.pooled_block),
+          blocks(shape.queries), blocks(shape.keys)};
+}
+
+i64 Attention::count_blocks() const {
+  const BlockMaxima maxima = block_maxima();
+  return shape.batches * shape.heads * maxima.query_blocks * maxima.key_blocks;
+}
+
 int choose_splits(i64 tasks, i64 key_tiles, int workers) {
   constexpr i64 kStepsPerTask = 1, kStepsToCombine = 3;
   constexpr double kWorthwhile = 0.95;
@@ -49,7 +62,7 @@ Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
   schedule.keys = static_cast<int>(shape.keys);
   schedule.heads_per_key_head = call.heads_per_key_head();
   schedule.packed_heads = schedule.member_batches = schedule.member_heads = schedule.splits = 1;
-  schedule.packed_queries = tile_queries;
+  schedule.packed_queries = tile_queries, schedule.tail_splits = 1;
   schedule.query_tiles = ceil_div(schedule.queries, tile_queries);
   return schedule;
 }
@@ -71,7 +84,7 @@ ValueError unknown_config(const Attention& call, const std::vector<std::string>&
 }
 
 int packable_heads(const Attention& call, int rows) {
-  const int group = call.heads_per_key_head();
+  const int group = call.pools() ? 1 : call.heads_per_key_head();
   int heads = static_cast<int>(std::clamp<i64>(rows / call.shape.queries, 1, group));
   while (group % heads != 0) --heads;
   return heads;
@@ -80,7 +93,7 @@ int packable_heads(const Attention& call, int rows) {
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes) {
   Schedule schedule = numbered(call, call.shape, tile.tile_queries());
-  if (tile.packs_and_splits()) {
+  if (tile.packs_and_splits() && !call.pools()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
     schedule.splits = choose_splits(count_tasks(schedule),
@@ -100,7 +113,7 @@ int workers_per_stream(const Schedule& schedule, int workers) {
 
 PassSchedule schedule_pass(const Attention& call, const Backward& backward,
                            const BackwardShape& tile, int workers, i64 cache_bytes) {
-  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, BackwardShape::kTileRows);
+  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, tile.tile_rows());
   if (tile.by_key()) {
     schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
     schedule.member_batches = static_cast<int>(call.shape.batches) / schedule.batches;
@@ -115,18 +128,24 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
   const i64 most_pieces = std::min<i64>(
       kMostPieces, i64{schedule.member_batches} * schedule.member_heads *
                        ceil_div(schedule.keys, tile.tile_columns) / kLeastStepsInPiece);
-  const char* why_unsplit = nullptr;
-  if (most_pieces < 2) {
-    why_unsplit = "no tile has enough work";
-  } else if (!call.masked() && room / schedule.query_tiles < 2) {
-    why_unsplit = "all tiles have the same work, and there are enough of them";
-  } else if (room < 2) {
-    why_unsplit = "scratch has no room for the partial sums of so many batches and heads";
-  } else {
-    schedule.parts = static_cast<int>(std::min(room, most_pieces * schedule.query_tiles));
+  schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
+  if (most_pieces < 2) return {schedule, "no tile has enough work"};
+  if (!call.masked()) {
+    const u32 tail = schedule.tasks % workers;
+    if (tail == 0 || workers / tail < 2) {
+      return {schedule, "all tiles have the same work, and their last wave is over half full"};
+    }
+    schedule.tail_splits = static_cast<int>(std::min<i64>(most_pieces, workers / tail));
+    schedule.whole_tasks -= tail;
+    schedule.tasks = schedule.whole_tasks + tail * schedule.tail_splits;
+    return {schedule, nullptr};
   }
-  schedule.tasks = count_tasks(schedule);
-  return {schedule, why_unsplit};
+  if (room < 2) {
+    return {schedule, "scratch has no room for the partial sums of so many batches and heads"};
+  }
+  schedule.parts = static_cast<int>(std::min(room, most_pieces * schedule.query_tiles));
+  schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
+  return {schedule, nullptr};
 }
 
 }  // namespace foveate

@@ -16,13 +16,16 @@ struct Attention {
   Sinks sinks;
   MaskShape shape;
   BoundFunction mask, score;
-  i64 scattered_block;  // If the mask may pick its keys anew every so many queries; else 0.
+  Grain grain;
   std::string config;
   std::optional<BoundFunction> dropout{};
   float kept_scale = 1;
 
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
+  bool pools() const { return results.block_maxima != nullptr; }
+  BlockMaxima block_maxima() const;
+  i64 count_blocks() const;
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key.sizes[1]); }
   int head_size() const { return static_cast<int>(query.sizes[3]); }
   int value_size() const { return static_cast<int>(value.sizes[3]); }
@@ -69,6 +72,10 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
 
 inline i64 count_streams(const Schedule& schedule) {
   return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);
+}
+
+inline i64 count_parts(const Schedule& schedule) {
+  return count_streams(schedule) * schedule.parts + (schedule.tasks - schedule.whole_tasks);
 }
 
 // How many workers each stream of the last group has to itself.

@@ -33,7 +33,9 @@ def test_benchmark_kernels_neither_spill_nor_serialise(name):
     assert 0 < report.shared_bytes <= 227 * 1024
 
 
-@pytest.mark.parametrize("name", ["causal", "softcap", "documents", "dim64", "dim256"])
+@pytest.mark.parametrize(
+    "name", ["causal", "softcap", "documents", "neighbourhood", "dim64", "dim256", "blocks64"]
+)
 def test_backward_kernels_do_not_serialise(name):
     w = WORKLOADS[name]
     report = explain(
@@ -48,7 +50,7 @@ def test_backward_kernels_do_not_serialise(name):
         backward=True,
     )
     assert not report.serialized_matmuls
-    assert report.spilled_bytes <= 64  # The scheduler's.
+    assert report.spilled_bytes <= (128 if report.tile[1] < 64 else 64)  # The scheduler's.
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,7 @@ def test_backward_kernels_do_not_serialise(name):
         (1, 2048, None, ""),
         (4, 512, masks.causal, "no tile has enough work"),
         (4, 65536, None, "all tiles have the same work"),
+        (64, 8192, None, ""),
         (128, 8192, masks.causal, "scratch has no room"),
     ],
 )
@@ -138,6 +141,7 @@ def test_tiles_line_up_with_scattered_blocks():
         return explain(4, 16, 16, 4096, 4096, 64, mask_mod=mask_mod).tile
 
     assert tile(lambda b, h, q, kv: keep[q // 64, kv // 64]) == (64, 64)
+    assert tile(lambda b, h, q, kv: keep[q // 64, kv // 16 % 64]) == (64, 16)
     assert tile(lambda b, h, q, kv: keep[q // 128, kv // 128]) == (128, 128)
     assert tile(lambda b, h, q, kv: q // 64 >= kv // 64) == (192, 128)
 

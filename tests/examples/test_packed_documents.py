@@ -1,40 +1,13 @@
-"""The example, on a tiny model that the test makes."""
-
-import runpy
-import sys
-from pathlib import Path
+from functools import partial
 
 import pytest
-import tokenizers
-import transformers
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "packed_documents.py"
 TEXT = "Café attention is a loop over tiles.\nWhich tiles is a plan.\n"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    pieces = tokenizers.ByteLevelBPETokenizer()
-    pieces.train_from_iterator([TEXT], show_progress=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer).save_pretrained(
-        tmp_path
-    )
-    config = transformers.LlamaConfig(
-        vocab_size=400,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        initializer_range=0.3,
-    )
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["example", f"--model={tmp_path}", *map(str, arguments)])
-        runpy.run_path(str(EXAMPLE), run_name="__main__")
-        return [line.split() for line in capsys.readouterr().out.splitlines()]
-
-    return run
+def run(run_on_tiny_model):
+    return partial(run_on_tiny_model, "packed_documents.py")
 
 
 def test_the_perplexities_agree(run, device):

@@ -221,6 +221,17 @@ def test_split_tiles_repeat_bitwise():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "on"), [(1, 1, False), (9, 9, True), (18, 9, False)]
+)
+def test_the_last_wave_of_equal_tiles_is_split(heads, key_heads, on):
+    qkv = make_qkv("cuda", 1, heads, 2000, 1900, 128, Hkv=key_heads)
+    with deterministic(on):
+        assert foveate.explain(*qkv, enable_gqa=True, backward=True).splits > 1
+        check_gradients(qkv)
+
+
+@pytest.mark.gpu
 def test_running_unsplit_is_logged(capfd, monkeypatch):
     monkeypatch.setenv("FOVEATE_DEBUG", "1")
     check_gradients(make_qkv("cuda"))

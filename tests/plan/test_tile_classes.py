@@ -7,6 +7,7 @@ import torch
 
 import foveate
 from random_functions import SHAPE, build, draw_mask, eagerly
+from reference import on_grid
 
 
 def listed(counts, indices):
@@ -47,3 +48,34 @@ def test_rows_of_more_tiles_than_a_thread_block_has_threads(device):
     blocks = foveate.create_block_mask(foveate.masks.causal, 1, 1, 1200, 1200, device, 2)
     assert blocks.full_kv_num_blocks.flatten().tolist() == list(range(600))
     assert blocks.kv_indices[0, 0, :, 0].tolist() == list(range(600))
+
+
+@pytest.mark.parametrize("size", [(64, 1), (3, 2)], ids=str)
+def test_coarse_levels_decide_what_fine_ones_would(device, size):
+    ids = torch.randint(400, (9001,), device=device).eq(0).cumsum(0)
+    mask_mod = lambda b, h, q, kv: (
+        ((ids[q * 47 + h] == ids[kv]) & (kv <= q * 47)) | ((kv > 8000) & ((q * kv) % 7 != b))
+    )
+    shape = (2, 2, 192, 9000)
+    blocks = foveate.create_block_mask(mask_mod, *shape, device, size)
+    tiles = on_grid(mask_mod, shape, device).cpu().unflatten(3, (-1, size[1]))
+    tiles = tiles.unflatten(2, (-1, size[0]))
+    some, full = tiles.any((3, 5)), tiles.all((3, 5))
+    assert torch.equal(listed(blocks.full_kv_num_blocks, blocks.full_kv_indices), full)
+    assert torch.equal(listed(blocks.kv_num_blocks, blocks.kv_indices), some & ~full)
+    assert torch.equal(listed(blocks.full_q_num_blocks, blocks.full_q_indices), full.mT)
+    assert torch.equal(listed(blocks.q_num_blocks, blocks.q_indices), (some & ~full).mT)
+
+
+def test_documents_of_a_million_tokens(device):
+    length = 2**20
+    ids = torch.arange(length, device=device) // 3001
+    blocks = foveate.create_block_mask(
+        foveate.masks.documents(ids), 1, 1, length, length, device, 256
+    )
+    row = torch.arange(length // 256, device=device)
+    start = ids[row * 256] * 3001
+    within_one = ids[row * 256] == ids[row * 256 + 255]
+    full = (row + start // -256).clamp(min=0) * within_one
+    assert torch.equal(blocks.full_kv_num_blocks[0, 0], full)
+    assert torch.equal(blocks.kv_num_blocks[0, 0], row - start // 256 + 1 - full)

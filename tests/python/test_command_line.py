@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import foveate
-from foveate._bench import command, deepseek, reference, report, throughput
+from foveate._bench import blocks, command, deepseek, reference, report, throughput
 from foveate._bench.workloads import Workload
 from foveate._cli import main
 
@@ -59,6 +59,29 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
             q, k.view(torch.uint8).roll(1, 1).view(k.dtype), *rest, **options
         ),
     )
+    with pytest.raises(reference.WrongResultError):
+        measure()
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("blocks64", "block_sparse_attention"),
+        ("seer", "block_sparse_attention"),
+        ("block_mask", "create_block_mask"),
+    ],
+)
+def test_block_rows_are_checked(name, function, monkeypatch):
+    measure = partial(blocks.workloads("cpu")[name], name, "cpu", 1, False)
+    assert "Foveate" in measure().seconds
+    right = getattr(foveate, function)
+    wrong = {
+        "block_sparse_attention": lambda q, k, v, table, **options: right(
+            q, k, v, table.mT, **options
+        ),
+        "create_block_mask": lambda _, *sizes: right(foveate.masks.causal, *sizes),
+    }
+    monkeypatch.setattr(foveate, function, wrong[function])
     with pytest.raises(reference.WrongResultError):
         measure()
 

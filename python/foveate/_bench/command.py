@@ -3,7 +3,9 @@
 import dataclasses
 import json
 from argparse import Namespace
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.backend_bases import FigureCanvasBase
@@ -11,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from foveate import _core
-from foveate._bench import deepseek, latency, memory, report, throughput
+from foveate._bench import blocks, deepseek, latency, memory, report, throughput
 from foveate._bench.workloads import backward_workloads, workloads
 
 
@@ -34,20 +36,36 @@ def _check(options: Namespace) -> None:
         raise ValueError(f"--chart is {options.chart} but must name a picture, such as chart.png")
 
 
-def _known(options: Namespace) -> dict[str, deepseek.Measure]:
-    if options.deepseek:
-        return deepseek.workloads(options.device)
-    shapes = (backward_workloads if options.backward else workloads)(options.device)
+def _attention(device: str, backward: bool) -> dict[str, throughput.Measure]:
+    shapes = (backward_workloads if backward else workloads)(device)
 
     def measure(name: str, device: str, rounds: int, with_peers: bool) -> throughput.Row:
-        return throughput.measure(name, shapes[name], device, rounds, with_peers, options.backward)
+        return throughput.measure(name, shapes[name], device, rounds, with_peers, backward)
 
     return dict.fromkeys(shapes, measure)
 
 
+class _Subject(NamedTuple):
+    title: str
+    workloads: Callable[[str], dict[str, throughput.Measure]]
+    scratch: Callable[[], dict[str, int]] | None
+    with_times: bool = False
+
+
+_SUBJECTS = {
+    "forward": _Subject("Forward", partial(_attention, backward=False), None),
+    "backward": _Subject("Backward", partial(_attention, backward=True), memory.backward_scratch),
+    "deepseek": _Subject(
+        "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
+    ),
+    "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+}
+
+
 def run(options: Namespace) -> None:
     _check(options)
-    device, known = options.device, _known(options)
+    device, subject = options.device, _SUBJECTS[options.subject]
+    known = subject.workloads(device)
     if unknown := [name for name in options.workloads if name not in known]:
         raise ValueError(
             f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
@@ -62,15 +80,8 @@ def run(options: Namespace) -> None:
             auto_refresh=False,
         )
     ]
-    subject = (
-        "DeepSeek sparse attention"
-        if options.deepseek
-        else "Backward"
-        if options.backward
-        else "Forward"
-    )
-    title = f"{subject} on {hardware}"
-    console.print(report.table(rows, title, with_times=options.deepseek))
+    title = f"{subject.title} on {hardware}"
+    console.print(report.table(rows, title, subject.with_times))
     for row in rows:
         for peer, reason in row.failures.items():
             console.print(f"{peer} failed on {row.workload}: {reason}")
@@ -83,10 +94,8 @@ def run(options: Namespace) -> None:
         "rows": [dataclasses.asdict(r) for r in rows],
     }
     whole = device == "cuda" and not options.workloads
-    if whole and (options.backward or options.deepseek):
-        results["scratch_bytes"] = (
-            memory.indexer_scratch if options.deepseek else memory.backward_scratch
-        )()
+    if whole and subject.scratch is not None:
+        results["scratch_bytes"] = subject.scratch()
         for call, size in results["scratch_bytes"].items():
             console.print(f"Scratch of the {call}: {size / 2**20:,.0f} MiB")
     elif whole:

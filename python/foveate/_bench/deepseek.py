@@ -1,6 +1,6 @@
 """The workloads of DeepSeek's sparse attention, with uniformly random indices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -9,18 +9,15 @@ from torch import Tensor
 import foveate
 from foveate._bench.contenders import FOVEATE, Contender, backward_contenders
 from foveate._bench.reference import WrongResultError, compare
-from foveate._bench.throughput import Row, check_and_time, rate_row
+from foveate._bench.throughput import Measure, Row, check_and_time, rate_row
 
 PYTORCH = "PyTorch"  # Gather and matmul.
-
-# Takes the row's name, the device, the rounds, and whether to time peers.
-Measure = Callable[[str, str, int, bool], Row]
 
 
 def _gather_and_matmul(q: Tensor, kv: Tensor, indices: Tensor) -> Tensor:
     """From `[queries, H, D]`, `[keys, D]` and `[queries, topk]`."""
     rows = kv[indices]
-    weights = (q @ rows.mT * q.shape[-1] ** -0.5).softmax(-1)
+    weights: Tensor = (q @ rows.mT * q.shape[-1] ** -0.5).softmax(-1)
     return weights @ rows[..., :512]
 
 
@@ -93,7 +90,8 @@ def _backward(
 
     def reference(dtype: torch.dtype) -> Sequence[Tensor]:
         """Of the first queries, and all keys."""
-        few, sums = [], kv.detach().double().requires_grad_()
+        few: list[Tensor | None] = []
+        sums = kv.detach().double().requires_grad_()
         for own, slots, pull in zip(
             *[t.detach().split(64) for t in (q, indices, d_out[0])], strict=True
         ):

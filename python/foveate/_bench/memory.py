@@ -3,6 +3,7 @@
 import torch
 
 import foveate
+from foveate._bench.blocks import long_documents
 from foveate._bench.contenders import Contender
 from foveate._bench.deepseek import index_inputs
 from foveate._bench.workloads import Workload
@@ -31,5 +32,16 @@ def indexer_scratch() -> dict[str, int]:
     return {
         "indexer, 128K queries and keys": _scratch_bytes(
             lambda: foveate.indexer_topk(q, k, weights, 2048)
+        )
+    }
+
+
+def plan_scratch() -> dict[str, int]:
+    length = 2**20
+    q, k, v = Workload(1, 4, 4, length, length, 128).inputs("cuda")
+    mask_mod = long_documents(length, "cuda")
+    return {
+        "forward pass, documents, 4 heads of 1M tokens": _scratch_bytes(
+            lambda: foveate.flex_attention(q, k, v, mask_mod=mask_mod)
         )
     }

@@ -16,6 +16,7 @@ _COLOURS = {
     FLEX: "#e69f00",
     "cuDNN": "#8c8c8c",
     "SDPA": "#8c8c8c",
+    "dense causal": "#8c8c8c",
     "PyTorch": "#e69f00",
 }
 

@@ -3,12 +3,13 @@
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from foveate._bench import reference
 from foveate._bench.contenders import FOVEATE, Contender, backward_contenders, contenders
@@ -23,6 +24,10 @@ class Row:
     in_geomean: bool
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+
+
+# Takes the row's name, the device, the rounds, and whether to time peers.
+Measure = Callable[[str, str, int, bool], Row]
 
 
 def _seconds(call: Contender, device: str) -> float:
@@ -41,6 +46,7 @@ def measure(
     rounds: int,
     with_peers: bool,
     backward: bool = False,
+    contenders: Callable[[Workload, Sequence[Tensor], bool], dict[str, Contender]] = contenders,
 ) -> Row:
     inputs = workload.inputs(device)
     if workload.q_len == 1:

@@ -30,6 +30,7 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     learned: tuple[Tensor, ...] = ()  # What `score_mod` reads that gets a gradient.
     special: bool = False  # A case of its own, outside the geomean.
+    table: Tensor | None = None  # The mask, for `block_sparse_attention`.
 
     def inputs(self, device: str) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -76,9 +77,8 @@ def _alibi(heads: int, device: str) -> ScoreMod:
     return lambda score, b, h, q, kv: score + slopes[h] * (kv - q)
 
 
-def _random_blocks(block: int, device: str) -> Workload:
+def random_blocks(block: int, device: str, heads: int = 16, length: int = 32768) -> Workload:
     """Each head keeps a tenth of the blocks, and the diagonal."""
-    heads, length = 16, 32768
     n = length // block
     keep = torch.rand(heads, n, n, generator=torch.Generator().manual_seed(0)) < 0.1
     keep = (keep | torch.eye(n, dtype=torch.bool)).to(device)
@@ -94,6 +94,7 @@ def _random_blocks(block: int, device: str) -> Workload:
         block_size=block,
         mask_per_head=True,
         special=block < 128,
+        table=keep[None],
     )
 
 
@@ -121,8 +122,8 @@ def gpu_workloads(device: str) -> dict[str, Workload]:
         "dim64": Workload(4, 32, 32, 8192, 8192, 64, causal),
         "dim256": Workload(4, 8, 8, 8192, 8192, 256, causal),
         "short": Workload(32, 16, 16, 1024, 1024, 128, causal),
-        "blocks128": _random_blocks(128, device),
-        "blocks64": _random_blocks(64, device),
+        "blocks128": random_blocks(128, device),
+        "blocks64": random_blocks(64, device),
         "decode": Workload(32, 32, 8, 1, 8192, 128, special=True),
     }
 

@@ -1,19 +1,15 @@
 """What the operators of this package share."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveate._arguments import integer
-from foveate._operators import is_observed
 from foveate._tensors import Fields, check_tensor, describe
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
 ALIGNMENT = 16  # Of rows, in bytes.
-
-Result = TypeVar("Result")
 
 
 class Causality(NamedTuple):
@@ -104,17 +100,3 @@ def check_saved(
         )
     tensor = tensor.resolve_neg().contiguous()
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
-
-
-def call(operator: Callable[..., Any], direct: Callable[..., Result], *arguments: Any) -> Result:
-    if torch.compiler.is_compiling() or is_observed(arguments):
-        result: Result = operator(*arguments)
-        return result
-    return direct(*arguments)
-
-
-def check_devices(first: Tensor, *others: Any) -> None:
-    """For fake implementations: one tensor on "meta" is enough to end up in them."""
-    for other in others:
-        if isinstance(other, Tensor) and other.device != first.device:
-            raise ValueError(f"one tensor is on {other.device} but all must be on {first.device}")

@@ -9,6 +9,7 @@ from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer
 from foveate._deepseek import calls
 from foveate._deepseek.calls import describe_optional
+from foveate._dispatch import check_devices, dispatch
 from foveate._tensors import check_tensor, context_of, describe
 
 _MOST = 2**31 - 1
@@ -55,7 +56,7 @@ _index_operator = torch.library.custom_op("foveate::indexer_topk", _index, mutat
 
 @_index_operator.register_fake
 def _(q: Tensor, k: Tensor, weights: Tensor, topk: int, *rest: Any) -> Tensor:
-    calls.check_devices(q, k, weights, *rest)
+    check_devices(q, k, weights, *rest)
     return _empty_indices(q, *q.shape[:2], topk)
 
 
@@ -100,7 +101,7 @@ def indexer_topk(
     check_optional(k_scale=k_scale, k_start=k_start, k_end=k_end, block_table=block_table)
     if torch._C._is_any_autocast_enabled():
         q, k, weights = autocast(q), autocast(k), weights.float()
-    return calls.call(
+    return dispatch(
         _index_operator, _index, q, k, weights, integer(topk, "topk", 0, _MOST),
         *calls.causality_of(causal, q_offset),
         k_scale, k_start, k_end, block_table, bool(return_slots),
@@ -133,4 +134,4 @@ def topk(scores: Tensor, k: int) -> Tensor:
         )
     if scores.dim() == 0:
         raise ValueError("scores has shape [] but must have at least one axis")
-    return calls.call(_select_operator, _select, scores, integer(k, "k", 0, _MOST))
+    return dispatch(_select_operator, _select, scores, integer(k, "k", 0, _MOST))

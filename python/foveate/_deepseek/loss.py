@@ -10,7 +10,7 @@ from foveate import _core
 from foveate._arguments import autocast, check_axes, real
 from foveate._deepseek import calls
 from foveate._deepseek.calls import Causality
-from foveate._operators import refuse_second_derivative
+from foveate._dispatch import check_devices, refuse_second_derivative
 from foveate._tensors import Fields, check_tensor, context_of
 
 Three = tuple[Tensor, Tensor, Tensor]
@@ -54,7 +54,7 @@ def _scores_and_targets(
 def _(
     index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    calls.check_devices(index_q, index_k, weights, indices, *rest)
+    check_devices(index_q, index_k, weights, indices, *rest)
     shape = *index_q.shape[:2], indices.shape[-1]
     return calls.floats(index_q, *shape), calls.floats(index_q, *shape)
 

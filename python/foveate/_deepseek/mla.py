@@ -7,7 +7,7 @@ from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer, real
 from foveate._deepseek import calls, mla_operators
 from foveate._deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
-from foveate._operators import is_observed
+from foveate._dispatch import dispatch, is_observed
 from foveate._tensors import check_tensor, context_of
 
 
@@ -45,7 +45,7 @@ def attend(
             else (q, autocast(kv))
         )
     causal, offset, offsets = causality
-    return calls.call(
+    return dispatch(
         mla_operators.attend_operator, mla_operators.attend,
         q, kv, indices, offsets, topk_length, sinks, causal, offset, scale, paged, max_scores,
     )  # fmt: skip
@@ -168,7 +168,7 @@ def quantize_mla_cache(kv: Tensor) -> Tensor:
     check_tensor(kv, "kv")
     if kv.dim() == 0 or kv.shape[-1] != KEY_SIZE:
         raise ValueError(f"kv has shape {list(kv.shape)} but its last size must be {KEY_SIZE}")
-    return calls.call(mla_operators.quantize_operator, mla_operators.quantize, kv.detach())
+    return dispatch(mla_operators.quantize_operator, mla_operators.quantize, kv.detach())
 
 
 @torch.no_grad()

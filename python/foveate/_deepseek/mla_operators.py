@@ -8,7 +8,7 @@ from torch import Tensor
 from foveate import _core
 from foveate._deepseek import calls
 from foveate._deepseek.calls import LATENT_SIZE, Causality, address_of, floats
-from foveate._operators import refuse_second_derivative
+from foveate._dispatch import check_devices, refuse_second_derivative
 from foveate._tensors import context_of
 
 Three = tuple[Tensor, Tensor, Tensor]
@@ -48,7 +48,7 @@ attend_operator = torch.library.custom_op("foveate::sparse_mla", attend, mutates
 
 @attend_operator.register_fake
 def _(q: Tensor, *rest: Any) -> Three:
-    calls.check_devices(q, *rest)
+    check_devices(q, *rest)
     return _empty_results(q, rest[-1])
 
 

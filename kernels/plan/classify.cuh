@@ -1,0 +1,169 @@
+// Bounds the hoisted values, and then classifies coarse to fine: words of 32 tiles by their bounds,
+// the tiles of undecided words by theirs, and undecided tiles pair by pair.
+#pragma once
+
+#include "kernels/params/plan.h"
+#include "kernels/plan/bounds.cuh"
+
+namespace foveate::instance {
+
+using RowBounds = Mask::Row<Interval>;
+using ColumnBounds = Mask::Column<Interval>;
+constexpr int kWarps = kPlannerThreads / kWarpSize;
+
+struct Slice {
+  int batch, head;
+  FOVEATE_INLINE Slice(const Tiling& tiling, u32 index)
+      : batch(index / tiling.heads), head(index % tiling.heads) {}
+};
+
+// One warp to each tile of queries and each tile of keys.
+extern "C" __global__ void __launch_bounds__(kPlannerThreads)
+    foveate_bound(const __grid_constant__ PlannerParams params, const __grid_constant__ Mask mask) {
+  await_earlier_kernels();
+  const Tiling& tiling = params.plan.tiling;
+  const u32 per_slice = tiling.query_tiles + tiling.key_tiles;
+  const u32 item = warp_in_grid(), slice = item / per_slice;
+  if (slice >= tiling.slices()) return;
+  const Slice at(tiling, slice);
+  if (int tile = item % per_slice; tile < tiling.query_tiles) {
+    const auto bounds = bound_hoisted<RowBounds>(tiling.queries_in(tile), [&](int i) {
+      return mask.row(at.batch, at.head, tile * tiling.tile_queries + i);
+    });
+    if (lane_index() == 0) {
+      static_cast<RowBounds*>(params.row_bounds)[slice * tiling.query_tiles + tile] = bounds;
+    }
+  } else {
+    tile -= tiling.query_tiles;
+    const auto bounds = bound_hoisted<ColumnBounds>(tiling.keys_in(tile), [&](int i) {
+      return mask.column(at.batch, at.head, Key<1>{tile * tiling.tile_keys + i, 0});
+    });
+    if (lane_index() == 0) {
+      static_cast<ColumnBounds*>(params.column_bounds)[slice * tiling.key_tiles + tile] = bounds;
+    }
+  }
+}
+
+// One warp to each word.
+extern "C" __global__ void __launch_bounds__(kPlannerThreads)
+    foveate_coarsen(const __grid_constant__ PlannerParams params) {
+  await_earlier_kernels();
+  const Tiling& tiling = params.plan.tiling;
+  const u32 item = warp_in_grid(), slice = item / tiling.words_per_row();
+  if (slice >= tiling.slices()) return;
+  const u32 tile = item % tiling.words_per_row() * kTilesPerWord + lane_index();
+  const ColumnBounds bounds = hull_of_lanes(static_cast<const ColumnBounds*>(
+      params.column_bounds)[slice * tiling.key_tiles + min(tile, tiling.key_tiles - 1)]);
+  if (lane_index() == 0) static_cast<ColumnBounds*>(params.word_bounds)[item] = bounds;
+}
+
+// The range of the mask over one tile, found by a warp that stops once it has seen both values.
+FOVEATE_INLINE Interval<bool> evaluate_tile(const Mask& mask, const Tiling& tiling, Slice at,
+                                            int query_tile, int key_tile) {
+  const int queries = tiling.queries_in(query_tile), keys = tiling.keys_in(key_tile);
+  const auto row = [&](int i) {
+    return mask.row(at.batch, at.head, query_tile * tiling.tile_queries + i);
+  };
+  const auto column = [&](int i) {
+    return mask.column(at.batch, at.head, Key<1>{key_tile * tiling.tile_keys + i, 0});
+  };
+  // A 4 x 8 sample with the corners in it settles most partial tiles.
+  const int lane = lane_index();
+  bool any = mask.element(row(i64{queries - 1} * (lane / 8) / 3),
+                          column(i64{keys - 1} * (lane % 8) / 7), 0);
+  bool all = any;
+  const auto range = [&] {
+    return Interval<bool>{__all_sync(kAllLanes, all) != 0, __any_sync(kAllLanes, any) != 0};
+  };
+  constexpr int kRowsPerVote = 16;
+  for (u32 first_query = 0; first_query < queries; first_query += kRowsPerVote) {
+    for (u32 first_key = 0; first_key < keys; first_key += kWarpSize) {
+      if (!range().point()) return range();
+      const auto mine = column(min(first_key + lane, keys - 1));
+#pragma unroll(Mask::kUnroll ? 4 : 1)
+      for (u32 query = first_query; query < min(first_query + kRowsPerVote, queries); ++query) {
+        const bool kept = mask.element(row(query), mine, 0);
+        any |= kept, all &= kept;
+      }
+    }
+  }
+  return range();
+}
+
+// The whole block calls this, each thread with a tile, which may lie past the end. The warps share
+// the tiles that bounds leave undecided.
+FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const Mask& mask,
+                                             const RowBounds& row_bounds, u32 tile) {
+  __shared__ Interval<bool> ranges[kPlannerThreads];
+  __shared__ u32 undecided[kPlannerThreads];
+  __shared__ int undecided_count;
+  const Tiling& tiling = params.plan.tiling;
+  const u32 slice = blockIdx.x / tiling.query_tiles;
+  const auto* bounds = static_cast<const ColumnBounds*>(params.column_bounds);
+  if (threadIdx.x == 0) undecided_count = 0;
+  __syncthreads();
+  Interval<bool> range{};
+  if (tile < tiling.key_tiles)
+    range = mask.bound(row_bounds, bounds[slice * tiling.key_tiles + tile]);
+  const int place = range.point() ? 0 : atomicAdd(&undecided_count, 1);
+  if (!range.point()) undecided[place] = tile;
+  __syncthreads();
+  for (int i = threadIdx.x / kWarpSize; i < undecided_count; i += kWarps) {
+    const auto exact = evaluate_tile(mask, tiling, Slice(tiling, slice),
+                                     blockIdx.x % tiling.query_tiles, undecided[i]);
+    if (lane_index() == 0) ranges[i] = exact;
+  }
+  __syncthreads();
+  return range.point() ? range : ranges[place];
+}
+
+// One block to each row of tiles. A thread bounds a word, and a warp takes each that is undecided.
+extern "C" __global__ void __launch_bounds__(kPlannerThreads)
+    foveate_classify(const __grid_constant__ PlannerParams params,
+                     const __grid_constant__ Mask mask) {
+  __shared__ u32 undecided[kPlannerThreads];
+  __shared__ int undecided_count, kept_tiles;
+  if (threadIdx.x == 0) undecided_count = kept_tiles = 0;
+  await_earlier_kernels();
+  const Tiling& tiling = params.plan.tiling;
+  const u32 row = blockIdx.x, words = tiling.words_per_row();
+  const RowBounds row_bounds = static_cast<const RowBounds*>(params.row_bounds)[row];
+  const auto* word_bounds = static_cast<const ColumnBounds*>(params.word_bounds);
+  int kept = 0;
+  const auto write = [&](u32 index, TileWord word) {
+    params.plan.words[i64{row} * words + index] = word;
+    kept += __popc(word.kept);
+  };
+
+  int done = 0;
+  for (u32 first = 0; first < words; first += kPlannerThreads) {
+    __syncthreads();
+    if (const u32 index = first + threadIdx.x; index < words) {
+      const auto range =
+          word_bounds == nullptr
+              ? Interval<bool>::any()
+              : mask.bound(row_bounds, word_bounds[row / tiling.query_tiles * words + index]);
+      const u32 all = range.low ? tiling.tiles_in(index) : 0;
+      if (range.point()) write(index, {all, all});
+      if (!range.point()) undecided[atomicAdd(&undecided_count, 1) - done] = index;
+    }
+    __syncthreads();
+    const int count = undecided_count - done;
+    for (int next = 0; next < count; next += kWarps) {
+      const int mine = next + threadIdx.x / kWarpSize;
+      const u32 index = mine < count ? undecided[mine] : words;
+      const auto range =
+          classify_tiles(params, mask, row_bounds, index * kTilesPerWord + lane_index());
+      const TileWord word{__ballot_sync(kAllLanes, range.high),
+                          __ballot_sync(kAllLanes, range.low)};
+      if (lane_index() == 0 && index < words) write(index, word);
+    }
+    done += count;
+  }
+  kept = sum_lanes<kWarpSize>(kept);
+  if (lane_index() == 0) atomicAdd(&kept_tiles, kept);
+  __syncthreads();
+  if (threadIdx.x == 0) params.plan.kept_tiles[row] = kept_tiles;
+}
+
+}  // namespace foveate::instance

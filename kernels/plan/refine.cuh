@@ -1,0 +1,95 @@
+// For a long launch: orders a plan's rows, and stores the bits of its partial tiles.
+#pragma once
+
+#include "kernels/plan/classify.cuh"
+#include "kernels/tile/register_tile.cuh"
+#include "kernels/walk/kept_tiles.cuh"
+
+namespace foveate::instance {
+
+// One block sorts each batch of kPlannerThreads rows by their work. The batches stay whole, since
+// their rows share keys in the cache, and start from the slice's heavier end.
+FOVEATE_INLINE void order_rows(const PlannerParams& params) {
+  __shared__ int work[kPlannerThreads];
+  const int tiles = params.plan.tiling.query_tiles;
+  const u32 batches = ceil_div(tiles, kPlannerThreads);
+  const u32 first_row = blockIdx.x / batches * tiles;
+  const int* kept = params.plan.kept_tiles + first_row;
+  const int first_tile = blockIdx.x % batches * kPlannerThreads;
+  const int count = min(kPlannerThreads, tiles - first_tile), mine = threadIdx.x;
+  if (mine < count) work[mine] = kept[first_tile + mine];
+  __syncthreads();
+  if (mine >= count) return;
+  int rank = kept[0] > kept[tiles - 1] ? first_tile : tiles - first_tile - count;
+  for (int other = 0; other < count; ++other) {
+    rank += work[other] > work[mine] || (work[other] == work[mine] && other > mine);
+  }
+  params.plan.order[first_row + rank] = first_tile + mine;
+}
+
+// Lane `run` holds that run's `start`.
+FOVEATE_INLINE void store_step(const Mask& mask, const Tiling& tiling, u32 row, int start, int runs,
+                               u32* words) {
+  const Slice at(tiling, row / tiling.query_tiles);
+  for (int warp = threadIdx.x / kWarpSize; warp * 16 < tiling.tile_queries; warp += kWarps) {
+    const u32 first_query = row % tiling.query_tiles * tiling.tile_queries + warp * 16;
+    const auto upper = mask.row(at.batch, at.head, first_query + row_in_warp(0));
+    const auto lower = mask.row(at.batch, at.head, first_query + row_in_warp(1));
+    uint2 bits{};
+    for (int run = 0; run < runs; ++run) {
+      const int first_key = __shfl_sync(kAllLanes, start, run);
+      const int slots = slots_before(min(tiling.keys - first_key, tiling.tile_keys));
+      const int first_slot = run * tiling.tile_keys / kQuad;
+#pragma unroll(Mask::kUnroll ? 4 : 1)
+      for (int slot = 0; slot < slots; ++slot) {
+        const auto column =
+            mask.column(at.batch, at.head, Key<1>{first_key + column_in_tile(slot), 0});
+        bits.x |= u32{mask.element(upper, column, 0)} << (first_slot + slot);
+        bits.y |= u32{mask.element(lower, column, 0)} << (first_slot + slot);
+      }
+    }
+    reinterpret_cast<uint2*>(words)[warp * kWarpSize + lane_index()] = bits;
+  }
+}
+
+// A row's blocks take its partial steps in turn. They must form them as the scheduler does.
+FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u32 block) {
+  const Tiling& tiling = params.plan.tiling;
+  const StoredBits& stored = params.stored_bits;
+  const u32 row = block / params.blocks_per_row;
+  int met = 0, mine = block % params.blocks_per_row;
+  int start = tiling.keys, runs = 0;
+  bool partial = false;
+  const auto end_step = [&] {
+    if (partial && met++ == mine && mine < stored.tiles_per_row) {
+      store_step(mask, tiling, row, start, runs,
+                 stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
+      mine += params.blocks_per_row;
+    }
+    runs = 0, partial = false;
+  };
+  const auto read_word = [&](int index) {
+    if (mine >= stored.tiles_per_row) return TileWord{};
+    TileWord word = params.plan.words[i64{row} * tiling.words_per_row() + index];
+    if (params.runs_per_step == 1) word.kept &= ~word.full;
+    return word;
+  };
+  for_each_kept_tile(tiling.words_per_row(), read_word, [&](int run, bool run_is_partial) {
+    start = __shfl_up_sync(kAllLanes, start, 1);
+    if (lane_index() == 0) start = run * tiling.tile_keys;
+    partial |= run_is_partial;
+    if (++runs == params.runs_per_step) end_step();
+  });
+  end_step();
+}
+
+// Two independent jobs in one launch.
+extern "C" __global__ void __launch_bounds__(kPlannerThreads)
+    foveate_refine(const __grid_constant__ PlannerParams params,
+                   const __grid_constant__ Mask mask) {
+  await_earlier_kernels();
+  if (blockIdx.x < params.ordering_blocks) return order_rows(params);
+  store_bits(params, mask, blockIdx.x - params.ordering_blocks);
+}
+
+}  // namespace foveate::instance

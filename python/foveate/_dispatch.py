@@ -1,0 +1,43 @@
+"""What all `torch.ops.foveate` operators share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+Result = TypeVar("Result")
+
+
+def is_observed(values: Sequence[Any]) -> bool:
+    """An operator costs more host time than all the rest, so calls that nobody watches skip it."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return True
+    for value in values:
+        if isinstance(value, Tensor) and (
+            type(value) not in _PLAIN or (value.requires_grad and torch.is_grad_enabled())
+        ):
+            return True
+    return bool(values[0].is_meta or torch._C._get_tracing_state())
+
+
+def dispatch(
+    operator: Callable[..., Any], direct: Callable[..., Result], *arguments: Any
+) -> Result:
+    if torch.compiler.is_compiling() or is_observed(arguments):
+        result: Result = operator(*arguments)
+        return result
+    return direct(*arguments)
+
+
+def check_devices(first: Tensor, *others: Any) -> None:
+    """For fake implementations: one tensor on "meta" is enough to end up in them."""
+    for other in others:
+        if isinstance(other, Tensor) and other.device != first.device:
+            raise ValueError(f"one tensor is on {other.device} but all must be on {first.device}")
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("Foveate's attention has no second derivative")

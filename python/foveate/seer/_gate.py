@@ -1,0 +1,148 @@
+"""The gate, and the loss that trains it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from foveate._arguments import check_heads, real
+from foveate._block_mask import size_of
+from foveate._tensors import check_tensor
+from foveate.seer._selection import causal_blocks
+
+
+class AttentionGate(nn.Module):
+    """Predicts, from pooled queries and keys, how much attention each causal block gets."""
+
+    def __init__(
+        self,
+        q_heads: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        gate_dim: int = 128,
+        block_size: int = 64,
+        rope_theta: float = 10000.0,
+    ) -> None:
+        super().__init__()
+        self.q_heads = size_of(q_heads, "q_heads", 1)
+        self.kv_heads = size_of(kv_heads, "kv_heads", 1)
+        self.head_dim = size_of(head_dim, "head_dim", 1)
+        self.gate_dim = size_of(gate_dim, "gate_dim", 2)
+        self.block_size = size_of(block_size, "block_size", 1)
+        self.rope_theta = real(rope_theta, "rope_theta")
+        if self.q_heads % self.kv_heads:
+            raise ValueError(f"q_heads is {q_heads} but must be a multiple of kv_heads, {kv_heads}")
+        if self.gate_dim % 2:
+            raise ValueError(f"gate_dim is {gate_dim} but must be even, for the rotary embedding")
+        if not 0 < self.rope_theta < math.inf:
+            raise ValueError(f"rope_theta is {rope_theta} but must be positive and finite")
+        self.query_weight = nn.Parameter(torch.empty(q_heads, head_dim, gate_dim))
+        self.key_weight = nn.Parameter(torch.empty(kv_heads, 3 * head_dim, gate_dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.query_weight, self.key_weight):
+            bound = weight.shape[1] ** -0.5
+            nn.init.uniform_(weight, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in settings_of(self).items())
+
+    def forward(self, query: Tensor, key: Tensor) -> Tensor:
+        """From `[B, Hq, L, E]` and `[B or 1, Hkv, S, E]`, both before the rotary embedding.
+
+        Returns:
+            fp32 `[B, Hq, query blocks, key blocks]`. Each row sums to 1 over its causal blocks.
+        """
+        self._check(query, key)
+        size = self.block_size
+        queries = _pool(query, size, _mean).to(self.query_weight.dtype)
+        keys = _pool(key, size, _extremes_and_mean).to(self.key_weight.dtype)
+        rows, columns = queries.shape[2], keys.shape[2]
+        cos, sin = self._angles(columns, key.device)
+        own = slice(columns - rows, None)
+        queries = _rotate(queries @ self.query_weight * self.gate_dim**-0.5, cos[own], sin[own])
+        keys = _rotate(keys @ self.key_weight, cos, sin)
+        # A key head's queries lie one above the other, so that no key is repeated.
+        stacked = queries.unflatten(1, (self.kv_heads, -1)).flatten(2, 3)
+        logits: Tensor = (stacked @ keys.mT).reshape(len(query), self.q_heads, rows, columns)
+        hidden = ~causal_blocks(rows, columns, key.device)
+        return logits.masked_fill(hidden, -math.inf).softmax(-1, dtype=torch.float32)
+
+    def _angles(self, blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """At each block's first token. At a million tokens, fp32 would be off by degrees."""
+        half = self.gate_dim // 2
+        starts, steps = (
+            torch.arange(n, dtype=torch.float64, device=device) for n in (blocks, half)
+        )
+        angles = starts[:, None] * (self.block_size * self.rope_theta ** (steps / -half))
+        return angles.cos().float(), angles.sin().float()
+
+    def _check(self, query: Tensor, key: Tensor) -> None:
+        check_heads(query=query, key=key)
+        for name, tensor, heads in (("query", query, self.q_heads), ("key", key, self.kv_heads)):
+            if not tensor.is_floating_point():
+                raise TypeError(f"{name} is {tensor.dtype} but must be a floating dtype")
+            if tensor.shape[1] != heads or tensor.shape[3] != self.head_dim:
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)} but this gate needs "
+                    f"[batch, {heads}, length, {self.head_dim}]"
+                )
+            if tensor.device != self.key_weight.device:
+                raise ValueError(
+                    f"{name} is on {tensor.device} but must be on the gate's device, "
+                    f"{self.key_weight.device}"
+                )
+        if len(key) != 1 and len(key) != len(query):
+            raise ValueError(f"key has {len(key)} batches but must have {len(query)} or 1")
+        cached, size = key.shape[2] - query.shape[2], self.block_size
+        if cached < 0 or (cached % size != 0 and cached % size + query.shape[2] > size):
+            raise ValueError(
+                f"query has length {query.shape[2]} and key {key.shape[2]}, but the queries must "
+                f"be the last tokens, and start at a multiple of {size} or lie within one block"
+            )
+
+
+def settings_of(gate: AttentionGate) -> dict[str, float]:
+    """The arguments that made it."""
+    names = "q_heads kv_heads head_dim gate_dim block_size rope_theta".split()
+    return {name: getattr(gate, name) for name in names}
+
+
+def _mean(blocks: Tensor) -> Tensor:
+    return blocks.mean(-2)
+
+
+def _extremes_and_mean(blocks: Tensor) -> Tensor:
+    return torch.cat([blocks.amax(-2), blocks.amin(-2), blocks.mean(-2)], -1)
+
+
+def _pool(tokens: Tensor, size: int, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """A short last block is reduced by itself, since padding would change its result."""
+    whole = tokens.shape[2] // size
+    pooled = reduce(tokens[:, :, : whole * size].unflatten(2, (whole, size)))
+    if whole * size == tokens.shape[2]:
+        return pooled
+    return torch.cat([pooled, reduce(tokens[:, :, None, whole * size :])], 2)
+
+
+def _rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = vectors.float().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def distillation_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """The KL divergence from `targets` to a gate's `scores`, as a mean over the rows of blocks."""
+    check_tensor(scores, "scores")
+    check_tensor(targets, "targets")
+    if scores.shape != targets.shape:
+        raise ValueError(
+            f"targets has shape {list(targets.shape)} but must have that of scores, "
+            f"{list(scores.shape)}: give the gate and the targets the same block_size"
+        )
+    targets = targets.detach().float()
+    # The floor keeps hidden blocks, where both are 0, out of the gradient.
+    logs = scores.float().clamp(min=torch.finfo(torch.float32).tiny).log()
+    return (torch.xlogy(targets, targets) - targets * logs).sum(-1).mean()

@@ -1,0 +1,37 @@
+#include "src/expr/grain.h"
+
+namespace foveate {
+namespace {
+
+constexpr Dependence kOnBoth = kOnQuery | kOnKey;
+
+// The n of `x op n`, where x is an integer that varies along `axis` alone. Otherwise 0.
+i64 divisor_of(const Graph& graph, const Node& node, Op op, Dependence axis) {
+  const bool matches = node.op == op && (node.dependence & kOnBoth) == axis &&
+                       graph[node.operands[1]].op == Op::kConstant && !is_real(node.dtype);
+  return matches ? greater<i64>(graph[node.operands[1]].value, 0) : 0;
+}
+
+}  // namespace
+
+Grain grain_of(const Graph& graph, int result) {
+  // A window on an image cuts each of its lines into a short run of keys.
+  constexpr i64 kShortestLine = 16;
+  bool has_lines = false;
+  for (const int index : graph.needed_by({&result, 1})) {
+    const Node& node = graph[index];
+    has_lines |= divisor_of(graph, node, Op::kModulo, kOnKey) >= kShortestLine &&
+                 graph[node.operands[0]].op == Op::kKey;
+    if (node.op != Op::kLoad || (node.dependence & kOnBoth) != kOnBoth) continue;
+    Grain table;  // As in `table[q // n, kv // m]`.
+    for (const int source : graph.needed_by(node.operands)) {
+      if (table.queries == 0)
+        table.queries = divisor_of(graph, graph[source], Op::kFloorDivide, kOnQuery);
+      if (table.keys == 0) table.keys = divisor_of(graph, graph[source], Op::kFloorDivide, kOnKey);
+    }
+    if (table.queries > 0 || table.keys > 0) return table;
+  }
+  return has_lines ? Grain{kShortestLine, kShortestLine, true} : Grain{};
+}
+
+}  // namespace foveate

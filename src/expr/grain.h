@@ -1,0 +1,18 @@
+#pragma once
+
+#include "src/expr/graph.h"
+
+namespace foveate {
+
+// A guess at how finely a mask is patterned: it may keep other keys every so many queries, and
+// keep or skip so many keys at a time. 0 where its form suggests nothing.
+struct Grain {
+  i64 queries = 0, keys = 0;
+  bool of_grid = false;  // It comes from `kv % n`, where no table bounds the size of the plan.
+
+  Grain transposed() const { return {keys, queries, of_grid}; }
+};
+
+Grain grain_of(const Graph& graph, int result);
+
+}  // namespace foveate
