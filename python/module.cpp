@@ -105,6 +105,7 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
   fields["config"] = found.config;
   fields["configs"] = nb::tuple(nb::cast(found.configs));
   fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
+  fields["grid_line"] = found.grid_line;
   fields["packed_heads"] = found.packed_heads;
   fields["splits"] = found.splits;
   fields["why_unsplit"] = found.why_unsplit;

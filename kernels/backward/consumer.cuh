@@ -66,7 +66,8 @@ struct BackwardConsumer {
       const Task& task = storage.tasks[at.stage];
       if (first && !kShape.by_key()) {
         FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-          const i64 index = terms_at(params, task, position(task, row).query);
+          const i64 index = terms_at(
+              params, task, lesser<u32>(position(task, row).query, params.walk.schedule.queries));
           row_terms[row] = {params.terms.lse[index], params.terms.delta[index]};
         }
       }
@@ -82,7 +83,7 @@ struct BackwardConsumer {
                            params.walk.schedule.keys);
       }
       bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
-      if (kMakesAll && params.walk.schedule.queries - task.first_query < kShape.tile_rows()) {
+      if (kMakesAll && !is_real(row_of(task, kShape.tile_rows() - 1))) {
         // Keys past the end would reach the query's gradient.
         partial = true;
         FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
@@ -131,7 +132,7 @@ struct BackwardConsumer {
       if constexpr (kMakesAll) {
         await_matmul<0>(patch);
         if (step.is(Step::kLastOfTask)) release_rows();
-        query_sums.add(params, finished, step.columns.starts[0], patch);
+        query_sums.add(params, finished, step.columns, patch);
       }
 
       if (step.is(Step::kLastOfTask)) {
@@ -215,9 +216,12 @@ struct BackwardConsumer {
     }
   };
 
+  FOVEATE_INLINE static int row_of(const Task& task, u32 in_tile) {
+    return kShape.order().query_of(task.first_query + in_tile);
+  }
+
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
-    const u32 in_tile = warp * kWarpRows + row_in_warp(row);
-    return {task.batch, task.first_head, static_cast<int>(task.first_query + in_tile)};
+    return {task.batch, task.first_head, row_of(task, warp * kWarpRows + row_in_warp(row))};
   }
 
   FOVEATE_INLINE bool is_real(u32 row) const { return row < params.walk.schedule.queries; }
@@ -239,8 +243,7 @@ struct BackwardConsumer {
       }
       return;
     }
-    Coordinates at =
-        coordinates_of<kShape.by_key()>(params, task, task.first_query + warp * kWarpRows);
+    Coordinates at = coordinates_of<kShape.by_key()>(params, task, row_of(task, warp * kWarpRows));
     if (params.walk.schedule.member_batches > 1) at.batch = 0;
     if constexpr (kShape.stages_output()) {
       storage.staging.store_warp_rows(warp * kWarpRows, gradient, map, at);

@@ -30,7 +30,8 @@ struct Parts {
         const float4 four = first[split * (kEntries / 4) + at];
         sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
       }
-      const u32 index = piece.tile * kShape.tile_rows() + 4 * at / kColumns;
+      const u32 index =
+          kShape.order().query_of(piece.tile * kShape.tile_rows() + 4 * at / kColumns);
       if (index >= schedule.queries) return;
       const bool of_value = 4 * at % kColumns >= kShape.d_value_column();
       const int column = 4 * at % kColumns - (of_value ? kShape.d_value_column() : 0);

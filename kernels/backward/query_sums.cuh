@@ -19,6 +19,10 @@ struct QuerySums {
     return params.query_sums + patch * kPatchEntries + warp % 4 * (kPatchEntries / 4);
   }
 
+  FOVEATE_INLINE static u32 count_tiles(const BackwardParams& params) {
+    return ceil_div<u32>(params.walk.schedule.keys, kShape.tile_columns);
+  }
+
   BackwardStorage<Element, kShape>& storage;
   int warp;
   Cursor<2> at;
@@ -40,12 +44,14 @@ struct QuerySums {
     at.advance();
   }
 
-  FOVEATE_INLINE void add(const BackwardParams& params, const Task& task, int first_query,
+  // Patches lie in the order of the queries, so each warp of a gathered step has its own place.
+  FOVEATE_INLINE void add(const BackwardParams& params, const Task& task, const auto& columns,
                           const Patch& patch) const {
-    if (first_query == params.walk.schedule.keys) return;
+    const u32 query = columns.key_in((kSplitsQueries ? warp : warp % 4) * kWarpRows);
+    if (query >= params.walk.schedule.keys) return;
     const i64 stream = i64{task.batch} * params.query_heads + task.first_head;
-    const i64 tile = stream * params.walk.plan.tiling.key_tiles +
-                     static_cast<u32>(first_query) / kShape.tile_columns;
+    const i64 tile = stream * count_tiles(params) + query / kShape.tile_columns;
+    const u32 strip = query % kShape.tile_columns / kWarpRows;
     // It takes the room of the warp's rows in both slabs.
     constexpr int kHalf = kPatchEntries / 8;
     const auto half = [&](int slab) { return storage.staging.slabs[slab][warp * kWarpRows]; };
@@ -57,7 +63,7 @@ struct QuerySums {
       }
     };
     send_from_warp(write, [&] {
-      float* to = warps_part(params, 2 * tile + warp / 4, warp);
+      float* to = warps_part(params, 2 * tile + (kSplitsQueries ? strip : warp) / 4, strip);
       FOVEATE_UNROLL for (int slab = 0; slab < 2; ++slab)
           bulk_add(to + slab * kHalf, half(slab), kHalf * sizeof(float));
     });
@@ -74,8 +80,7 @@ struct QuerySums {
       to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
     }
     patch.scale_rows({params.factor, params.factor});
-    const u32 tiles = params.walk.plan.tiling.key_tiles, group = blockIdx.x % 2,
-              stream = blockIdx.x / 2 / tiles;
+    const u32 tiles = count_tiles(params), group = blockIdx.x % 2, stream = blockIdx.x / 2 / tiles;
     const u32 first_query = blockIdx.x / 2 % tiles * kShape.tile_columns +
                             (kSplitsQueries ? group * kWarpgroupRows : 0);
     const int first_column = kSplitsQueries ? 0 : group * kSlabColumns;

@@ -99,12 +99,13 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
     storage.column_products[at.stage].load(params.column_products, stream, loaded, step.columns);
 
     if (step.is(Step::kFirstOfTask)) {
-      const Coordinates rows = coordinates_of<kShape.by_key()>(params, task, task.first_query);
+      const Coordinates own = coordinates_of<kShape.by_key()>(params, task, 0);
+      const auto rows = runs_of_rows<kShape.order()>(task.first_query);
       Barrier& rows_loaded = storage.row_ring.claim(row_at);
       if constexpr (kShape.needs_d_scores()) {
-        storage.row_values.join_load(params.row_values, rows, rows_loaded);
+        storage.row_values.join_load(params.row_values, own, rows_loaded, rows);
       }
-      storage.row_products.load(params.row_products, rows, rows_loaded);
+      storage.row_products.load(params.row_products, own, rows_loaded, rows);
       row_at.advance();
     }
   }

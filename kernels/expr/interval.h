@@ -58,16 +58,16 @@ FOVEATE_INLINE Interval<Held<Stored>> bound_box(const Stored* data, const i64* s
     entries *= static_cast<int>(lesser<i64>(box[axis].high - box[axis].low, kMostEntries)) + 1;
     if (entries > kMostEntries) return storable<Stored>();
   }
-  Interval<Held<Stored>> result{};
-  for (int entry = 0; entry < entries; ++entry) {
+  for (int axis = 0; axis < rank; ++axis) data += box[axis].low * strides[axis];
+  auto result = Interval<Held<Stored>>::of(load_element(data));
+  for (int entry = 1; entry < entries; ++entry) {
     i64 offset = 0;
     for (int axis = 0, rest = entry; axis < rank; ++axis) {
       const int extent = static_cast<int>(box[axis].high - box[axis].low) + 1;
-      offset += (box[axis].low + rest % extent) * strides[axis];
+      offset += rest % extent * strides[axis];
       rest /= extent;
     }
-    const auto value = Interval<Held<Stored>>::of(load_element(data + offset));
-    result = entry == 0 ? value : hull(result, value);
+    result = hull(result, Interval<Held<Stored>>::of(load_element(data + offset)));
   }
   return result;
 }

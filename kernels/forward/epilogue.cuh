@@ -28,7 +28,7 @@ struct Epilogue {
           min(in_tile / params.walk.schedule.packed_queries, params.walk.schedule.packed_heads - 1);
       in_tile -= head * params.walk.schedule.packed_queries;
     }
-    return {task.batch, task.first_head + head, static_cast<int>(task.first_query + in_tile)};
+    return {task.batch, task.first_head + head, query_of(task, in_tile)};
   }
 
   // Stores the statistics, and yields the factors for `store_output`. It needs no output, so it
@@ -44,7 +44,7 @@ struct Epilogue {
   FOVEATE_INLINE void store_output(const Task& task, Output& out) const {
     if constexpr (kShape.stages_output()) {
       storage.out.store_warp_rows(first_row, out, params.out,
-                                  {task.first_query + first_row, task.first_head, task.batch});
+                                  {query_of(task, first_row), task.first_head, task.batch});
     } else {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         const RowPosition at = position(task, row);
@@ -60,6 +60,9 @@ struct Epilogue {
   }
 
  private:
+  FOVEATE_INLINE static int query_of(const Task& task, u32 row) {
+    return kShape.order().query_of(task.first_query + row);
+  }
   FOVEATE_INLINE bool is_split() const {
     return kShape.packs_and_splits() && params.walk.schedule.splits > 1;
   }

@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
                                 false,
                                 false};
       Scheduler<kWalk>(params.walk, storage.queue).run([&](const Task& task) {
-        Storage::QueryTile::prefetch(params.query, {task.first_query, task.first_head, task.batch});
+        Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
+                                     runs_of_rows<kShape.order()>(task.first_query));
       });
     }
   } else {

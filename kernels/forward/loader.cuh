@@ -48,9 +48,14 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     if (step.is(Step::kFirstOfTask)) {
       Barrier& loaded = storage.query_ring.claim(query_at);
       storage.tasks[tasks++ % kTaskSlots] = task;
-      storage.query[query_at.stage].load(params.query,
-                                         {task.first_query, task.first_head, task.batch}, loaded,
-                                         schedule.packed_heads * schedule.packed_queries);
+      const Coordinates first{task.first_query, task.first_head, task.batch};
+      if constexpr (kShape.packs_and_splits()) {
+        storage.query[query_at.stage].load(params.query, first, loaded,
+                                           schedule.packed_heads * schedule.packed_queries);
+      } else {
+        storage.query[query_at.stage].load(params.query, first, loaded,
+                                           runs_of_rows<kShape.order()>(task.first_query));
+      }
       query_at.advance();
     }
     if (!kValuesFirst) load_values();

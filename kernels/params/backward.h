@@ -52,6 +52,7 @@ struct BackwardShape {
   int warpgroups;  // Consumers, each with 64 rows. With one, two blocks share a multiprocessor.
   int tile_columns;
   int run_columns;  // A tile is gathered from runs of this many consecutive columns.
+  int line;         // See RowOrder.
   int stages;
   int head_size, value_size;  // Multiples of 16.
   int plain_score;            // These are flags. The score is the product times a positive factor.
@@ -60,6 +61,7 @@ struct BackwardShape {
   int aligned_output;
 
   constexpr int tile_rows() const { return warpgroups * kWarpgroupRows; }
+  constexpr RowOrder order() const { return {tile_rows(), line}; }
   constexpr int threads() const { return (warpgroups + 1) * 128; }
   constexpr int blocks_per_sm() const { return 2 / warpgroups; }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm()); }

@@ -17,14 +17,16 @@ struct ForwardShape {
   bool drops;
   int run_keys;     // A tile is gathered from runs of this many consecutive keys.
   int pooled_keys;  // For `BlockMaxima`, a divisor of its block and of the tile. Or 0.
+  int line;         // See RowOrder.
 
   constexpr int tile_queries() const { return warpgroups * kWarpgroupRows; }
+  constexpr RowOrder order() const { return {tile_queries(), line}; }
   constexpr int threads() const { return (warpgroups + 1) * 128; }
   // With one warpgroup, a tile can hold several heads and a task a share of the keys.
   constexpr bool packs_and_splits() const { return warpgroups == 1; }
 
   constexpr int producer_registers() const {
-    return warpgroups == 3 ? 32 : (warpgroups == 2 ? 40 : 56);
+    return warpgroups == 3 ? 32 : (warpgroups == 2 && tile_keys <= 4 * run_keys ? 40 : 56);
   }
   constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {

@@ -118,5 +118,6 @@ struct SelectParams {
   int* chosen;  // [batch][query][k]
 };
 constexpr int kSelectThreads = 512, kSelectSharedBytes = 81 << 10;
+constexpr int kShortSelectThreads = 128, kShortRow = 1024;
 
 }  // namespace foveate

@@ -11,12 +11,35 @@ struct alignas(8) TileWord {
 };
 constexpr int kTilesPerWord = 32;
 
+// Which queries the rows of the tiles are. They are consecutive, unless the queries form a grid.
+// Then a tile is a patch, one strip from each of several lines, whose windows overlap far more.
+struct RowOrder {
+  static constexpr int kStrip = 16;
+  int tile_rows;
+  int line;  // A multiple of kStrip that divides the number of queries, or 0.
+
+  constexpr int strips() const { return tile_rows / kStrip; }
+  constexpr int run_rows() const { return line == 0 ? tile_rows : kStrip; }
+  constexpr int count_tiles(int queries) const {
+    return line == 0 ? ceil_div(queries, tile_rows)
+                     : ceil_div(queries / line, strips()) * (line / kStrip);
+  }
+  // Rows are numbered through all tiles.
+  FOVEATE_INLINE constexpr u32 query_of(u32 row) const {
+    if (line == 0) return row;
+    const u32 tile = row / tile_rows, across = line / kStrip;
+    return (tile / across * strips() + row % tile_rows / kStrip) * line + tile % across * kStrip +
+           row % kStrip;
+  }
+};
+
 // How a mask is cut into tiles. A slice is one (batch, head); an axis of size 1 is shared.
 struct Tiling {
   int batches, heads;
   int queries, keys;
   int tile_queries, tile_keys;
   int query_tiles, key_tiles;
+  int line = 0;  // See RowOrder.
 
   FOVEATE_INLINE int words_per_row() const { return ceil_div(key_tiles, kTilesPerWord); }
   FOVEATE_INLINE i64 slices() const { return i64{batches} * heads; }
@@ -27,8 +50,13 @@ struct Tiling {
   FOVEATE_INLINE i64 first_row(int batch, int head) const {
     return slice(batch, head) * query_tiles;
   }
+  FOVEATE_INLINE int query_of(u32 query_tile, u32 row) const {
+    return static_cast<int>(RowOrder{tile_queries, line}.query_of(query_tile * tile_queries + row));
+  }
+  // The rows that are past the end come last.
   FOVEATE_INLINE int queries_in(int query_tile) const {
-    return lesser(tile_queries, queries - query_tile * tile_queries);
+    const int left = queries - query_of(query_tile, 0);
+    return lesser(tile_queries, line == 0 ? left : ceil_div(left, line) * RowOrder::kStrip);
   }
   FOVEATE_INLINE int keys_in(int key_tile) const {
     return lesser(tile_keys, keys - key_tile * tile_keys);

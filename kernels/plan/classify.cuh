@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
   const Slice at(tiling, slice);
   if (int tile = item % per_slice; tile < tiling.query_tiles) {
     const auto bounds = bound_hoisted<RowBounds>(tiling.queries_in(tile), [&](int i) {
-      return mask.row(at.batch, at.head, tile * tiling.tile_queries + i);
+      return mask.row(at.batch, at.head, tiling.query_of(tile, i));
     });
     if (lane_index() == 0) {
       static_cast<RowBounds*>(params.row_bounds)[slice * tiling.query_tiles + tile] = bounds;
@@ -62,7 +62,7 @@ FOVEATE_INLINE Interval<bool> evaluate_tile(const Mask& mask, const Tiling& tili
                                             int query_tile, int key_tile) {
   const int queries = tiling.queries_in(query_tile), keys = tiling.keys_in(key_tile);
   const auto row = [&](int i) {
-    return mask.row(at.batch, at.head, query_tile * tiling.tile_queries + i);
+    return mask.row(at.batch, at.head, tiling.query_of(query_tile, i));
   };
   const auto column = [&](int i) {
     return mask.column(at.batch, at.head, Key<1>{key_tile * tiling.tile_keys + i, 0});

@@ -32,7 +32,7 @@ FOVEATE_INLINE void store_step(const Mask& mask, const Tiling& tiling, u32 row, 
                                u32* words) {
   const Slice at(tiling, row / tiling.query_tiles);
   for (int warp = threadIdx.x / kWarpSize; warp * 16 < tiling.tile_queries; warp += kWarps) {
-    const u32 first_query = row % tiling.query_tiles * tiling.tile_queries + warp * 16;
+    const u32 first_query = tiling.query_of(row % tiling.query_tiles, warp * 16);
     const auto upper = mask.row(at.batch, at.head, first_query + row_in_warp(0));
     const auto lower = mask.row(at.batch, at.head, first_query + row_in_warp(1));
     uint2 bits{};
@@ -52,35 +52,27 @@ FOVEATE_INLINE void store_step(const Mask& mask, const Tiling& tiling, u32 row, 
   }
 }
 
-// A row's blocks take its partial steps in turn. They must form them as the scheduler does.
+// A row's blocks take its partial steps in turn.
 FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u32 block) {
   const Tiling& tiling = params.plan.tiling;
   const StoredBits& stored = params.stored_bits;
   const u32 row = block / params.blocks_per_row;
   int met = 0, mine = block % params.blocks_per_row;
-  int start = tiling.keys, runs = 0;
-  bool partial = false;
-  const auto end_step = [&] {
-    if (partial && met++ == mine && mine < stored.tiles_per_row) {
-      store_step(mask, tiling, row, start, runs,
-                 stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
-      mine += params.blocks_per_row;
-    }
-    runs = 0, partial = false;
-  };
   const auto read_word = [&](int index) {
     if (mine >= stored.tiles_per_row) return TileWord{};
     TileWord word = params.plan.words[i64{row} * tiling.words_per_row() + index];
     if (params.runs_per_step == 1) word.kept &= ~word.full;
     return word;
   };
-  for_each_kept_tile(tiling.words_per_row(), read_word, [&](int run, bool run_is_partial) {
-    start = __shfl_up_sync(kAllLanes, start, 1);
-    if (lane_index() == 0) start = run * tiling.tile_keys;
-    partial |= run_is_partial;
-    if (++runs == params.runs_per_step) end_step();
-  });
-  end_step();
+  const int runs = params.runs_per_step;
+  for_each_step(tiling.words_per_row(), read_word, runs, tiling.tile_keys, tiling.keys,
+                [&](int start, bool partial, bool) {
+                  if (!partial || met++ != mine || mine >= stored.tiles_per_row) return;
+                  store_step(
+                      mask, tiling, row, start, runs,
+                      stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
+                  mine += params.blocks_per_row;
+                });
 }
 
 // Two independent jobs in one launch.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/expr/functor.cuh"
+#include "kernels/params/plan.h"
 #include "kernels/tile/register_tile.cuh"
 
 namespace foveate {
@@ -11,27 +12,24 @@ struct Columns {
   static constexpr int kRuns = kColumns / kRunColumns, kRunSlots = kRunColumns / kQuad;
   int starts[kRuns];  // Ascending multiples of kRunColumns. A missing run starts at the end.
 
-  FOVEATE_INLINE static Columns none(int keys) {
-    Columns columns;
-    FOVEATE_UNROLL for (int& start : columns.starts) start = keys;
-    return columns;
-  }
-
-  FOVEATE_INLINE void prepend(int start) {
-    FOVEATE_UNROLL for (int run = kRuns - 1; run > 0; --run) starts[run] = starts[run - 1];
-    starts[0] = start;
-  }
-
-  // Whether every column is a key.
-  FOVEATE_INLINE bool complete(int keys) const { return keys - starts[kRuns - 1] >= kRunColumns; }
-
-  // The key in the thread's slot `first + slot`, where `first` is even.
+  // The key in the thread's slot `first + slot`, where `first` is even. If `slot` can reach into
+  // another run, `first` starts one: the compiler then sees which slots share their run.
   FOVEATE_INLINE Key<kRunColumns> key(int slot, int first = 0) const {
     Key<kRunColumns> found{starts[0], first * kQuad + column_in_tile(slot)};
     FOVEATE_UNROLL for (int run = 1; run < kRuns; ++run) {
-      if (first + slot >= run * kRunSlots) found = {starts[run], found.offset - kRunColumns};
+      if (first + slot - slot % kRunSlots >= run * kRunSlots) {
+        found = {starts[run], found.offset - kRunColumns};
+      }
     }
     return found;
+  }
+
+  FOVEATE_INLINE u32 key_in(u32 column) const {
+    int start = starts[0];
+    FOVEATE_UNROLL for (int run = 1; run < kRuns; ++run) {
+      if (column >= run * kRunColumns) start = starts[run];
+    }
+    return start + column % kRunColumns;
   }
 
   // A bit for each of the thread's slots that holds a key.
@@ -43,5 +41,15 @@ struct Columns {
     return bits;
   }
 };
+
+// A tile's rows are runs too.
+template <RowOrder kOrder>
+FOVEATE_INLINE auto runs_of_rows(u32 first_row) {
+  Columns<kOrder.tile_rows, kOrder.run_rows()> runs;
+  FOVEATE_UNROLL for (int run = 0; run < runs.kRuns; ++run) {
+    runs.starts[run] = kOrder.query_of(first_row) + run * kOrder.line;
+  }
+  return runs;
+}
 
 }  // namespace foveate

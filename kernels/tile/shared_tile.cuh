@@ -56,6 +56,11 @@ struct alignas(1024) SharedTile {
       tma_prefetch(&map, slab * kSlabColumns, at);
     }
   }
+  template <int kRunRows>
+  FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at,
+                                      const Columns<kRows, kRunRows>& rows) {
+    FOVEATE_UNROLL for (const int start : rows.starts) prefetch(map, {start, at.head, at.batch});
+  }
 
   FOVEATE_INLINE void read_warp_rows(int first_row, RegisterTile<Element, kColumns>& to) const {
     FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {

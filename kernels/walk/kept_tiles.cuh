@@ -23,4 +23,23 @@ FOVEATE_INLINE void for_each_kept_tile(int words, ReadWord read_word, Visit visi
   }
 }
 
+// The plan's tiles are runs, and a step takes the next `runs` that are kept. This calls
+// `visit(start, partial, ragged)` for each step. Lane `run` gets that run's `start`, in ascending
+// order, and a missing run starts at `keys`. In a ragged step, not every column is a key.
+template <class ReadWord, class Visit>
+FOVEATE_INLINE void for_each_step(int words, ReadWord read_word, int runs, int run_keys, int keys,
+                                  Visit visit) {
+  int start = keys, gathered = 0;
+  bool partial = false, ragged = false;
+  for_each_kept_tile(words, read_word, [&](int run, bool run_is_partial) {
+    const int later = __shfl_up_sync(kAllLanes, start, 1);
+    start = runs == 1 || lane_index() == 0 ? run * run_keys : later;
+    partial |= run_is_partial, ragged |= keys - run * run_keys < run_keys;
+    if (runs > 1 && ++gathered < runs) return;
+    visit(start, partial, ragged);
+    start = keys, gathered = 0, partial = ragged = false;
+  });
+  if (gathered > 0) visit(start, partial, true);
+}
+
 }  // namespace foveate

@@ -30,7 +30,7 @@ class Scheduler {
       if (elected()) prefetch(task);
       queue_task(task);
     }
-    queue_.push(at_, {}, {{Step::kStop}, {}});
+    queue_.push(at_, {}, Step::kStop, 0);
   }
 
  private:
@@ -65,7 +65,7 @@ class Scheduler {
   FOVEATE_INLINE void queue_task(Task task) {
     const Schedule& schedule = walk_.schedule;
     // A task without tiles takes one step past the last key, which yields its zeros.
-    held_ = {{Step::kFirstOfTask | Step::kEvaluateMask}, TileColumns::none(schedule.keys)};
+    held_flags_ = Step::kFirstOfTask | Step::kEvaluateMask, held_start_ = schedule.keys;
     held_task_ = task;
     const u32 members = kShape.has_members ? schedule.member_batches * schedule.member_heads : 1;
     for (u32 left = members; left > 0; --left) {
@@ -74,11 +74,9 @@ class Scheduler {
         task.first_head -= schedule.member_heads, ++task.batch;
       }
     }
-    held_.flags |= Step::kLastOfTask;
-    queue_.push(at_, held_task_, held_);
+    queue_.push(at_, held_task_, held_flags_ | Step::kLastOfTask, held_start_);
   }
 
-  // The plan's tiles are runs, and a step takes the next few that are kept.
   FOVEATE_INLINE void queue_steps(const Task& task) {
     const int keys = walk_.schedule.keys;
     const int query_tile = static_cast<u32>(task.first_query) / kShape.tile_queries;
@@ -86,35 +84,26 @@ class Scheduler {
     int slot = (walk_.plan.tiling.first_row(task.batch, task.first_head) + query_tile) *
                stored.tiles_per_row;
     const int slots_end = slot + stored.tiles_per_row;
-    TileColumns columns = TileColumns::none(keys);
-    bool partial = false;
-    const auto end_step = [&] {
-      int masking = partial || !columns.complete(keys) ? Step::kEvaluateMask : 0;
-      if (partial && slot < slots_end) masking = Step::kStoredBits | slot++ << Step::kFlagBits;
-      hold(task, columns, masking);
-      columns = TileColumns::none(keys), partial = false;
+    const auto read_word = [&](int index) {
+      return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
     };
-    for_each_kept_tile(
-        walk_.plan.tiling.words_per_row(),
-        [&](int index) {
-          return walk_.plan.word(task.batch, task.first_head, packed_heads(), query_tile, index);
-        },
-        [&](int run, bool run_is_partial) {
-          columns.prepend(run * kShape.run_keys);
-          partial |= run_is_partial;
-          if (TileColumns::kRuns == 1 || columns.starts[TileColumns::kRuns - 1] != keys) end_step();
-        });
-    if (TileColumns::kRuns > 1 && columns.starts[0] != keys) end_step();
+    for_each_step(walk_.plan.tiling.words_per_row(), read_word, TileColumns::kRuns, kShape.run_keys,
+                  keys, [&](int start, bool partial, bool ragged) {
+                    int masking = partial || ragged ? Step::kEvaluateMask : 0;
+                    if (partial && slot < slots_end)
+                      masking = Step::kStoredBits | slot++ << Step::kFlagBits;
+                    hold(task, start, masking);
+                  });
   }
 
-  FOVEATE_INLINE void hold(const Task& task, const TileColumns& columns, int masking) {
+  FOVEATE_INLINE void hold(const Task& task, int start, int masking) {
     if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
       if (others_to_pass_-- > 0) return;  // Splits take the steps in turn.
       others_to_pass_ = splits() - 1;
     }
-    const bool first = held_.columns.starts[0] == walk_.schedule.keys;
-    if (!first) queue_.push(at_, held_task_, held_);
-    held_ = {{(first ? Step::kFirstOfTask : 0) | masking}, columns};
+    const bool first = uniform(held_start_) == walk_.schedule.keys;
+    if (!first) queue_.push(at_, held_task_, held_flags_, held_start_);
+    held_flags_ = (first ? Step::kFirstOfTask : 0) | masking, held_start_ = start;
     held_task_ = task;
   }
 
@@ -129,7 +118,7 @@ class Scheduler {
   const Walk& walk_;
   Queue& queue_;
   typename Queue::At at_;
-  TileStep<TileColumns> held_;
+  int held_flags_, held_start_;
   Task held_task_;
   int listed_splits_, others_to_pass_;
 };

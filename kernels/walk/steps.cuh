@@ -9,8 +9,9 @@ namespace foveate {
 // One tile of queries against its keys, or against one split's share of them.
 struct alignas(16) Task {
   static constexpr int kWhole = -1;
-  int batch, first_head, first_query;
-  int split;  // From a task list: kWhole, or which part of the launch takes its sums.
+  int batch, first_head;
+  int first_query;  // The number of its first row, which a RowOrder may turn into another query.
+  int split;        // From a task list: kWhole, or which part of the launch takes its sums.
 };
 
 struct Step {
@@ -41,12 +42,14 @@ class StepQueue {
 
   FOVEATE_INLINE void init() { ring_.init(1); }
 
-  // A whole warp calls this.
-  FOVEATE_INLINE void push(At& at, const Task& task, Step step) {
+  // A whole warp calls this. Lane `run` holds that run's `start`.
+  FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start) {
+    Barrier& queued = ring_.claim(at);
+    if (lane_index() < TileColumns::kRuns) steps_[at.stage].columns.starts[lane_index()] = start;
+    __syncwarp();
     if (lane_index() == 0) {
-      Barrier& queued = ring_.claim(at);
       tasks_[at.stage] = task;
-      steps_[at.stage] = step;
+      steps_[at.stage].flags = flags;
       queued.arrive();
     }
     __syncwarp();

@@ -17,7 +17,8 @@ class Explanation:
     backend: str
     config: str
     configs: tuple[str, ...] = field(repr=False)  # All that kernel_options could pin for this call.
-    tile: tuple[int, int]  # Queries and keys.
+    tile: tuple[int, int]  # Queries, and consecutive keys. A step may gather several.
+    grid_line: int = 0  # If a tile's queries are a patch of a grid, the length of its lines.
     packed_heads: int  # That share one tile.
     splits: int  # Of each row's keys among thread blocks. Backward: of a key tile's work, at most.
     why_unsplit: str = ""  # In the backward pass on a GPU, if splits is 1.

@@ -47,7 +47,7 @@ class Classifier {
       const Span keys = keys_of(index * kTilesPerWord + bit);
       each_piece(keys, kTileKeys, [&](Span piece) {
         absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column,
-               piece, keys);
+               piece, keys.first);
         return true;
       });
       own += outputs.size();
@@ -66,9 +66,9 @@ class Classifier {
     const i64 slice = row / tiling_.query_tiles;
     enter_slice(slice);
     const int query_tile = static_cast<int>(row % tiling_.query_tiles);
-    const Span queries{query_tile * tiling_.tile_queries, tiling_.queries_in(query_tile)};
-    each_piece(queries, kTileQueries, [&](Span piece) {
-      absorb(function_.run_rows(rows_of(piece)), stages_.row, piece, queries);
+    each_piece_of_rows(query_tile, [&](Span piece) {
+      absorb(function_.run_rows(rows_of(piece)), stages_.row, piece,
+             tiling_.query_of(query_tile, 0));
       return true;
     });
     const i64 outputs = std::ssize(stages_.column.outputs);
@@ -82,7 +82,7 @@ class Classifier {
       }
       for (int bit = 0; bit < std::popcount(all); ++bit) {
         Interval<bool> range = bound_on(bounds += outputs);
-        if (!range.point()) range = evaluate(queries, keys_of(index * kTilesPerWord + bit));
+        if (!range.point()) range = evaluate(query_tile, keys_of(index * kTilesPerWord + bit));
         words[index].kept |= u32{range.high} << bit;
         words[index].full |= u32{range.low} << bit;
       }
@@ -99,14 +99,22 @@ class Classifier {
     return {batch_, head_, 1, queries.first, queries.count, lanes_};
   }
 
+  template <class Visit>
+  void each_piece_of_rows(int query_tile, Visit visit) const {
+    each_piece({0, tiling_.queries_in(query_tile)},
+               tiling_.line == 0 ? kTileQueries : RowOrder::kStrip, [&](Span rows) {
+                 return visit(Span{tiling_.query_of(query_tile, rows.first), rows.count});
+               });
+  }
+
   // Widens the ranges of a stage's outputs by the values that it has just computed.
-  void absorb(const Routine& routine, const Stage& stage, Span piece, Span whole) {
+  void absorb(const Routine& routine, const Stage& stage, Span piece, int first_of_tile) {
     for (const int index : stage.outputs) {
       with_stored_type(graph_[index].dtype, [&]<class Stored>() {
         using T = Held<Stored>;
         const auto* values = routine.values<Lane<T>>(index);
-        auto range =
-            piece.first == whole.first ? Interval<T>::of(values[0]) : from_range<T>(ranges_[index]);
+        auto range = piece.first == first_of_tile ? Interval<T>::of(values[0])
+                                                  : from_range<T>(ranges_[index]);
         for (int i = 0; i < piece.count; ++i) range = hull(range, Interval<T>::of(values[i]));
         ranges_[index] = to_range(range);
       });
@@ -137,10 +145,10 @@ class Classifier {
   }
 
   // Stops once it has seen both values.
-  Interval<bool> evaluate(Span queries, Span keys) {
+  Interval<bool> evaluate(int query_tile, Span keys) {
     constexpr int kKeysPerLook = 16;
     int all = 1, any = 0;
-    each_piece(queries, kTileQueries, [&](Span some_queries) {
+    each_piece_of_rows(query_tile, [&](Span some_queries) {
       const TileRows rows = rows_of(some_queries);
       function_.move_to(rows);
       return each_piece(keys, kKeysPerLook, [&](Span some_keys) {
@@ -186,7 +194,7 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
 }
 
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads) {
-  OwnedPlan plan{{shared_tiling(call.mask, call.shape, kTileQueries, kTileKeys)}, {}};
+  OwnedPlan plan{{shared_tiling(call.mask, call.shape, {kTileQueries, 0}, kTileKeys)}, {}};
   if (call.masked()) plan.memory = classify(kernels, call.mask, plan.tiling, threads);
   plan.words = plan.memory.data();
   return plan;

@@ -89,7 +89,8 @@ class HopperBackend final : public Backend {
         .spilled_bytes = module_->resources.spilled_bytes,
         .shared_bytes = shape.shared_bytes(),
         .serialized_matmuls = module_->resources.serialized_matmuls,
-        .source = module_->source};
+        .source = module_->source,
+        .grid_line = shape.line};
   }
 
   void differentiate(const Attention& call, const Backward& backward) override {
@@ -112,6 +113,7 @@ class HopperBackend final : public Backend {
       found.config += concat(found.config.empty() ? "" : " + ", name_of(shape));
       // The queries' pass is the last.
       found.tile_queries = shape.tile_rows(), found.tile_keys = shape.run_columns;
+      found.grid_line = shape.line;
       found.registers = shape.consumer_registers();
       found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
       found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());

@@ -45,13 +45,13 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     }
     const i64 parts = count_parts(schedule);
     const i64 part_entries = parts * tile.tile_rows() * tile.gradient_columns();
-    const ReadyWalk ready = ready_walk(queue, {side.mask, side.shape, schedule, tile.tile_rows(),
+    const ReadyWalk ready = ready_walk(queue, {side.mask, side.shape, schedule, tile.order(),
                                                tile.tile_columns, tile.run_columns, workers});
     const auto output_map = [&](const TensorView& tensor) {
       return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
     };
-    const BackwardParams params{tensor_map(rows[0], tile.tile_rows()),
-                                tensor_map(rows[1], tile.tile_rows()),
+    const BackwardParams params{tensor_map(rows[0], tile.order().run_rows()),
+                                tensor_map(rows[1], tile.order().run_rows()),
                                 tensor_map(columns[0], tile.run_columns),
                                 tensor_map(columns[1], tile.run_columns),
                                 output_map(tile.by_key() ? backward.d_key : backward.d_query),

@@ -21,6 +21,8 @@ struct Config {
 constexpr Config kForLongQueries[] = {{3, 128, 2, false, 1}, {2, 128, 2, true, 1},
                                       {2, 128, 2, false, 1}, {2, 80, 2, false, 1},
                                       {2, 64, 2, false, 1},  {2, 32, 2, false, 1}};
+constexpr Config kForPatches[] = {
+    {2, 128, 2, false, 1}, {2, 64, 2, false, 1}, {2, 32, 2, false, 1}};
 // For short queries and small blocks.
 constexpr Config kForFewRows[] = {{1, 64, 2, true, 2},
                                   {1, 64, 2, false, 2},
@@ -31,14 +33,27 @@ constexpr Config kForFewRows[] = {{1, 64, 2, true, 2},
 bool is_fine(i64 grain) { return grain > 0 && grain <= kWarpgroupRows; }
 
 // The runs that a tile is gathered from. Each costs its own copies and registers.
-int run_for(i64 grain, int tile) {
-  constexpr int kShortestRun = 16, kMostRuns = 4;
+int run_for(i64 grain, int tile, int most_runs = 4) {
+  constexpr int kShortestRun = 16;
   if (!is_fine(grain) || !std::has_single_bit(static_cast<u32>(tile))) return tile;
-  return std::max({static_cast<int>(std::gcd<i64>(grain, tile)), kShortestRun, tile / kMostRuns});
+  return std::max({static_cast<int>(std::gcd<i64>(grain, tile)), kShortestRun, tile / most_runs});
+}
+
+// The lines of a grid of `rows` that can be cut into patches, or 0.
+int line_for(const Grain& grain, i64 rows) {
+  constexpr i64 kFewestLines = 4, kMostRows = 1 << 27;  // The last patches' padding fits an int.
+  const bool regular =
+      grain.line > 0 && grain.line % RowOrder::kStrip == 0 && rows % grain.line == 0;
+  return regular && rows >= kFewestLines * grain.line && rows <= kMostRows
+             ? static_cast<int>(grain.line)
+             : 0;
 }
 
 ForwardShape shape_for(const Attention& call, Config config) {
   const auto cell = static_cast<int>(std::gcd<i64>(call.results.pooled_block, config.tile_keys));
+  const int line =
+      config.warpgroups == 1 || call.pools() ? 0 : line_for(call.grain, call.shape.queries);
+  const int run = run_for(call.grain.keys, config.tile_keys, line > 0 ? 8 : 4);
   return {config.warpgroups,
           config.tile_keys,
           config.stages,
@@ -48,8 +63,9 @@ ForwardShape shape_for(const Attention& call, Config config) {
           round_up(call.value_size(), 16),
           tma_can_store(call.results.out),
           call.dropout.has_value(),
-          call.pools() ? config.tile_keys : run_for(call.grain.keys, config.tile_keys),
-          call.pools() ? cell : 0};
+          call.pools() ? config.tile_keys : run,
+          call.pools() ? cell : 0,
+          line};
 }
 
 bool fits(const ForwardShape& shape) {
@@ -86,10 +102,11 @@ ForwardShape pinned_shape(const Attention& call) {
 std::span<const Config> preferences(const Attention& call, int multiprocessors) {
   const MaskShape& shape = call.shape;
   if (shape.queries <= kWarpgroupRows) return kForFewRows;
-  if (is_fine(call.grain.queries)) return kForFewRows;
   // Half-size tiles and split keys put idle multiprocessors to work.
   const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
   if (2 * tasks <= multiprocessors) return kForFewRows;
+  if (line_for(call.grain, shape.queries) > 0) return kForPatches;
+  if (is_fine(call.grain.queries)) return kForFewRows;
   // The tallest tile wastes too much on padding or on blocks that it does not line up with.
   constexpr i64 kQueriesForTallest = 1024;
   const bool tallest = shape.queries >= kQueriesForTallest && call.grain.queries == 0;
@@ -105,6 +122,7 @@ std::vector<BackwardShape> backward_shapes(const Attention& call, const Backward
   const int beside_tiles = backward.plain_score || pass != Pass::kQuery ? 32 : 64;
   // Sums along diagonals take the columns to be consecutive.
   const bool sums = backward.captured_count > 0 && (pass == Pass::kQuery || pass == Pass::kAll);
+  const i64 rows = pass == Pass::kQuery ? call.shape.queries : call.shape.keys;
   std::vector<BackwardShape> shapes;
   for (const int columns : {128, 64, 48, 32}) {
     for (const int stages : {4, 3, 2}) {
@@ -112,6 +130,7 @@ std::vector<BackwardShape> backward_shapes(const Attention& call, const Backward
                                 warpgroups,
                                 columns,
                                 sums ? columns : run_for(column_grain, columns),
+                                sums || warpgroups == 1 ? 0 : line_for(call.grain, rows),
                                 stages,
                                 round_up(call.head_size(), 16),
                                 round_up(call.value_size(), 16),
@@ -161,10 +180,13 @@ std::vector<ForwardShape> shapes_to_try(const Attention& call, int multiprocesso
 
 std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
                                                       const Backward& backward) {
+  const auto has_patches = [&](i64 rows) {
+    return backward.captured_count == 0 && line_for(call.grain, rows) > 0;
+  };
   const auto shapes_for = [&](Pass pass) {
     const Grain grain = pass == Pass::kQuery ? call.grain : call.grain.transposed();
     // Here a grain's queries are the tile's rows. Wide heads leave no room for two blocks.
-    if (is_fine(grain.queries)) {
+    if (is_fine(grain.queries) && !has_patches(backward.side(pass != Pass::kQuery).shape.queries)) {
       auto shapes = backward_shapes(call, backward, pass, 1, grain.keys);
       if (!shapes.empty() && shapes.front().tile_columns == kWarpgroupRows) return shapes;
     }
@@ -172,10 +194,10 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
   };
   // Five matmuls in place of seven, where a step's share of the query's gradient is two patches.
   // Small tiles would spend more on adding those shares than the two matmuls cost.
-  if (!backward.deterministic && !is_fine(call.grain.keys)) {
+  if (!backward.deterministic && (!is_fine(call.grain.keys) || has_patches(call.shape.keys))) {
     auto fused = backward_shapes(call, backward, Pass::kAll, 2, call.grain.queries);
     std::erase_if(fused, [](const BackwardShape& shape) {
-      return shape.tile_columns % kSlabColumns != 0 || shape.run_columns < shape.tile_columns ||
+      return shape.tile_columns % kSlabColumns != 0 ||
              shape.tile_columns * round_up(shape.head_size, kSlabColumns) != 2 * kPatchEntries;
     });
     if (!fused.empty()) return {fused};

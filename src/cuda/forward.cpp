@@ -26,8 +26,9 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   const ForwardShape& shape = module.shape;
   ForwardParams params{};
   const Schedule schedule = schedule_for(queue.target, call, shape);
-  params.query =
-      tensor_map(addressable(queue, call.query), schedule.packed_queries, schedule.packed_heads);
+  params.query = tensor_map(addressable(queue, call.query),
+                            shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
+                            schedule.packed_heads);
   params.key = tensor_map(addressable(queue, call.key), shape.run_keys);
   params.value = tensor_map(addressable(queue, call.value), shape.run_keys);
   if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
@@ -43,7 +44,7 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   params.exponent_scale = call.score.factor * kLog2E;
 
   const ReadyWalk ready =
-      ready_walk(queue, {call.mask, call.shape, schedule, shape.tile_queries(), shape.tile_keys,
+      ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
                          shape.run_keys, queue.target.multiprocessors * shape.blocks_per_sm});
   params.walk = ready.walk;
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);

@@ -38,8 +38,13 @@ u32 segment_keys_for(i64 tiles, i64 keys, int workers) {
 }  // namespace
 
 void launch_select(const Queue& queue, const SelectParams& params) {
-  queue.stream.launch(select_module(queue.target).kernel,
-                      i64{params.scores.tiles} * params.scores.tile_queries, &params);
+  const i64 rows = i64{params.scores.tiles} * params.scores.tile_queries;
+  if (params.candidates.horizon.keys <= kShortRow && params.pages.table == nullptr) {
+    queue.stream.launch(short_select_module(queue.target).kernel,
+                        ceil_div<i64>(rows, kShortSelectThreads / 32), &params);
+  } else {
+    queue.stream.launch(select_module(queue.target).kernel, rows, &params);
+  }
 }
 
 void launch_indexer(const Queue& queue, const Indexing& call) {

@@ -33,11 +33,12 @@ std::string backward_source(const Attention& call, const Backward& backward,
       concat("using Element = ", cuda_type(call.query.dtype),
              ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{", static_cast<int>(shape.pass),
              "}, .warpgroups = ", shape.warpgroups, ", .tile_columns = ", shape.tile_columns,
-             ", .run_columns = ", shape.run_columns, ",\n    .stages = ", shape.stages,
-             ", .head_size = ", shape.head_size, ", .value_size = ", shape.value_size,
-             ",\n    .plain_score = ", shape.plain_score, ", .drops = ", shape.drops,
-             ", .exact_sums = ", shape.exact_sums, ", .aligned_output = ", shape.aligned_output,
-             "};\n\n", functors(side.mask, side.score, side.dropout));
+             ", .run_columns = ", shape.run_columns, ", .line = ", shape.line,
+             ",\n    .stages = ", shape.stages, ", .head_size = ", shape.head_size,
+             ", .value_size = ", shape.value_size, ",\n    .plain_score = ", shape.plain_score,
+             ", .drops = ", shape.drops, ", .exact_sums = ", shape.exact_sums,
+             ", .aligned_output = ", shape.aligned_output, "};\n\n",
+             functors(side.mask, side.score, side.dropout));
   return instance("kernels/params/backward.h", definitions, "kernels/backward/kernel.cuh");
 }
 
@@ -50,7 +51,7 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
              ", .drops = ", shape.drops, ",\n    .run_keys = ", shape.run_keys,
-             ", .pooled_keys = ", shape.pooled_keys, "};\n\n",
+             ", .pooled_keys = ", shape.pooled_keys, ", .line = ", shape.line, "};\n\n",
              functors(call.mask, call.score, call.dropout));
   return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
 }
@@ -138,11 +139,11 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
   static auto& modules = *new LruCache<ForwardModule>(kModulesKept);
   const std::vector<ForwardShape> shapes = shapes_to_try(call, target.multiprocessors);
   const ForwardShape& first = shapes.front();
-  const std::string key =
-      key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
-             first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output,
-             first.run_keys, first.pooled_keys, call.dropout ? call.dropout->program->id : 0);
+  const std::string key = key_of(
+      target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
+      first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
+      first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, first.run_keys,
+      first.pooled_keys, first.line, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,

@@ -1,5 +1,6 @@
 #include "src/cuda/planner.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -42,8 +43,12 @@ Plan Planner::plan_in(std::byte* memory) const {
 }
 
 PlannerParams Planner::params_in(std::byte* memory) const {
-  // A row that one block covers at once gains nothing from a coarser level.
-  std::byte* word_bounds = tiling_.key_tiles > kPlannerThreads ? memory + word_bounds_at_ : nullptr;
+  // A coarser level gains nothing if one block covers a row at once, or a table must be read whole.
+  const Program& program = *mask_.program;
+  const bool reads_table = std::ranges::any_of(
+      program.stages.element, [&](int index) { return program.graph[index].op == Op::kLoad; });
+  std::byte* word_bounds =
+      tiling_.key_tiles > kPlannerThreads && !reads_table ? memory + word_bounds_at_ : nullptr;
   return {plan_in(memory),
           memory + row_bounds_at_,
           memory + column_bounds_at_,

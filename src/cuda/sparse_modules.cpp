@@ -65,6 +65,11 @@ SparseModule select_module(const Target& target) {
                     [] { return "#include \"kernels/indexer/select.cuh\"\n"; });
 }
 
+SparseModule short_select_module(const Target& target) {
+  return module_for(target, key_of(target), {"foveate_select_short", kShortSelectThreads, 0},
+                    [] { return "#include \"kernels/indexer/select_short.cuh\"\n"; });
+}
+
 SparseModule quantize_module(const Target& target, DType dtype) {
   return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, [&] {
     return instance("kernels/params/mla_cache.h", element(cuda_type(dtype)),
@@ -103,6 +108,7 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
           {"indexer, e4m3", indexer(DType::kFloat8E4M3, 4096)},
           {"indexer, bf16 decode", indexer(DType::kBFloat16, 1)},
           {"select", select_module(target).resources},
+          {"select, short rows", short_select_module(target).resources},
           {"quantize", quantize_module(target, DType::kBFloat16).resources}};
 }
 

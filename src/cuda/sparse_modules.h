@@ -16,6 +16,7 @@ struct SparseModule {
 SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape);
 SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape);
 SparseModule select_module(const Target& target);
+SparseModule short_select_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 
 // The narrowest that holds these, with one warpgroup for decoding or three for more queries.

@@ -25,8 +25,7 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   constexpr int kStepsWorthPlanning = 3;
   // With fewer users of a tile than this, each may as well evaluate it, unless that is costly.
   constexpr int kUsersWorthStoring = 4;
-  const Tiling tiling =
-      shared_tiling(request.mask, request.shape, request.tile_queries, request.run_keys);
+  const Tiling tiling = shared_tiling(request.mask, request.shape, request.rows, request.run_keys);
   const bool brief =
       !several_waves &&
       ceil_div(tiling.key_tiles, request.runs_per_step() * schedule.splits) < kStepsWorthPlanning;

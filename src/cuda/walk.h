@@ -14,7 +14,8 @@ struct WalkRequest {
   const BoundFunction& mask;
   MaskShape shape;
   Schedule schedule;
-  int tile_queries, tile_keys, run_keys, workers;
+  RowOrder rows;
+  int tile_keys, run_keys, workers;
 
   int runs_per_step() const { return tile_keys / run_keys; }
 };

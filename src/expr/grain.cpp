@@ -17,11 +17,16 @@ i64 divisor_of(const Graph& graph, const Node& node, Op op, Dependence axis) {
 Grain grain_of(const Graph& graph, int result) {
   // A window on an image cuts each of its lines into a short run of keys.
   constexpr i64 kShortestLine = 16;
-  bool has_lines = false;
+  i64 query_line = 0, key_line = 0;
   for (const int index : graph.needed_by({&result, 1})) {
     const Node& node = graph[index];
-    has_lines |= divisor_of(graph, node, Op::kModulo, kOnKey) >= kShortestLine &&
-                 graph[node.operands[0]].op == Op::kKey;
+    const auto note_line = [&](Dependence axis, Op position, i64& line) {
+      const i64 length = divisor_of(graph, node, Op::kModulo, axis);
+      if (length >= kShortestLine && graph[node.operands[0]].op == position) {
+        line = line == 0 ? length : lesser(line, length);
+      }
+    };
+    note_line(kOnQuery, Op::kQuery, query_line), note_line(kOnKey, Op::kKey, key_line);
     if (node.op != Op::kLoad || (node.dependence & kOnBoth) != kOnBoth) continue;
     Grain table;  // As in `table[q // n, kv // m]`.
     for (const int source : graph.needed_by(node.operands)) {
@@ -31,7 +36,8 @@ Grain grain_of(const Graph& graph, int result) {
     }
     if (table.queries > 0 || table.keys > 0) return table;
   }
-  return has_lines ? Grain{kShortestLine, kShortestLine, true} : Grain{};
+  if (key_line == 0) return {};
+  return {kShortestLine, kShortestLine, true, query_line == key_line ? key_line : 0};
 }
 
 }  // namespace foveate

@@ -9,8 +9,9 @@ namespace foveate {
 struct Grain {
   i64 queries = 0, keys = 0;
   bool of_grid = false;  // It comes from `kv % n`, where no table bounds the size of the plan.
+  i64 line = 0;          // That n, if `q % n` occurs too.
 
-  Grain transposed() const { return {keys, queries, of_grid}; }
+  Grain transposed() const { return {keys, queries, of_grid, line}; }
 };
 
 Grain grain_of(const Graph& graph, int result);

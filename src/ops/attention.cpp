@@ -45,7 +45,7 @@ Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
       arguments.block_mask
           ? analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask)
           : call.mask.analysis;
-  const Tiling pairs = shared_tiling(call.mask, call.shape, 1, 1);
+  const Tiling pairs = shared_tiling(call.mask, call.shape, {1, 0}, 1);
   const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
   const Grain own = mask->grain.of_grid && too_large ? Grain{} : mask->grain;
   if (!arguments.block_mask || own.queries > 0) return own;
@@ -120,7 +120,8 @@ class BoundCall {
     };
     explanation.wide_integers = is_wide(call_.mask) || is_wide(call_.score);
     const Tiling tiling =
-        shared_tiling(call_.mask, call_.shape, explanation.tile_queries, explanation.tile_keys);
+        shared_tiling(call_.mask, call_.shape, {explanation.tile_queries, explanation.grid_line},
+                      explanation.tile_keys);
     if (call_.masked()) {
       tabulate(backend);
       explanation.tiles = count_tiles(backend.classify(call_.mask, tiling), tiling, call_.shape);

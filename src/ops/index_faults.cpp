@@ -83,7 +83,7 @@ void search_for_faults(Backend& backend, FunctionInUse used, Role role, MaskShap
     }
     const BoundFunction bound = bind(fault, Role::kMask, shape);
     const std::vector<TileWord> words =
-        backend.classify(bound, shared_tiling(bound, shape, kTile, kTile));
+        backend.classify(bound, shared_tiling(bound, shape, {kTile, 0}, kTile));
     if (std::ranges::any_of(words, [](TileWord word) { return word.kept != 0; })) {
       report(used.function, role, access,
              where != nullptr ? ", at a pair that the mask keeps" : "");

@@ -35,10 +35,12 @@ Tiling make_tiling(MaskShape shape, i64 tile_queries, i64 tile_keys) {
           narrow(ceil_div(shape.keys, tile_keys))};
 }
 
-Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, int tile_queries, int tile_keys) {
+Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows, int tile_keys) {
   if ((mask.varies & kOnBatch) == 0) shape.batches = 1;
   if ((mask.varies & kOnHead) == 0) shape.heads = 1;
-  return make_tiling(shape, tile_queries, tile_keys);
+  Tiling tiling = make_tiling(shape, rows.tile_rows, tile_keys);
+  tiling.line = rows.line, tiling.query_tiles = rows.count_tiles(tiling.queries);
+  return tiling;
 }
 
 TileCounts count_tiles(std::span<const TileWord> words, const Tiling& tiling, MaskShape shape) {

@@ -54,7 +54,7 @@ void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int w
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
 }
 
-Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
+Schedule numbered(const Attention& call, MaskShape shape, RowOrder order) {
   Schedule schedule{};
   schedule.batches = static_cast<int>(shape.batches);
   schedule.heads = static_cast<int>(shape.heads);
@@ -62,8 +62,8 @@ Schedule numbered(const Attention& call, MaskShape shape, int tile_queries) {
   schedule.keys = static_cast<int>(shape.keys);
   schedule.heads_per_key_head = call.heads_per_key_head();
   schedule.packed_heads = schedule.member_batches = schedule.member_heads = schedule.splits = 1;
-  schedule.packed_queries = tile_queries, schedule.tail_splits = 1;
-  schedule.query_tiles = ceil_div(schedule.queries, tile_queries);
+  schedule.packed_queries = order.tile_rows, schedule.tail_splits = 1;
+  schedule.query_tiles = order.count_tiles(schedule.queries);
   return schedule;
 }
 
@@ -92,7 +92,7 @@ int packable_heads(const Attention& call, int rows) {
 
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes) {
-  Schedule schedule = numbered(call, call.shape, tile.tile_queries());
+  Schedule schedule = numbered(call, call.shape, tile.order());
   if (tile.packs_and_splits() && !call.pools()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
@@ -113,7 +113,7 @@ int workers_per_stream(const Schedule& schedule, int workers) {
 
 PassSchedule schedule_pass(const Attention& call, const Backward& backward,
                            const BackwardShape& tile, int workers, i64 cache_bytes) {
-  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, tile.tile_rows());
+  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, tile.order());
   if (tile.by_key()) {
     schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
     schedule.member_batches = static_cast<int>(call.shape.batches) / schedule.batches;

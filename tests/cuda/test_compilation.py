@@ -50,7 +50,7 @@ def test_backward_kernels_do_not_serialise(name):
         backward=True,
     )
     assert not report.serialized_matmuls
-    assert report.spilled_bytes <= (128 if report.tile[1] < 64 else 64)  # The scheduler's.
+    assert report.spilled_bytes <= 16  # The scheduler's.
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,13 @@ def test_tiles_line_up_with_scattered_blocks():
     assert tile(lambda b, h, q, kv: keep[q // 64, kv // 16 % 64]) == (64, 16)
     assert tile(lambda b, h, q, kv: keep[q // 128, kv // 128]) == (128, 128)
     assert tile(lambda b, h, q, kv: q // 64 >= kv // 64) == (192, 128)
+
+
+def test_tiles_on_a_grid_are_patches():
+    report = explain(8, 8, 8, 20 * 48, 20 * 48, 64, mask_mod=masks.neighbourhood((20, 48), (3, 3)))
+    assert (report.grid_line, report.tile) == (48, (128, 16))
+    # The three bands of lines see 9, 10 and 5 lines, and a band's three patches 7 strips of each.
+    assert (report.partial_tiles, report.full_tiles) == (64 * 24 * 7, 0)
 
 
 def test_integers_are_wide_only_where_they_must_be():

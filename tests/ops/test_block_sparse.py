@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -91,10 +92,34 @@ def test_small_blocks_with_dropout_and_a_learned_bias(device):
     torch.testing.assert_close(d_v[..., 0], weights.sum(2), atol=0.03, rtol=0.03)
 
 
-@pytest.mark.parametrize("grid", [(24, 48), (37, 29)], ids=str)
-def test_windows_on_an_image(device, grid):
-    mask_mod = masks.neighbourhood(grid, (5, 7))
-    qkv = make_qkv(device, 2, 16 if device == "cuda" else 1, grid[0] * grid[1], E=128)
+@pytest.mark.parametrize(
+    ("grid", "E", "on"),
+    [
+        ((21, 48), 128, False),
+        ((21, 48), 128, True),
+        ((3, 11, 32), 64, False),
+        ((13, 80), 256, False),
+        ((37, 29), 128, False),
+    ],
+    ids=str,
+)
+def test_windows_on_a_grid(device, grid, E, on):
+    mask_mod = masks.neighbourhood(grid, (2, 5, 7)[-len(grid) :])
+    heads = 16 if device == "cuda" else 2
+    qkv = make_qkv(device, 2, heads, math.prod(grid), E=E, Hkv=heads // 2)
+    score_mod = (lambda score, b, h, q, kv: score + (q % 3 - kv % 5) / 4) if E == 64 else None
+    check(qkv, score_mod, mask_mod)
+    with deterministic(on):
+        check_gradients(qkv, lambda: score_mod, mask_mod)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("S", [1088, 1001])
+def test_patches_with_split_tiles_and_ragged_keys(S):
+    mask_mod = lambda b, h, q, kv: ((q % 32 - kv % 32).abs() < 3 + h) & (kv < q) | (kv < 40)
+    qkv = make_qkv("cuda", 1, 3, 4128, S, 128)
+    report = foveate.explain(*qkv, mask_mod=mask_mod, backward=True)
+    assert (report.grid_line, report.splits > 1) == (32, True)
     check(qkv, mask_mod=mask_mod)
     check_gradients(qkv, mask_mod=mask_mod)
 

@@ -28,7 +28,9 @@ ROWS = {
 
 
 @pytest.mark.parametrize("row", ROWS)
-@pytest.mark.parametrize(("length", "k"), [(5001, 700), (40003, 2048), (20000, 19000)])
+@pytest.mark.parametrize(
+    ("length", "k"), [(300, 7), (1024, 900), (5001, 700), (40003, 2048), (20000, 19000)]
+)
 def test_topk_is_exact(device, row, length, k):
     scores = ROWS[row](torch.rand(4, length))
     assert torch.equal(foveate.topk(scores.to(device), k).cpu(), best(scores, k))
@@ -36,7 +38,7 @@ def test_topk_is_exact(device, row, length, k):
 
 @settings(max_examples=40)
 @given(
-    length=st.integers(0, 40) | st.integers(8000, 18000),
+    length=st.integers(0, 40) | st.integers(250, 1030) | st.integers(8000, 18000),
     k=st.integers(0, 50) | st.integers(8000, 9000),
     start=st.integers(0, 3),
     step=st.integers(1, 2),

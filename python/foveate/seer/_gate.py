@@ -69,7 +69,7 @@ class AttentionGate(nn.Module):
         stacked = queries.unflatten(1, (self.kv_heads, -1)).flatten(2, 3)
         logits: Tensor = (stacked @ keys.mT).reshape(len(query), self.q_heads, rows, columns)
         hidden = ~causal_blocks(rows, columns, key.device)
-        return logits.masked_fill(hidden, -math.inf).softmax(-1, dtype=torch.float32)
+        return logits.masked_fill_(hidden, -math.inf).softmax(-1, dtype=torch.float32)
 
     def _angles(self, blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """At each block's first token. At a million tokens, fp32 would be off by degrees."""

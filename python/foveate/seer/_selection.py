@@ -42,7 +42,7 @@ def select_blocks(
             raise ValueError("threshold is nan but must be a number")
         chosen = scores > threshold
     elif topk is not None and threshold is None:
-        candidates = scores.float().masked_fill(~causal, -math.inf)
+        candidates = scores.float().where(causal, -math.inf)
         best = indexer.topk(candidates, min(integer(topk, "topk", 0), columns))
         chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best.long(), True)
     else:
@@ -50,4 +50,4 @@ def select_blocks(
     always = causal.triu(columns - rows)
     if dense_last > 0:
         always[max(rows - dense_last, 0) :] = True
-    return (chosen | always) & causal
+    return chosen.logical_or_(always).logical_and_(causal)
