@@ -30,13 +30,13 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_headers.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/vector_kernels\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/src/cpu/(vector_kernels\\.cpp|x86/.*)$")
 add_library(foveate STATIC ${sources} embedded_headers.cpp)
 target_include_directories(foveate PUBLIC include)
 target_link_libraries(foveate PRIVATE foveate_internal Threads::Threads ${CMAKE_DL_LIBS})
 
-function(add_vector_kernels isa)
-  add_library(foveate_${isa} OBJECT src/cpu/vector_kernels.cpp)
+function(add_cpu_kernels isa source)
+  add_library(foveate_${isa} OBJECT src/cpu/${source})
   target_link_libraries(foveate_${isa} PRIVATE foveate_internal)
   target_compile_definitions(foveate_${isa} PRIVATE FOVEATE_ISA=${isa})
   target_compile_options(foveate_${isa} PRIVATE
@@ -44,11 +44,14 @@ function(add_vector_kernels isa)
   target_sources(foveate PRIVATE $<TARGET_OBJECTS:foveate_${isa}>)
 endfunction()
 
-add_vector_kernels(baseline)
+add_cpu_kernels(baseline vector_kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_vector_kernels(avx2 -mavx2 -mfma -mtune=haswell)
-  add_vector_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
-                     -mtune=skylake-avx512 -mprefer-vector-width=512)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mtune=skylake-avx512
+             -mprefer-vector-width=512)
+  add_cpu_kernels(avx2 vector_kernels.cpp -mavx2 -mfma -mtune=haswell)
+  add_cpu_kernels(avx512 vector_kernels.cpp ${avx512})
+  add_cpu_kernels(avx512_bf16 x86/pair_kernels.cpp ${avx512} -mavx512bf16)
+  add_cpu_kernels(amx x86/amx.cpp)
 endif()
 
 if(FOVEATE_PYTHON)

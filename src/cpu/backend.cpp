@@ -88,6 +88,7 @@ class CpuBackend final : public Backend {
   }
 
   void prepare(const Attention& call) override {
+    kernels_ = &best_kernels_for(call.query.dtype);
     if (call.config.empty()) return;
     const auto supported = supported_kernels();
     const auto found = std::ranges::find(supported, call.config, &VectorKernels::name);

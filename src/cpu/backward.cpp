@@ -1,12 +1,13 @@
 #include "src/cpu/backward.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
+#include "src/cpu/backward_products.h"
 #include "src/cpu/captured_sums.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
-#include "src/cpu/tile_data.h"
 
 namespace foveate::cpu {
 namespace {
@@ -23,7 +24,8 @@ class KeySums {
         parts(std::min(ceil_div(kWantedParts, streams), members * query_tiles)),
         key_width(round_up(call.head_size(), lanes)),
         value_width(round_up(call.value_size(), lanes)),
-        keys_(call.shape.keys),
+        lanes(lanes),
+        keys_(round_up<i64>(call.shape.keys, kPairLines)),
         sums_(streams * parts * size()) {}
 
   i64 size() const { return keys_ * (key_width + value_width); }
@@ -31,7 +33,7 @@ class KeySums {
   float* of_values(i64 part) const { return of_keys(part) + keys_ * key_width; }
 
   const i64 key_heads, streams, members, query_tiles, parts;
-  const int key_width, value_width;
+  const int key_width, value_width, lanes;
 
  private:
   static constexpr i64 kWantedParts = 32;
@@ -39,10 +41,11 @@ class KeySums {
   Buffer<float> sums_;
 };
 
+template <class Products>
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
-         const Plan& plan, const KeySums& sums, SharedSums captured)
+         const Plan& plan, const KeySums& sums, SharedSums captured, const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         backward_(backward),
@@ -50,9 +53,9 @@ class Worker {
         sums_(sums),
         captured_(captured),
         mask_(kernels, call.mask, false),
-        score_(kernels, backward.by_query.score, false) {
+        score_(kernels, backward.by_query.score, false),
+        products_(kernels, call, backward, for_products...) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, false);
-    std::fill_n(ones_.data(), kWidest, 1.F);
   }
 
   void operator()(i64 part) {
@@ -69,17 +72,12 @@ class Worker {
   }
 
  private:
-  static constexpr int kWidest = 512;
-
   void run_task(int batch, int head, int query_tile) {
     begin({batch, head, 1, query_tile * kTileQueries, plan_.tiling.queries_in(query_tile),
-           kernels_.lanes});
+           sums_.lanes});
     for_each_tile(plan_, batch, head, 1, query_tile,
                   [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
-    for (int lane = 0; lane < rows_.count; ++lane) {
-      write_row(backward_.d_query, batch, head, rows_.queries[lane], &d_query_[lane], rows_.width,
-                backward_.by_query.score.factor);
-    }
+    products_.write(rows_, backward_.by_query.score.factor);
     captured_.flush();
   }
 
@@ -88,58 +86,36 @@ class Worker {
     mask_.move_to(rows_);
     score_.move_to(rows_);
     if (dropout_) dropout_->move_to(rows_);
-    read_lanes(call_.query, rows, query_.data());
-    read_lanes(backward_.d_out, rows, d_out_.data());
-    read_lanes(call_.results.out, rows, widened_key_.data());
-    std::fill_n(d_query_.data(), call_.head_size() * rows.width, 0);
+    products_.begin(rows_);
     const i64 first_row =
         (rows.batch * call_.shape.heads + rows.heads[0]) * call_.shape.queries + rows.queries[0];
     for (int lane = 0; lane < rows.width; ++lane) {
-      float dot = 0;
-      for (int i = 0; i < call_.value_size(); ++i) {
-        dot += widened_key_[i * rows.width + lane] * d_out_[i * rows.width + lane];
-      }
-      const RowTerms terms = lane < rows.count
-                                 ? backward_.rows.terms(first_row + lane, rows.heads[0], dot)
-                                 : RowTerms::without_weights();
+      const RowTerms terms =
+          lane < rows.count
+              ? backward_.rows.terms(first_row + lane, rows.heads[0], output_times_gradient(lane))
+              : RowTerms::without_weights();
       lse_[lane] = terms.lse;
       delta_[lane] = terms.delta;
     }
-    transpose(query_, call_.head_size(), query_rows_, sums_.key_width);
-    transpose(d_out_, call_.value_size(), d_out_rows_, sums_.value_width);
   }
 
-  void transpose(const Buffer<float>& lanes, int columns, const Buffer<float>& rows,
-                 int width) const {
-    for (int lane = 0; lane < rows_.count; ++lane) {
-      for (int i = 0; i < width; ++i) {
-        rows[lane * width + i] = i < columns ? lanes[i * rows_.width + lane] : 0;
-      }
-    }
+  float output_times_gradient(int lane) const {
+    const int size = call_.value_size();
+    const KeyTile row{rows_.batch, rows_.heads[0], rows_.queries[lane], 1};
+    const float* out = dense_rows(kernels_, call_.results.out, row, &widened_[0]);
+    const float* d_out = dense_rows(kernels_, backward_.d_out, row, &widened_[size]);
+    return std::transform_reduce(out, out + size, d_out, 0.F);
   }
 
   void step(int first_key, int keys, bool partial) {
-    const int width = rows_.width, key_head = rows_.heads[0] / call_.heads_per_key_head();
-    const int head_size = call_.head_size(), value_size = call_.value_size();
-    const float* key = dense_rows(kernels_, call_.key, rows_.batch, key_head, first_key, keys,
-                                  widened_key_.data());
-    const float* value = dense_rows(kernels_, call_.value, rows_.batch, key_head, first_key, keys,
-                                    widened_value_.data());
-    kernels_.multiply(
-        {weights_.data(), nullptr, key, head_size, 1, query_.data(), keys, head_size, width});
-    kernels_.multiply(
-        {d_scores_.data(), nullptr, value, value_size, 1, d_out_.data(), keys, value_size, width});
+    const KeyTile tile{rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
+    products_.recompute(tile, weights_.data(), d_scores_.data());
     if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
     if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
     differentiate(first_key, keys, partial);
-    kernels_.multiply({d_query_.data(), ones_.data(), key, 1, head_size, d_scores_.data(),
-                       head_size, keys, width});
-    kernels_.multiply({sums_.of_keys(part_) + i64{first_key} * sums_.key_width, ones_.data(),
-                       d_scores_.data(), width, 1, query_rows_.data(), keys, rows_.count,
-                       sums_.key_width});
-    kernels_.multiply({sums_.of_values(part_) + i64{first_key} * sums_.value_width, ones_.data(),
-                       weights_.data(), width, 1, d_out_rows_.data(), keys, rows_.count,
-                       sums_.value_width});
+    products_.accumulate(tile, weights_.data(), d_scores_.data(),
+                         {sums_.of_keys(part_) + i64{first_key} * sums_.key_width,
+                          sums_.of_values(part_) + i64{first_key} * sums_.value_width});
   }
 
   void differentiate(int first_key, int keys, bool partial) {
@@ -169,8 +145,6 @@ class Worker {
                       });
   }
 
-  static Buffer<float> tile(int columns) { return Buffer<float>(i64{kTileQueries} * columns); }
-
   const VectorKernels& kernels_;
   const Attention& call_;
   const Backward& backward_;
@@ -180,15 +154,12 @@ class Worker {
   i64 part_ = 0;
   TileRows rows_;
   TileFunction mask_, score_;
+  Products products_;
   std::optional<TileFunction> dropout_;
-  Buffer<float> ones_{kWidest}, lse_ = tile(1), delta_ = tile(1);
-  Buffer<float> query_ = tile(sums_.key_width), query_rows_ = tile(sums_.key_width),
-                d_query_ = tile(sums_.key_width);
-  Buffer<float> d_out_ = tile(sums_.value_width), d_out_rows_ = tile(sums_.value_width);
-  Buffer<float> widened_key_ = tile(std::max(sums_.key_width, sums_.value_width)),
-                widened_value_ = tile(sums_.value_width);
-  Buffer<float> weights_ = tile(kTileKeys), d_scores_ = tile(kTileKeys);
-  Buffer<int> kept_{i64{kTileKeys} * kTileQueries}, undropped_{i64{kTileKeys} * kTileQueries};
+  Buffer<float> lse_{kTileQueries}, delta_{kTileQueries},
+      widened_{2 * std::size_t(call_.value_size())};
+  Buffer<float> weights_{kTileEntries}, d_scores_{kTileEntries};
+  Buffer<int> kept_{kTileEntries}, undropped_{kTileEntries};
 };
 
 // Adds up the parts for one tile of keys.
@@ -216,12 +187,23 @@ void finish_keys(const Attention& call, const Backward& backward, const KeySums&
 void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward,
                   int threads) {
   const OwnedPlan plan = plan_for(kernels, call, threads);
-  const KeySums sums(call, backward, kernels.lanes);
+  const bool in_pairs = uses_pairs(kernels, call.query.dtype);
+  // Here the lanes are a summed axis too.
+  const KeySums sums(call, backward, in_pairs ? kPairDepth : kernels.lanes);
   std::vector<ExactSum> exact(backward.captured_count);
   const SharedSums captured{backward.d_captured, exact.data(), backward.captured_count};
   std::fill_n(captured.values, captured.count, 0);
-  share_items(threads, sums.streams * sums.parts,
-              [&] { return Worker(kernels, call, backward, plan, sums, captured); });
+  const auto run = [&]<class Products>(const auto&... for_products) {
+    share_items(threads, sums.streams * sums.parts, [&] {
+      return Worker<Products>(kernels, call, backward, plan, sums, captured, for_products...);
+    });
+  };
+  if (in_pairs) {
+    run.operator()<PairBackward>(
+        TurnedTensor(*kernels.pairs, call.key, count_steps(plan, call.shape), threads));
+  } else {
+    run.operator()<WideBackward>();
+  }
 
   const i64 key_tiles = plan.tiling.key_tiles;
   share_items(threads, sums.streams * key_tiles, [&] {

@@ -193,6 +193,12 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
   return words;
 }
 
+i64 count_steps(const OwnedPlan& plan, MaskShape shape) {
+  const Tiling& tiling = plan.tiling;
+  const i64 all = shape.batches * shape.heads * tiling.query_tiles * tiling.key_tiles;
+  return plan.memory.empty() ? all : all - count_tiles(plan.memory, tiling, shape).empty;
+}
+
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads) {
   OwnedPlan plan{{shared_tiling(call.mask, call.shape, {kTileQueries, 0}, kTileKeys)}, {}};
   if (call.masked()) plan.memory = classify(kernels, call.mask, plan.tiling, threads);

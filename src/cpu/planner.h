@@ -19,6 +19,9 @@ struct OwnedPlan : Plan {
 };
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads);
 
+// How many tiles are kept, over all batches and heads.
+i64 count_steps(const OwnedPlan& plan, MaskShape shape);
+
 // Calls `visit(first key, keys, whether the tile is partial)` for each kept tile of a row.
 template <class Visit>
 void for_each_tile(const Plan& plan, int batch, int head, int heads, int query_tile, Visit visit) {

@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "src/cpu/gathered_keys.h"
+#include "src/cpu/gather_products.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/softmax_rows.h"
 #include "src/cpu/sparse.h"
@@ -8,53 +8,48 @@
 namespace foveate::cpu {
 namespace {
 
+template <class Products>
 class Attender {
  public:
   Attender(const VectorKernels& kernels, const Gather& call, const SparseResults& results)
-      : kernels_(kernels),
-        call_(call),
+      : call_(call),
         results_(results),
-        keys_(kernels, call),
-        out_(kernels, call.heads_per_group(), kLatentSize),
+        task_(kernels, call, results),
         softmax_(ceil_div(call.heads_per_group(), kTileQueries)) {}
 
   void operator()(i64 task) {
-    keys_.begin(task);
-    out_.clear();
+    task_.start(task);
     for (SoftmaxState& state : softmax_) reset(state);
-    while (keys_.next_tile()) keys_.for_each_block([&](HeadBlock block) { step(block); });
-    keys_.for_each_block([&](HeadBlock block) {
-      for (int lane = 0; lane < block.heads; ++lane) finish_row(block, lane);
-    });
+    while (task_.next_tile()) task_.for_each_block([&](HeadBlock block) { step(block); });
+    task_.for_each_block([&](HeadBlock block) { finish_rows(block); });
   }
 
  private:
   void step(HeadBlock block) {
-    SoftmaxState& state = softmax_[block.first / kTileQueries];
-    keys_.multiply(block, scores_.data());
-    for (int i = 0; call_.scale <= 0 && i < keys_.count * block.width; ++i)
+    task_.multiply(block, scores_.data());
+    for (int i = 0; call_.scale <= 0 && i < task_.count * block.width; ++i)
       scores_[i] *= call_.scale;
-    kernels_.softmax(scores_.data(), nullptr, keys_.count, block.width,
-                     call_.softmax_factor() * kLog2E, state);
-    if (results_.out != nullptr) keys_.accumulate(out_, block, state.rescale, scores_.data());
+    task_.absorb(block, scores_.data(), call_.softmax_factor() * kLog2E,
+                 softmax_[block.first / kTileQueries]);
   }
 
-  void finish_row(HeadBlock block, int lane) {
-    const i64 row = keys_.first_row + block.first + lane;
-    const FinishedRow finished =
-        finish(softmax_[block.first / kTileQueries], lane, call_.softmax_factor(), call_.sinks,
-               keys_.first_head + block.first + lane);
-    results_.lse[row] = finished.lse;
-    if (results_.max_scores != nullptr) results_.max_scores[row] = finished.largest;
-    if (results_.out != nullptr)
-      out_.write(block, lane, finished.factor, results_.out, call_.q.dtype, row);
+  void finish_rows(HeadBlock block) {
+    float factors[kTileQueries];
+    for (int lane = 0; lane < block.heads; ++lane) {
+      const i64 row = task_.first_row + block.first + lane;
+      const FinishedRow finished =
+          finish(softmax_[block.first / kTileQueries], lane, call_.softmax_factor(), call_.sinks,
+                 task_.first_head + block.first + lane);
+      results_.lse[row] = finished.lse;
+      if (results_.max_scores != nullptr) results_.max_scores[row] = finished.largest;
+      factors[lane] = finished.factor;
+    }
+    if (results_.out != nullptr) task_.write(block, factors);
   }
 
-  const VectorKernels& kernels_;
   const Gather& call_;
   const SparseResults& results_;
-  GatheredKeys keys_;
-  HeadLanes out_;
+  Products task_;
   std::vector<SoftmaxState> softmax_;
   Buffer<float> scores_{kTileEntries};
 };
@@ -109,8 +104,13 @@ class HeadSummer {
 }  // namespace
 
 void run_attend(Team team, const Gather& call, const SparseResults& results) {
-  share_items(team.threads, call.queries() * call.groups,
-              [&] { return Attender(team.kernels, call, results); });
+  const auto run = [&]<class Products>() {
+    share_items(team.threads, call.queries() * call.groups,
+                [&] { return Attender<Products>(team.kernels, call, results); });
+  };
+  // An FP8 cache may hold subnormals, which the pair kernels would take for zeros.
+  uses_pairs(team.kernels, call.q.dtype) && !call.quantized ? run.operator()<PairGather>()
+                                                            : run.operator()<WideGather>();
 }
 
 void run_sum_heads(Team team, const Gather& call, GatherJob job, const float* per_row,

@@ -7,6 +7,10 @@
 
 namespace foveate::cpu {
 
+struct KeyTile {
+  int batch, head, first, count;
+};
+
 template <class T>
 T* row_of(const TensorView& tensor, i64 batch, i64 head, i64 row) {
   const i64 offset = batch * tensor.strides[0] + head * tensor.strides[1] + row * tensor.strides[2];
@@ -36,14 +40,15 @@ inline void write_row(const TensorView& tensor, i64 batch, i64 head, i64 row, co
 }
 
 // In place if they are dense fp32 already. Rows that lie apart would evict each other.
-inline const float* dense_rows(const VectorKernels& kernels, const TensorView& tensor, int batch,
-                               int head, int first, int count, float* spare) {
-  const auto* from = row_of<float>(tensor, batch, head, first);
+inline const float* dense_rows(const VectorKernels& kernels, const TensorView& tensor, KeyTile keys,
+                               float* spare) {
+  const auto* from = row_of<float>(tensor, keys.batch, keys.head, keys.first);
   const int columns = static_cast<int>(tensor.sizes[3]);
   if (tensor.dtype == DType::kFloat32 && tensor.strides[3] == 1 && tensor.strides[2] == columns) {
     return from;
   }
-  kernels.widen(spare, from, tensor.dtype, count, columns, tensor.strides[2], tensor.strides[3]);
+  kernels.widen(spare, from, tensor.dtype, keys.count, columns, tensor.strides[2],
+                tensor.strides[3]);
   return spare;
 }
 

@@ -47,6 +47,8 @@ struct Weighing {
 // Buffers are aligned and padded to whole vectors, and `to` overlaps no operand.
 using Elementwise = void (*)(void* to, const void* const* operands, int count);
 
+struct PairKernels;
+
 struct VectorKernels {
   const char* name;
   int lanes;
@@ -75,10 +77,14 @@ struct VectorKernels {
   void (*quantize)(QuantizedRow& to, const float* from);
   void (*dequantize)(float* to, const QuantizedRow& from);
   void (*rank)(u32* to, const float* scores, int count);
+
+  const PairKernels* pairs = nullptr;  // If the processor multiplies bf16.
 };
 
 // Those that this processor can run, best first.
 std::span<const VectorKernels* const> supported_kernels();
+
+const VectorKernels& best_kernels_for(DType dtype);
 
 extern const VectorKernels avx512_kernels, avx2_kernels, baseline_kernels;
 

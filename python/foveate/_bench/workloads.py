@@ -104,6 +104,8 @@ def workloads(device: str) -> dict[str, Workload]:
     return {
         "causal": Workload(1, 8, 8, 4096, 4096, 64, causal, dtype=torch.float32),
         "window": Workload(1, 8, 8, 4096, 4096, 64, _window, dtype=torch.float32),
+        "causal_bf16": Workload(1, 8, 8, 4096, 4096, 64, causal, special=True),
+        "causal_bf16_dim128": Workload(1, 8, 8, 4096, 4096, 128, causal, special=True),
     }
 
 
