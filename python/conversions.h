@@ -10,6 +10,7 @@
 
 #include "foveate/context.h"
 #include "foveate/error.h"
+#include "src/tune/choice.h"
 
 namespace nb = nanobind;
 
@@ -65,12 +66,13 @@ struct Scratch {
   }
 };
 
-// (device, stream, threads, allocate). The caller keeps the tuple alive.
+// (device, stream, threads, allocate, steering or None). The caller keeps the tuple alive.
 inline Context context_from(const nb::tuple& fields) {
   return {nb::cast<int>(fields[0]), address(fields[1]), nb::cast<int>(fields[2]),
-          Scratch{fields[3]}};
+          Scratch{fields[3]}, fields[4].is_none() ? nullptr : nb::cast<tune::Steering*>(fields[4])};
 }
 
 void define_sparse(nb::module_& module);
+void define_tuning(nb::module_& module);
 
 }  // namespace foveate

@@ -103,6 +103,7 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
   nb::dict fields;
   fields["backend"] = found.backend;
   fields["config"] = found.config;
+  fields["why_config"] = found.why_config;
   fields["configs"] = nb::tuple(nb::cast(found.configs));
   fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
   fields["grid_line"] = found.grid_line;
@@ -163,6 +164,7 @@ void define(nb::module_& module) {
   module.attr("MAX_RANK") = kMaxRank;
 
   define_sparse(module);
+  define_tuning(module);
   module.def("attend", attend);
   module.def("differentiate", differentiate);
   module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {

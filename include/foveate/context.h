@@ -11,12 +11,17 @@
 
 namespace foveate {
 
+namespace tune {
+struct Steering;
+}
+
 struct Context {
   int device = kCpu;
   void* stream = nullptr;
   int threads = 1;
   // Memory on `device`, aligned to 64 bytes. It may be freed, in stream order, after the call.
   std::function<void*(std::size_t bytes)> allocate;
+  tune::Steering* steering = nullptr;  // Private to the tuner.
 };
 
 struct Stats {

@@ -11,8 +11,6 @@ namespace foveate::instance {
 using Storage = ForwardStorage<Element, kShape>;
 static_assert(sizeof(Storage) == kShape.shared_bytes());
 
-constexpr bool kTradesRegisters = kShape.consumer_registers() < 256;
-
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
     foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
                     const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
@@ -22,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   await_earlier_kernels();
   const int warp = warp_index();
   if (warp < 4) {
-    if constexpr (kTradesRegisters) shrink_registers<kShape.producer_registers()>();
+    if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
     if (warp == 0) {
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
@@ -38,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
       });
     }
   } else {
-    if constexpr (kTradesRegisters) grow_registers<lesser(kShape.consumer_registers(), 248)>();
+    if constexpr (kShape.trades_registers())
+      grow_registers<lesser(kShape.consumer_registers(), 248)>();
     run_consumer(params, mask, score, dropout, storage, warp - 4);
   }
 }

@@ -33,6 +33,7 @@ struct ForwardShape {
     const int left = registers_at_launch() * (warpgroups + 1) - producer_registers();
     return lesser(256, left / warpgroups / 8 * 8);
   }
+  constexpr bool trades_registers() const { return consumer_registers() < 256; }
   // Output and scores in fp32; weights and query in 16 bits.
   constexpr int tile_registers() const {
     return (value_size + tile_keys) / 2 + (tile_keys + (query_in_registers ? head_size : 0)) / 4;

@@ -78,7 +78,7 @@ struct Walk {
   Schedule schedule;
   Plan plan;
   StoredBits stored_bits;
-  u32* tickets;   // Zero before and after a launch. Null if each block has one task.
+  u32* tickets;   // Zero before and after a launch. If null, the blocks take the tasks in turn.
   Piece* pieces;  // [slice][rank], if the schedule has parts.
 
   FOVEATE_INLINE int tile_at(Place place) const {

@@ -24,7 +24,7 @@ class Scheduler {
   // One lane calls `prefetch(task)` as soon as a task is known.
   template <class Prefetch>
   FOVEATE_INLINE void run(Prefetch prefetch) {
-    for (u32 ticket = blockIdx.x; ticket < walk_.schedule.tasks; ticket = next_ticket()) {
+    for (u32 ticket = blockIdx.x; ticket < walk_.schedule.tasks; ticket = ticket_after(ticket)) {
       const Task task = begin_task(ticket);
       if (kShape.may_have_list && splits() == 0) continue;
       if (elected()) prefetch(task);
@@ -35,8 +35,8 @@ class Scheduler {
 
  private:
   // Every task draws once, so the last draw wraps the counter to zero for the next launch.
-  FOVEATE_INLINE u32 next_ticket() const {
-    if (walk_.tickets == nullptr) return walk_.schedule.tasks;
+  FOVEATE_INLINE u32 ticket_after(u32 ticket) const {
+    if (walk_.tickets == nullptr) return ticket + gridDim.x;
     u32 drawn = 0;
     if (lane_index() == 0) drawn = atomicInc(walk_.tickets, walk_.schedule.tasks - 1);
     return gridDim.x + uniform(drawn);

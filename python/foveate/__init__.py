@@ -20,6 +20,7 @@ from foveate._deepseek.loss import indexer_loss
 from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
 from foveate._explain import Explanation, Stats, explain, stats
 from foveate._plot import plot_mask
+from foveate._tune import autotune
 
 __version__ = _version("foveate")
 
@@ -30,6 +31,7 @@ __all__ = [
     "Explanation",
     "Stats",
     "and_masks",
+    "autotune",
     "block_sparse_attention",
     "compat",
     "create_block_mask",

@@ -6,7 +6,22 @@ OPERATIONS: list[str]
 DTYPES: list[str]
 MAX_OPERATIONS: int
 MAX_RANK: int
+KERNEL_VERSION: str
 
+class Job:
+    key: str
+    config: str
+    candidates: list[str]
+    smaller: list[str]
+    variations: list[str]
+
+class Steering:
+    jobs: list[Job]
+    def __init__(
+        self, *, uses_results: bool = True, key: str = "", trial: str = "", surveys: bool = False
+    ) -> None: ...
+
+def set_tuning_results(device: int, results: dict[str, str], /) -> None: ...
 def attend(
     context: _Fields,
     arguments: _Fields,

@@ -7,7 +7,7 @@ import torch
 
 from foveate import _core
 from foveate._attention import check_arguments, record
-from foveate._tensors import context_of
+from foveate._tune import steered_context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,8 @@ class Explanation:
 
     backend: str
     config: str
-    configs: tuple[str, ...] = field(repr=False)  # All that kernel_options could pin for this call.
+    why_config: str = ""  # Whether it is pinned, tuned or the rules' choice.
+    configs: tuple[str, ...] = field(repr=False)  # Kernels that kernel_options could pin.
     tile: tuple[int, int]  # Queries, and consecutive keys. A step may gather several.
     grid_line: int = 0  # If a tile's queries are a patch of a grid, the length of its lines.
     packed_heads: int  # That share one tile.
@@ -34,7 +35,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [
-            f"back end: {self.backend}, configuration {self.config}",
+            f"back end: {self.backend}, configuration {self.config} ({self.why_config})",
             f"tiles of {self.tile[0]} x {self.tile[1]}: {self.full_tiles:,} full, "
             f"{self.partial_tiles:,} partial, {self.empty_tiles:,} empty",
             f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}"
@@ -66,7 +67,9 @@ def explain(
         [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
     )
     deterministic = torch.are_deterministic_algorithms_enabled()
-    fields = _core.explain(context_of(call.query), arguments, arch or "", backward, deterministic)
+    fields = _core.explain(
+        steered_context(call.query), arguments, arch or "", backward, deterministic
+    )
     return Explanation(**fields)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from foveate import _core
 from foveate._record.tape import Tape
 from foveate._tensors import Fields, context_of, describe
+from foveate._tune import launch
 
 
 class Options(NamedTuple):
@@ -74,22 +75,25 @@ def attend(
     """The output, lse and max_scores. It also fills `block_maxima`."""
     query, options = call.query, call.options
     arguments = call.describe()
-    context = context_of(query)
     try:
         out = empty_output(query, call.value)
     except RuntimeError:
-        _core.check(context, arguments)  # A size past the limits explains more than lack of memory.
+        # A size past the limits explains more than lack of memory.
+        _core.check(context_of(query), arguments)
         raise
     lse = empty_statistic(query) if options.lse else None
     max_scores = empty_statistic(query) if options.max_scores else None
-    _core.attend(
-        context,
-        arguments,
+    results = (
         describe(out, "out"),
         0 if lse is None else lse.data_ptr(),
         0 if max_scores is None else max_scores.data_ptr(),
         0 if block_maxima is None else block_maxima.data_ptr(),
         pooled_block,
+    )
+    launch(
+        lambda context: _core.attend(context, arguments, *results),
+        query,
+        (out, lse, max_scores, block_maxima),
     )
     return out, lse, max_scores
 
@@ -141,10 +145,8 @@ def differentiate(
         d_captured.data_ptr(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    arguments = call.describe(trainable)
-    _core.differentiate(
-        context_of(call.query), arguments, describe(out, "out"), lse.data_ptr(), fields
-    )
+    arguments = call.describe(trainable), describe(out, "out"), lse.data_ptr(), fields
+    launch(lambda context: _core.differentiate(context, *arguments), call.query, gradients)
     return gradients
 
 

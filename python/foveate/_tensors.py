@@ -48,7 +48,7 @@ def describe(tensor: Tensor, name: str) -> Fields:
     return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
 
 
-def context_of(tensor: Tensor) -> Fields:
+def context_of(tensor: Tensor, steering: _core.Steering | None = None) -> Fields:
     """The stream, threads and allocator for a call on this tensor's device."""
     scratch: list[Tensor] = []
 
@@ -58,5 +58,5 @@ def context_of(tensor: Tensor) -> Fields:
 
     device = tensor.get_device()
     if device == _CPU:
-        return device, 0, torch.get_num_threads(), allocate
-    return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate
+        return device, 0, torch.get_num_threads(), allocate, steering
+    return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate, steering

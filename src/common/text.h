@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdlib>
 #include <locale>
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace foveate {
 
@@ -25,6 +27,22 @@ std::string join(const Range& items, std::string_view separator) {
     first = false;
   }
   return text;
+}
+
+inline std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  return text.substr(0, text.find_last_not_of(' ') + 1);
+}
+
+// The parts that are not blank, trimmed.
+inline std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (std::size_t start = 0, end = 0; start < text.size(); start = end + 1) {
+    end = std::min(text.find(separator, start), text.size());
+    if (const auto part = trimmed(text.substr(start, end - start)); !part.empty())
+      parts.push_back(part);
+  }
+  return parts;
 }
 
 // The bytes of values without padding, for use in a cache key.

@@ -106,7 +106,8 @@ class CpuBackend final : public Backend {
             .tile_keys = kTileKeys,
             .packed_heads = packable_heads(call, kTileQueries),
             .source = emit_functor(*call.mask.program, "Mask", false) + "\n" +
-                      emit_functor(*call.score.program, "Score", false)};
+                      emit_functor(*call.score.program, "Score", false),
+            .why_config = call.config.empty() ? "the best that this processor has" : "pinned"};
   }
 
   void differentiate(const Attention& call, const Backward& backward) override {

@@ -9,6 +9,7 @@
 #include "src/cuda/configs.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/planner.h"
+#include "src/cuda/tuning_keys.h"
 
 namespace foveate::cuda {
 namespace {
@@ -19,6 +20,19 @@ void check_support(const Attention& call) {
     throw NotImplementedError(
         concat("the head size is ", size, ", but on a GPU it must be at most ", kLargestHeadSize));
   }
+}
+
+// A pin holds the forward pass's configuration, the backward pass's, or both with ";" between them.
+std::string_view pinned_for(const Attention& call, bool backward) {
+  std::string_view found;
+  for (const std::string_view part : split(call.config, ';')) {
+    if (names_backward(part) != backward) continue;
+    if (!found.empty())
+      throw ValueError(concat(R"(kernel_options["config"] is ")", call.config,
+                              "\" but must pin each pass once at most"));
+    found = part;
+  }
+  return found;
 }
 
 class HopperBackend final : public Backend {
@@ -68,49 +82,62 @@ class HopperBackend final : public Backend {
 
   void prepare(const Attention& call) override {
     check_support(call);
-    module_ = forward_module(queue_.target, call);
+    const Target& target = queue_.target;
+    choice_ = tune::choose(
+        queue_.context, target.device, pinned_for(call, false), tuning_key(call),
+        [&](const tune::Config& config) {
+          return name_of((module_ = forward_module(target, call, config))->shape);
+        },
+        [&](const tune::Config& config) {
+          return alternatives_to(config, call, target.multiprocessors);
+        });
   }
 
-  void attend(const Attention& call) override { launch_forward(queue_, *module_, call); }
+  void attend(const Attention& call) override {
+    launch_forward(queue_, *module_, choice_.config, call);
+  }
 
   Explanation describe(const Attention& call) override {
     const ForwardShape& shape = module_->shape;
-    const Schedule schedule = schedule_for(queue_.target, call, shape);
-    const bool trades_registers = shape.consumer_registers() < 256;
-    return {
-        .backend = "hopper",
-        .config = name_of(shape),
-        .configs = feasible_configs(call),
-        .tile_queries = shape.tile_queries(),
-        .tile_keys = shape.run_keys,
-        .packed_heads = schedule.packed_heads,
-        .splits = schedule.splits,
-        .registers = trades_registers ? shape.consumer_registers() : module_->resources.registers,
-        .spilled_bytes = module_->resources.spilled_bytes,
-        .shared_bytes = shape.shared_bytes(),
-        .serialized_matmuls = module_->resources.serialized_matmuls,
-        .source = module_->source,
-        .grid_line = shape.line};
+    const Schedule schedule = schedule_for(queue_.target, call, shape, choice_.config);
+    return {.backend = "hopper",
+            .config = name_of(choice_.config),
+            .configs = feasible_kernels(call),
+            .tile_queries = shape.tile_queries(),
+            .tile_keys = shape.run_keys,
+            .packed_heads = schedule.packed_heads,
+            .splits = schedule.splits,
+            .registers = shape.trades_registers() ? shape.consumer_registers()
+                                                  : module_->resources.registers,
+            .spilled_bytes = module_->resources.spilled_bytes,
+            .shared_bytes = shape.shared_bytes(),
+            .serialized_matmuls = module_->resources.serialized_matmuls,
+            .source = module_->source,
+            .grid_line = shape.line,
+            .why_config = choice_.why};
   }
 
   void differentiate(const Attention& call, const Backward& backward) override {
-    check_support(call);
-    launch_backward(queue_, backward_modules(queue_.target, call, backward), call, backward);
+    const BackwardModules modules = prepare(call, backward);
+    if (!tune::is_survey(queue_.context))
+      launch_backward(queue_, modules, choice_.config, call, backward);
   }
 
   Explanation describe(const Attention& call, const Backward& backward) override {
-    check_support(call);
-    Explanation found{.backend = "hopper"};
-    for (const auto& module : backward_modules(queue_.target, call, backward)) {
+    const BackwardModules modules = prepare(call, backward);
+    Explanation found{.backend = "hopper",
+                      .config = name_of(choice_.config),
+                      .configs = feasible_kernels(call, backward),
+                      .why_config = choice_.why};
+    for (const auto& module : modules) {
       const BackwardShape& shape = module->shape;
       const auto [schedule, why_unsplit] = schedule_pass(
           call, backward, shape, queue_.target.multiprocessors * shape.blocks_per_sm(),
-          queue_.target.cache_bytes);
-      if (found.config.empty()) {  // The keys' pass is the first.
+          queue_.target.cache_bytes, {choice_.config.splits, choice_.config.group});
+      if (module == modules.front()) {  // The keys' pass is the first.
         found.splits = std::clamp(schedule.parts, schedule.tail_splits, kMostPieces);
         found.why_unsplit = why_unsplit == nullptr ? "" : why_unsplit;
       }
-      found.config += concat(found.config.empty() ? "" : " + ", name_of(shape));
       // The queries' pass is the last.
       found.tile_queries = shape.tile_rows(), found.tile_keys = shape.run_columns;
       found.grid_line = shape.line;
@@ -124,6 +151,25 @@ class HopperBackend final : public Backend {
   }
 
  private:
+  BackwardModules prepare(const Attention& call, const Backward& backward) {
+    check_support(call);
+    BackwardModules modules;
+    const auto build = [&](const tune::Config& config) {
+      if (config.splits > 1)
+        throw ValueError(
+            concat("splits is ", config.splits, " but must be 1 for the backward pass"));
+      modules = backward_modules(queue_.target, call, backward, config);
+      std::string name;
+      for (const auto& module : modules)
+        name += (name.empty() ? "" : " + ") + name_of(module->shape);
+      return name;
+    };
+    choice_ = tune::choose(
+        queue_.context, queue_.target.device, pinned_for(call, true), tuning_key(call, backward),
+        build, [&](const tune::Config& config) { return alternatives_to(config, call, backward); });
+    return modules;
+  }
+
   Plan build_plan(const BoundFunction& mask, const Tiling& tiling) const {
     const Planner planner(mask, tiling);
     auto* memory = queue_.allocate<std::byte>(planner.bytes());
@@ -134,6 +180,7 @@ class HopperBackend final : public Backend {
   Queue queue_;
   std::optional<jit::DeviceScope> scope_;
   std::shared_ptr<const ForwardModule> module_;
+  tune::Choice choice_;
 };
 
 }  // namespace

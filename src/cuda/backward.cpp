@@ -8,8 +8,8 @@
 
 namespace foveate::cuda {
 
-void launch_backward(const Queue& queue, const BackwardModules& modules, const Attention& call,
-                     const Backward& backward) {
+void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,
+                     const Attention& call, const Backward& backward) {
   const MaskShape& shape = call.shape;
   const TensorView queries[] = {addressable(queue, call.query), addressable(queue, backward.d_out)};
   const TensorView keys[] = {addressable(queue, call.key), addressable(queue, call.value)};
@@ -38,15 +38,16 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const A
     const TensorView *rows = tile.by_key() ? keys : queries,
                      *columns = tile.by_key() ? queries : keys;
     const int workers = queue.target.multiprocessors * tile.blocks_per_sm();
-    const auto [schedule, why_unsplit] =
-        schedule_pass(call, backward, tile, workers, queue.target.cache_bytes);
+    const auto [schedule, why_unsplit] = schedule_pass(
+        call, backward, tile, workers, queue.target.cache_bytes, {config.splits, config.group});
     if (why_unsplit != nullptr && switched_on("FOVEATE_DEBUG")) {
       std::clog << "foveate: " << name_of(tile) << " runs unsplit: " << why_unsplit << '\n';
     }
     const i64 parts = count_parts(schedule);
     const i64 part_entries = parts * tile.tile_rows() * tile.gradient_columns();
-    const ReadyWalk ready = ready_walk(queue, {side.mask, side.shape, schedule, tile.order(),
-                                               tile.tile_columns, tile.run_columns, workers});
+    const ReadyWalk ready =
+        ready_walk(queue, {side.mask, side.shape, schedule, tile.order(), tile.tile_columns,
+                           tile.run_columns, workers, config.tiles});
     const auto output_map = [&](const TensorView& tensor) {
       return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
     };

@@ -9,7 +9,7 @@ namespace foveate::cuda {
 using BackwardModules = std::vector<std::shared_ptr<const BackwardModule>>;
 
 // Launches each module's pass, and all that must run before and after them.
-void launch_backward(const Queue& queue, const BackwardModules& modules, const Attention& call,
-                     const Backward& backward);
+void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,
+                     const Attention& call, const Backward& backward);
 
 }  // namespace foveate::cuda

@@ -17,15 +17,17 @@ PoolingParams begin_pooling(const Queue& queue, const Attention& call, const For
 
 }  // namespace
 
-Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape) {
+Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape,
+                      const tune::Config& config) {
   return schedule_tasks(call, shape, target.multiprocessors * shape.blocks_per_sm,
-                        target.cache_bytes);
+                        target.cache_bytes, {config.splits, config.group});
 }
 
-void launch_forward(const Queue& queue, const ForwardModule& module, const Attention& call) {
+void launch_forward(const Queue& queue, const ForwardModule& module, const tune::Config& config,
+                    const Attention& call) {
   const ForwardShape& shape = module.shape;
   ForwardParams params{};
-  const Schedule schedule = schedule_for(queue.target, call, shape);
+  const Schedule schedule = schedule_for(queue.target, call, shape, config);
   params.query = tensor_map(addressable(queue, call.query),
                             shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
                             schedule.packed_heads);
@@ -43,9 +45,9 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const Atten
   queue.add_splits(params.results, call.rows(), schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
-  const ReadyWalk ready =
-      ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
-                         shape.run_keys, queue.target.multiprocessors * shape.blocks_per_sm});
+  const ReadyWalk ready = ready_walk(
+      queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys, shape.run_keys,
+              queue.target.multiprocessors * shape.blocks_per_sm, call.pools() ? 0 : config.tiles});
   params.walk = ready.walk;
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
   queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),

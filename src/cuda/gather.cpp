@@ -4,6 +4,7 @@
 
 #include "src/cuda/sparse_modules.h"
 #include "src/cuda/tensor_maps.h"
+#include "src/cuda/tuning_keys.h"
 
 namespace foveate::cuda {
 namespace {
@@ -13,12 +14,13 @@ struct Launch {
   const Queue& queue;
   GatherShape shape;
   SparseModule module;
+  tune::Config config;
   GatherParams params{};
 
-  Launch(const Queue& queue, const Gather& call, GatherJob job, KeySums sums = KeySums::kFloat)
-      : queue(queue),
-        shape{job, call.columns(), int{call.quantized}, sums},
-        module(gather_module(queue.target, call.q.dtype, shape)) {
+  Launch(const Queue& queue, const Gather& call, GatherJob job, KeySums sums = KeySums::kFloat,
+         bool has_output = true)
+      : queue(queue), shape{job, call.columns(), int{call.quantized}, sums} {
+    choose(call, has_output);
     const int head_blocks = ceil_div(call.heads_per_group(), kTaskHeads);
     const i64 tasks = call.queries() * call.groups * (shape.sums_heads() ? 1 : head_blocks);
     if (tasks * head_blocks > std::numeric_limits<int>::max()) {
@@ -39,10 +41,32 @@ struct Launch {
     params.rows = call.rows();
   }
 
+  // Shared memory leaves room for one layout alone.
+  void choose(const Gather& call, bool has_output) {
+    const auto build = [&](const tune::Config& wanted) {
+      module = gather_module(queue.target, call.q.dtype, shape, wanted);
+      return concat(kTaskHeads, "x", kStepSlots);
+    };
+    const auto alternatives = [&](const tune::Config&) {
+      tune::Alternatives others{.knobs = {.tiles = {1, 4}}};
+      const i64 tasks = ceil_div<i64>(call.rows(), kTaskHeads);
+      for (int splits = 1;
+           shape.job == GatherJob::kAttend && has_output && splits * tasks <= 8 * i64{workers()} &&
+           splits <= std::min(call.selection.slots / kStepSlots, 256);
+           splits *= 2) {
+        others.knobs.splits.push_back(splits);
+      }
+      return others;
+    };
+    config = tune::choose(queue.context, queue.target.device, {},
+                          tuning_key(call, shape, has_output), build, alternatives)
+                 .config;
+  }
+
   int workers() const { return queue.target.multiprocessors * shape.blocks_per_sm(); }
 
   void run() const {
-    const u32 blocks = std::min<u32>(params.schedule.tasks, workers());
+    const u32 blocks = count_blocks(params.schedule.tasks, workers(), config.tiles);
     if (blocks > 0) queue.stream.launch(module.kernel, blocks, &params);
   }
 
@@ -53,10 +77,10 @@ struct Launch {
 
 // Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
 // depend on the batch if the result may not.
-void split_slots(const Gather& call, int workers, GatherSchedule& schedule) {
+void split_slots(const Gather& call, int workers, int tuned, GatherSchedule& schedule) {
   const int steps = ceil_div(call.selection.slots, kStepSlots);
-  const int wanted = call.deterministic ? 1 : choose_splits(schedule.tasks, steps, workers);
-  if (wanted == 1) return;
+  const int wanted = tuned > 0 ? tuned : choose_splits(schedule.tasks, steps, workers);
+  if (call.deterministic || wanted == 1 || steps == 0) return;
   schedule.slots_per_split = ceil_div(steps, wanted) * kStepSlots;
   schedule.splits = ceil_div(call.selection.slots, schedule.slots_per_split);
   schedule.tasks *= schedule.splits;
@@ -65,9 +89,11 @@ void split_slots(const Gather& call, int workers, GatherSchedule& schedule) {
 }  // namespace
 
 void launch_attend(const Queue& queue, const Gather& call, const SparseResults& results) {
-  Launch launch(queue, call, GatherJob::kAttend);
+  Launch launch(queue, call, GatherJob::kAttend, KeySums::kFloat, results.out != nullptr);
+  if (tune::is_survey(queue.context)) return;
   GatherParams& params = launch.params;
-  if (results.out != nullptr) split_slots(call, launch.workers(), params.schedule);
+  if (results.out != nullptr)
+    split_slots(call, launch.workers(), launch.config.splits, params.schedule);
   params.results = {{results.out, {}, kLatentSize},
                     results.lse,
                     results.max_scores,
@@ -85,6 +111,7 @@ void launch_attend(const Queue& queue, const Gather& call, const SparseResults& 
 void launch_sum_heads(const Queue& queue, const Gather& call, GatherJob job, const float* per_row,
                       float* per_slot) {
   Launch launch(queue, call, job);
+  if (tune::is_survey(queue.context)) return;
   launch.params.per_row = per_row;
   launch.params.per_slot = per_slot;
   launch.run();
@@ -95,6 +122,7 @@ void launch_differentiate(const Queue& queue, const Gather& call,
   const GatherJob job =
       gradients.of_attention() ? GatherJob::kDifferentiate : GatherJob::kDifferentiateScores;
   Launch first(queue, call, job, call.deterministic ? KeySums::kMeasure : KeySums::kFloat);
+  if (tune::is_survey(queue.context)) return;
   GatherParams& params = first.params;
   params.per_row = gradients.weights;
   params.d_per_slot = gradients.d_scores;

@@ -5,6 +5,7 @@
 
 #include "src/cuda/sparse_modules.h"
 #include "src/cuda/tensor_maps.h"
+#include "src/cuda/tuning_keys.h"
 
 namespace foveate::cuda {
 namespace {
@@ -28,11 +29,46 @@ TensorMap key_map(const TensorView& k, int rows) {
 }
 
 // Long enough to pay for fetching the queries, and short enough for the workers to end together.
-u32 segment_keys_for(i64 tiles, i64 keys, int workers) {
+u32 segment_keys_for(i64 tiles, i64 keys, int workers, int tuned) {
   constexpr i64 kTasksPerWorker = 8, kShortest = 1024, kLongest = 16384;
-  const i64 segments = ceil_div(kTasksPerWorker * workers, tiles);
+  const i64 segments = tuned > 0 ? tuned : ceil_div(kTasksPerWorker * workers, tiles);
   return static_cast<u32>(std::clamp(
       round_up<i64>(ceil_div(keys, segments), IndexerShape::kStageKeys), kShortest, kLongest));
+}
+
+struct ChosenIndexer {
+  IndexerShape shape;
+  SparseModule module;
+  tune::Config config;
+};
+
+// A kernel is named for its heads and keys, such as "384x128".
+ChosenIndexer choose_indexer(const Queue& queue, const Indexing& call) {
+  const TensorView& q = call.q;
+  const IndexerShape tallest = indexer_shape(q.sizes[1], q.sizes[2], q.sizes[3] * size_of(q.dtype));
+  const auto name = [](int warpgroups) {
+    return concat(warpgroups * IndexerShape::kGroupHeads, "x", IndexerShape::kStageKeys);
+  };
+  ChosenIndexer chosen{tallest, {}, {}};
+  const auto build = [&](const tune::Config& config) {
+    int& warpgroups = chosen.shape.warpgroups = tallest.warpgroups;
+    while (!config.kernel.empty() && config.kernel != name(warpgroups)) {
+      if (--warpgroups == 0) throw ValueError(concat("the indexer has no kernel ", config.kernel));
+    }
+    chosen.module = indexer_module(queue.target, q.dtype, chosen.shape, config);
+    return name(warpgroups);
+  };
+  const auto alternatives = [&](const tune::Config&) {
+    tune::Alternatives others{
+        .knobs = {.splits = {1, 4, 16, 64}, .tiles = {1}, .max_registers = {168}}};
+    for (int warpgroups = tallest.warpgroups; warpgroups > 0; --warpgroups)
+      others.kernels.push_back(name(warpgroups));
+    return others;
+  };
+  chosen.config =
+      tune::choose(queue.context, queue.target.device, {}, tuning_key(call), build, alternatives)
+          .config;
+  return chosen;
 }
 
 }  // namespace
@@ -49,8 +85,8 @@ void launch_select(const Queue& queue, const SelectParams& params) {
 
 void launch_indexer(const Queue& queue, const Indexing& call) {
   const TensorView& q = call.q;
-  const IndexerShape shape = indexer_shape(q.sizes[1], q.sizes[2], q.sizes[3] * size_of(q.dtype));
-  const SparseModule module = indexer_module(queue.target, q.dtype, shape);
+  const auto [shape, module, config] = choose_indexer(queue, call);
+  if (tune::is_survey(queue.context)) return;
   const int queries = static_cast<int>(q.sizes[1]), keys = call.candidates.horizon.keys;
   const int tile_queries = std::min(shape.warpgroups * shape.group_queries(), queries);
   const int tiles_per_batch = ceil_div(queries, tile_queries);
@@ -81,7 +117,7 @@ void launch_indexer(const Queue& queue, const Indexing& call) {
   params.piece_keys =
       std::gcd<int>(call.pages.table != nullptr ? static_cast<int>(call.pages.size) : 0,
                     IndexerShape::kStageKeys);
-  params.segment_keys = segment_keys_for(chunk, keys, workers);
+  params.segment_keys = segment_keys_for(chunk, keys, workers, config.splits);
   params.segments = ceil_div<u32>(keys, params.segment_keys);
   params.query = tensor_map(in_two_bytes(q), shape.heads, shape.group_queries());
   if (keys > 0) params.key = key_map(call.k, params.piece_keys);
@@ -89,7 +125,8 @@ void launch_indexer(const Queue& queue, const Indexing& call) {
     params.scores.first_tile = static_cast<u32>(first);
     params.scores.tiles = static_cast<u32>(std::min(chunk, tiles - first));
     const i64 tasks = i64{params.scores.tiles} * params.segments;
-    if (tasks > 0) queue.stream.launch(module.kernel, std::min<i64>(tasks, workers), &params);
+    if (tasks > 0)
+      queue.stream.launch(module.kernel, count_blocks(tasks, workers, config.tiles), &params);
     launch_select(
         queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk, call.chosen});
   }

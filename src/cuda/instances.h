@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "foveate/error.h"
 #include "src/common/text.h"
 #include "src/cuda/modules.h"
 #include "src/jit/compiler.h"
@@ -25,6 +26,15 @@ std::string key_of(const Target& target, const Parts&... parts) {
   append_bytes(key, &target.device);
   (append_bytes(key, &parts), ...);
   return key;
+}
+
+// A kernel whose warps trade registers would wait for ever if it were launched with fewer than
+// they share out.
+inline void check_registers(const jit::Resources& resources, int threads, int blocks_per_sm) {
+  const int needed = 65536 / blocks_per_sm / threads / 8 * 8;
+  if (resources.registers >= needed) return;
+  throw ValueError(concat("this configuration gives ", resources.registers,
+                          " registers to a kernel that must have ", needed, ": leave maxregs out"));
 }
 
 inline jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const char* name,

@@ -59,14 +59,15 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
 // Compiles shapes until one barely spills, and fills in the module's shape, source and resources.
 template <class Module, class Shape, class SourceOf>
 const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes,
-                                const char* kernel, SourceOf source_of, Module& best) {
+                                const tune::Config& config, const char* kernel, SourceOf source_of,
+                                Module& best) {
   // A few spills outside the main loop cost less than a smaller tile.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
   const jit::Binary* binary = nullptr;
   for (std::size_t attempt = 0; attempt < std::min(shapes.size(), kAttempts); ++attempt) {
     const std::string source = source_of(shapes[attempt]);
-    const jit::Binary& compiled = jit::compile(source, target.arch);
+    const jit::Binary& compiled = jit::compile(source, target.arch, config.compiler_flags());
     const jit::Resources resources = jit::resources_of(compiled, kernel);
     if (binary == nullptr || resources.spilled_bytes < best.resources.spilled_bytes) {
       best.shape = shapes[attempt], best.source = source, best.resources = resources;
@@ -79,11 +80,15 @@ const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& 
 }
 
 std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call,
-                                                   const std::vector<ForwardShape>& shapes) {
+                                                   const std::vector<ForwardShape>& shapes,
+                                                   const tune::Config& config) {
   auto module = std::make_shared<ForwardModule>();
   const jit::Binary& binary = compile_best(
-      target, shapes, "foveate_forward",
+      target, shapes, config, "foveate_forward",
       [&](const ForwardShape& shape) { return forward_source(call, shape); }, *module);
+  if (module->shape.trades_registers()) {
+    check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm);
+  }
   module->forward = kernel_of(target, binary, "foveate_forward", module->shape.threads(),
                               module->shape.shared_bytes());
   module->combine = kernel_of(target, binary, "foveate_combine", kCombineThreads);
@@ -92,11 +97,13 @@ std::shared_ptr<const ForwardModule> build_forward(const Target& target, const A
 
 std::shared_ptr<const BackwardModule> build_backward(const Target& target, const Attention& call,
                                                      const Backward& backward,
-                                                     const std::vector<BackwardShape>& shapes) {
+                                                     const std::vector<BackwardShape>& shapes,
+                                                     const tune::Config& config) {
   auto module = std::make_shared<BackwardModule>();
   const jit::Binary& binary = compile_best(
-      target, shapes, "foveate_backward",
+      target, shapes, config, "foveate_backward",
       [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
+  check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm());
   std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
   if (target.device != kCpu) scope.emplace(target.device);
   module->kernel = kernel_of(target, binary, "foveate_backward", module->shape.threads(),
@@ -135,15 +142,17 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
   });
 }
 
-std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call) {
+std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call,
+                                                    const tune::Config& config) {
   static auto& modules = *new LruCache<ForwardModule>(kModulesKept);
-  const std::vector<ForwardShape> shapes = shapes_to_try(call, target.multiprocessors);
+  const std::vector<ForwardShape> shapes = shapes_to_try(call, config, target.multiprocessors);
   const ForwardShape& first = shapes.front();
-  const std::string key = key_of(
-      target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
-      first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-      first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, first.run_keys,
-      first.pooled_keys, first.line, call.dropout ? call.dropout->program->id : 0);
+  const std::string key =
+      key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
+             first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
+             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output,
+             first.run_keys, first.pooled_keys, first.line, config.max_registers,
+             config.register_usage, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,
@@ -155,7 +164,7 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
       others.push_back(in_background(planner_source(mask)));
     }
     others.push_back(in_background(kUtilitySource));
-    auto module = build_forward(target, call, shapes);
+    auto module = build_forward(target, call, shapes, config);
     for (std::future<void>& other : others) other.get();
     return module;
   });
@@ -163,22 +172,24 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
 
 std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
                                                                     const Attention& call,
-                                                                    const Backward& backward) {
+                                                                    const Backward& backward,
+                                                                    const tune::Config& config) {
   using Modules = std::vector<std::shared_ptr<const BackwardModule>>;
   static auto& cache = *new LruCache<Modules>(kModulesKept);
-  const auto passes = passes_to_try(call, backward);
-  std::string key;
+  const auto passes = passes_to_try(call, backward, config);
+  std::string key = key_of(target, config.max_registers, config.register_usage);
   for (const std::vector<BackwardShape>& shapes : passes) {
     const Backward::Side& side = backward.side(shapes.at(0).by_key());
-    key += key_of(target, call.query.dtype, shapes[0], side.mask.program->id,
+    key += key_of(target, call.query.dtype, shapes.size(), shapes[0], side.mask.program->id,
                   side.score.program->id, side.dropout ? side.dropout->program->id : 0);
   }
   return *cache.get(key, [&] {
     std::vector<std::future<std::shared_ptr<const BackwardModule>>> building;
     building.reserve(passes.size());
     for (const std::vector<BackwardShape>& shapes : passes) {
-      building.push_back(std::async(
-          std::launch::async, [&] { return build_backward(target, call, backward, shapes); }));
+      building.push_back(std::async(std::launch::async, [&] {
+        return build_backward(target, call, backward, shapes, config);
+      }));
     }
     if (call.masked()) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
     auto modules = std::make_shared<Modules>();

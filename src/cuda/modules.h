@@ -8,6 +8,7 @@
 #include "src/jit/binary.h"
 #include "src/jit/driver.h"
 #include "src/plan/work.h"
+#include "src/tune/config.h"
 
 namespace foveate::cuda {
 
@@ -29,7 +30,8 @@ struct ForwardModule {
   jit::Kernel forward, combine;
 };
 // On a miss, it compiles whatever else the call may need at the same time.
-std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call);
+std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call,
+                                                    const tune::Config& config);
 
 struct BackwardModule {
   BackwardShape shape;
@@ -40,6 +42,7 @@ struct BackwardModule {
 // One for each launch. On a miss they compile side by side.
 std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
                                                                     const Attention& call,
-                                                                    const Backward& backward);
+                                                                    const Backward& backward,
+                                                                    const tune::Config& config);
 
 }  // namespace foveate::cuda

@@ -7,6 +7,12 @@
 
 namespace foveate::cuda {
 
+// One for each worker, unless each block is to take a number of tiles.
+inline u32 count_blocks(i64 tasks, int workers, int tiles_per_block) {
+  return static_cast<u32>(tiles_per_block > 0 ? ceil_div<i64>(tasks, tiles_per_block)
+                                              : std::min<i64>(tasks, workers));
+}
+
 struct Queue {
   const Context& context;
   Target target;

@@ -12,33 +12,38 @@ namespace {
 struct Entry {
   const char* name;
   int threads, shared_bytes;
-  bool has_helpers = false;
+  bool has_helpers = false, trades_registers = false;
 };
 
 template <class Source>
-SparseModule module_for(const Target& target, const std::string& key, Entry entry, Source source) {
+SparseModule module_for(const Target& target, const std::string& key, Entry entry,
+                        const tune::Config& config, Source source) {
   static auto& modules = *new LruCache<SparseModule>(kModulesKept);
-  return *modules.get(key + entry.name, [&] {
-    const jit::Binary& binary = jit::compile(source(), target.arch);
-    const auto helper = [&](const char* name) {
-      return entry.has_helpers ? kernel_of(target, binary, name, kGatherHelperThreads)
-                               : jit::Kernel{};
-    };
-    return std::make_shared<SparseModule>(
-        SparseModule{jit::resources_of(binary, entry.name),
-                     kernel_of(target, binary, entry.name, entry.threads, entry.shared_bytes),
-                     helper("foveate_prepare"), helper("foveate_finish")});
-  });
+  return *modules.get(
+      key + entry.name + key_of(target, config.max_registers, config.register_usage), [&] {
+        const jit::Binary& binary = jit::compile(source(), target.arch, config.compiler_flags());
+        const jit::Resources resources = jit::resources_of(binary, entry.name);
+        if (entry.trades_registers) check_registers(resources, entry.threads, 1);
+        const auto helper = [&](const char* name) {
+          return entry.has_helpers ? kernel_of(target, binary, name, kGatherHelperThreads)
+                                   : jit::Kernel{};
+        };
+        return std::make_shared<SparseModule>(SparseModule{
+            resources, kernel_of(target, binary, entry.name, entry.threads, entry.shared_bytes),
+            helper("foveate_prepare"), helper("foveate_finish")});
+      });
 }
 
 std::string element(const std::string& type) { return concat("using Element = ", type, ";\n"); }
 
 }  // namespace
 
-SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape) {
+SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape,
+                           const tune::Config& config) {
   return module_for(
       target, key_of(target, dtype, shape),
-      {"foveate_gather", shape.threads(), shape.shared_bytes(), true}, [&] {
+      {"foveate_gather", shape.threads(), shape.shared_bytes(), true, shape.warpgroups() == 2},
+      config, [&] {
         return instance(
             "kernels/params/gather.h",
             concat(element(cuda_type(dtype)), "constexpr GatherShape kShape{.job = GatherJob{",
@@ -48,10 +53,11 @@ SparseModule gather_module(const Target& target, DType dtype, const GatherShape&
       });
 }
 
-SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape) {
+SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape,
+                            const tune::Config& config) {
   return module_for(
       target, key_of(target, dtype, shape),
-      {"foveate_index", shape.threads(), shape.shared_bytes()}, [&] {
+      {"foveate_index", shape.threads(), shape.shared_bytes()}, config, [&] {
         return instance("kernels/params/indexer.h",
                         concat(element(dtype == DType::kFloat8E4M3 ? "E4M3Pair" : cuda_type(dtype)),
                                "constexpr IndexerShape kShape{.warpgroups = ", shape.warpgroups,
@@ -62,19 +68,20 @@ SparseModule indexer_module(const Target& target, DType dtype, const IndexerShap
 
 SparseModule select_module(const Target& target) {
   return module_for(target, key_of(target), {"foveate_select", kSelectThreads, kSelectSharedBytes},
-                    [] { return "#include \"kernels/indexer/select.cuh\"\n"; });
+                    {}, [] { return "#include \"kernels/indexer/select.cuh\"\n"; });
 }
 
 SparseModule short_select_module(const Target& target) {
-  return module_for(target, key_of(target), {"foveate_select_short", kShortSelectThreads, 0},
+  return module_for(target, key_of(target), {"foveate_select_short", kShortSelectThreads, 0}, {},
                     [] { return "#include \"kernels/indexer/select_short.cuh\"\n"; });
 }
 
 SparseModule quantize_module(const Target& target, DType dtype) {
-  return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, [&] {
-    return instance("kernels/params/mla_cache.h", element(cuda_type(dtype)),
-                    "kernels/gather/quantize.cuh");
-  });
+  return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, {},
+                    [&] {
+                      return instance("kernels/params/mla_cache.h", element(cuda_type(dtype)),
+                                      "kernels/gather/quantize.cuh");
+                    });
 }
 
 IndexerShape indexer_shape(i64 queries, i64 heads, i64 row_bytes) {

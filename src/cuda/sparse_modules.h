@@ -13,8 +13,10 @@ struct SparseModule {
   jit::Kernel kernel, prepare, finish;  // Only a gather has the last two.
 };
 
-SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape);
-SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape);
+SparseModule gather_module(const Target& target, DType dtype, const GatherShape& shape,
+                           const tune::Config& config = {});
+SparseModule indexer_module(const Target& target, DType dtype, const IndexerShape& shape,
+                            const tune::Config& config = {});
 SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);

@@ -1,5 +1,7 @@
 #include "src/cuda/walk.h"
 
+#include <utility>
+
 #include "src/codegen/functor.h"
 #include "src/cuda/configs.h"
 #include "src/cuda/planner.h"
@@ -63,11 +65,11 @@ TensorView addressable(const Queue& queue, const TensorView& tensor) {
 
 ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
   ReadyWalk ready{{request.schedule, {}, {}, nullptr, nullptr},
-                  std::min<u32>(request.schedule.tasks, request.workers),
+                  count_blocks(request.schedule.tasks, request.workers, request.tiles_per_block),
                   {}};
-  const bool several_waves = ready.blocks < request.schedule.tasks;
+  const bool several_waves = std::cmp_less(request.workers, request.schedule.tasks);
   StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
-  if (several_waves) {
+  if (several_waves && request.tiles_per_block == 0) {
     ready.walk.tickets = lasting != nullptr ? lasting->tickets() : queue.zeros<u32>(1);
   }
   if (lasting != nullptr) ready.lock = lasting->lock();

@@ -16,6 +16,7 @@ struct WalkRequest {
   Schedule schedule;
   RowOrder rows;
   int tile_keys, run_keys, workers;
+  int tiles_per_block;  // Or 0, for one block to each worker.
 
   int runs_per_step() const { return tile_keys / run_keys; }
 };

@@ -47,8 +47,10 @@ class Memo {
   std::map<Key, Entry> entries_;
 };
 
-jit::Binary read_or_compile(const std::string& source, const std::string& arch) {
+jit::Binary read_or_compile(const std::string& source, const std::string& arch,
+                            const std::vector<std::string>& flags) {
   std::vector<std::string> options = jit::nvrtc_options(arch);
+  options.insert(options.end(), flags.begin(), flags.end());
   const std::string key = concat("NVRTC ", nvrtc_version(), " ", join(options, " "), "\nheaders ",
                                  jit::embedded_headers().digest, "\n", source);
   const std::string folder = cache_folder();
@@ -81,9 +83,11 @@ std::string cache_folder() {
   return home.empty() ? "" : concat(home, "/.cache/foveate");
 }
 
-const jit::Binary& jit::compile(const std::string& source, const std::string& arch) {
+const jit::Binary& jit::compile(const std::string& source, const std::string& arch,
+                                const std::vector<std::string>& flags) {
   static auto& binaries = *new Memo<std::string, Binary>;
-  return binaries.get(arch + source, [&] { return read_or_compile(source, arch); });
+  return binaries.get(concat(arch, join(flags, " "), "\n", source),
+                      [&] { return read_or_compile(source, arch, flags); });
 }
 
 void* jit::module_of(const Binary& binary, int device) {

@@ -7,7 +7,9 @@
 #include "src/ops/backends.h"
 #include "src/ops/checks.h"
 #include "src/ops/index_faults.h"
+#include "src/ops/kept_share.h"
 #include "src/ops/tensor_checks.h"
+#include "src/tune/choice.h"
 
 namespace foveate {
 namespace {
@@ -76,6 +78,12 @@ class BoundCall {
              {},
              arguments.config};
     call_.grain = grain_of(arguments, call_);
+    call_.kept_share = [this, &arguments] {
+      if (!table_ || !arguments.mask_mod) return kept_share_of(call_.mask, call_.shape);
+      // Lists mostly follow their function, unless that keeps everything.
+      const BoundFunction own = bind(*arguments.mask_mod, Role::kMask, call_.shape);
+      return kept_share_of(own.always_true ? call_.mask : own, call_.shape);
+    };
     if (arguments.dropout) {
       const double kept = 1 - arguments.dropout->probability;
       dropout_ = dropout_mask(*arguments.dropout);
@@ -91,6 +99,7 @@ class BoundCall {
 
   void attend(Backend& backend) const {
     backend.prepare(call_);
+    if (tune::is_survey(context_)) return;
     tabulate(backend);
     if ((!call_.mask.unsure.empty() || !call_.score.unsure.empty()) && backend.checks_values()) {
       const FunctionInUse mask{*mask_, call_.mask};
@@ -104,7 +113,7 @@ class BoundCall {
 
   void differentiate(Backend& backend, const AttentionGradients& gradients,
                      i64 captured_count) const {
-    tabulate(backend);
+    if (!tune::is_survey(context_)) tabulate(backend);
     backend.differentiate(call_, backward_of(gradients, captured_count));
   }
 
@@ -112,6 +121,11 @@ class BoundCall {
   Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients,
                       i64 captured_count) const {
     if (gradients == nullptr) target.prepare(call_);
+    if (tune::is_survey(context_)) {
+      if (gradients != nullptr)
+        target.differentiate(call_, backward_of(*gradients, captured_count));
+      return {};
+    }
     Explanation explanation = gradients == nullptr
                                   ? target.describe(call_)
                                   : target.describe(call_, backward_of(*gradients, captured_count));

@@ -40,7 +40,7 @@ namespace {
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.
 void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int workers,
-                   i64 cache_bytes, Schedule& schedule) {
+                   i64 cache_bytes, i64 wished, Schedule& schedule) {
   const i64 members = i64{schedule.member_batches} * schedule.member_heads;
   const i64 bytes =
       std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
@@ -50,7 +50,8 @@ void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int w
   };
   const i64 two_waves = ceil_div(i64{2} * workers, streams_each * schedule.query_tiles);
   const i64 last = std::min(two_waves, fitting(cache_bytes * 2 / 3));
-  schedule.streams_per_group = static_cast<int>(fitting(cache_bytes / 6) * streams_each);
+  schedule.streams_per_group = static_cast<int>(
+      (wished > 0 ? std::min(wished, key_heads) : fitting(cache_bytes / 6)) * streams_each);
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
 }
 
@@ -68,7 +69,7 @@ Schedule numbered(const Attention& call, MaskShape shape, RowOrder order) {
 }
 
 u32 count_tasks(const Schedule& schedule) {
-  const i64 tasks = count_streams(schedule) * schedule.ranks();
+  const i64 tasks = count_streams(schedule) * schedule.ranks() * schedule.splits;
   if (tasks > std::numeric_limits<int>::max()) {
     throw ValueError(
         concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
@@ -91,18 +92,20 @@ int packable_heads(const Attention& call, int rows) {
 }
 
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
-                        i64 cache_bytes) {
+                        i64 cache_bytes, ScheduleWishes wishes) {
   Schedule schedule = numbered(call, call.shape, tile.order());
   if (tile.packs_and_splits() && !call.pools()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
-    schedule.splits = choose_splits(count_tasks(schedule),
-                                    ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
+    schedule.splits = wishes.splits > 0
+                          ? wishes.splits
+                          : choose_splits(count_tasks(schedule),
+                                          ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
   }
-  schedule.tasks = count_tasks(schedule) * schedule.splits;
+  schedule.tasks = count_tasks(schedule);
   group_streams(call, call.shape.batches * call.key.sizes[1],
                 schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes,
-                schedule);
+                wishes.key_heads_per_group, schedule);
   return schedule;
 }
 
@@ -112,7 +115,8 @@ int workers_per_stream(const Schedule& schedule, int workers) {
 }
 
 PassSchedule schedule_pass(const Attention& call, const Backward& backward,
-                           const BackwardShape& tile, int workers, i64 cache_bytes) {
+                           const BackwardShape& tile, int workers, i64 cache_bytes,
+                           ScheduleWishes wishes) {
   Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, tile.order());
   if (tile.by_key()) {
     schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
@@ -121,7 +125,7 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
   }
   group_streams(call, schedule.batches * call.key.sizes[1],
                 schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
-                schedule);
+                wishes.key_heads_per_group, schedule);
 
   // Scratch holds one part for each worker, whatever the lengths.
   const i64 room = workers / count_streams(schedule);
@@ -129,6 +133,7 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
       kMostPieces, i64{schedule.member_batches} * schedule.member_heads *
                        ceil_div(schedule.keys, tile.tile_columns) / kLeastStepsInPiece);
   schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
+  if (wishes.splits == 1) return {schedule, "its configuration says so"};
   if (most_pieces < 2) return {schedule, "no tile has enough work"};
   if (!call.masked()) {
     const u32 tail = schedule.tasks % workers;

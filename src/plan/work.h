@@ -20,6 +20,7 @@ struct Attention {
   std::string config;
   std::optional<BoundFunction> dropout{};
   float kept_scale = 1;
+  std::function<std::string()> kept_share{};  // Roughly, for the tuner. It takes microseconds.
 
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
@@ -58,9 +59,14 @@ int choose_splits(i64 tasks, i64 key_tiles, int workers);
 // How many heads that share their keys fit, with all their queries, in a tile of `rows`.
 int packable_heads(const Attention& call, int rows);
 
+// In place of the rules, where not 0.
+struct ScheduleWishes {
+  int splits, key_heads_per_group;
+};
+
 // Tasks for `workers` blocks that share `cache_bytes` of cache.
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
-                        i64 cache_bytes);
+                        i64 cache_bytes, ScheduleWishes wishes);
 
 // The same for a launch of the backward pass, where the device may split heavy tiles.
 struct PassSchedule {
@@ -68,7 +74,8 @@ struct PassSchedule {
   const char* why_unsplit;  // Null if it has parts.
 };
 PassSchedule schedule_pass(const Attention& call, const Backward& backward,
-                           const BackwardShape& tile, int workers, i64 cache_bytes);
+                           const BackwardShape& tile, int workers, i64 cache_bytes,
+                           ScheduleWishes wishes);
 
 inline i64 count_streams(const Schedule& schedule) {
   return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);

@@ -11,6 +11,7 @@ from foveate._deepseek import calls
 from foveate._deepseek.calls import describe_optional
 from foveate._dispatch import check_devices, dispatch
 from foveate._tensors import check_tensor, context_of, describe
+from foveate._tune import launch
 
 _MOST = 2**31 - 1
 
@@ -47,7 +48,7 @@ def _index(
         return_slots,
     )
     chosen = _empty_indices(q, *q.shape[:2], topk)
-    _core.indexer_topk(context_of(q), arguments, chosen.data_ptr())
+    launch(lambda context: _core.indexer_topk(context, arguments, chosen.data_ptr()), q, [chosen])
     return chosen
 
 

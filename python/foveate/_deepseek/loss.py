@@ -11,7 +11,8 @@ from foveate._arguments import autocast, check_axes, real
 from foveate._deepseek import calls
 from foveate._deepseek.calls import Causality
 from foveate._dispatch import check_devices, refuse_second_derivative
-from foveate._tensors import Fields, check_tensor, context_of
+from foveate._tensors import Fields, check_tensor
+from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
 
@@ -46,7 +47,12 @@ def _scores_and_targets(
     scores = weights.new_full((*q.shape[:2], indices.shape[-1]), -torch.inf)
     targets = torch.zeros_like(scores)
     addresses = [t.data_ptr() for t in (weights, scores, targets)]
-    _core.index_scores_and_targets(context_of(q), index, attention, *addresses)
+    launch(
+        lambda context: _core.index_scores_and_targets(context, index, attention, *addresses),
+        q,
+        (scores, targets),
+        prefilled=True,
+    )
     return scores, targets
 
 
@@ -83,7 +89,8 @@ def _differentiate(
     d_scores = calls.check_saved(d_scores, "the scores' gradient", shape, index_q, torch.float32)
     gradients = _empty_gradients(index_q, index_k, weights)
     addresses = tuple(t.data_ptr() for t in (d_scores, *gradients))
-    _core.index_scores_backward(context_of(index_q), index, weights.data_ptr(), addresses)
+    rest = index, weights.data_ptr(), addresses
+    launch(lambda context: _core.index_scores_backward(context, *rest), index_q, gradients)
     return gradients
 
 

@@ -8,7 +8,8 @@ from foveate._arguments import autocast, check_axes, check_optional, integer, re
 from foveate._deepseek import calls, mla_operators
 from foveate._deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
 from foveate._dispatch import dispatch, is_observed
-from foveate._tensors import check_tensor, context_of
+from foveate._tensors import check_tensor
+from foveate._tune import launch
 
 
 def _check_inputs(q: Tensor, kv: Tensor, indices: Tensor, paged: bool = False) -> None:
@@ -154,7 +155,8 @@ def sparse_mla_fwd(
         if out.data_ptr() % calls.ALIGNMENT == 0:
             scale = None if sm_scale is None else real(sm_scale, "sm_scale")
             arguments = calls.describe_gather(q, kv, indices, causality, scale=scale)
-            _core.sparse_mla(context_of(q), arguments, out.data_ptr(), lse.data_ptr(), 0)
+            rest = arguments, out.data_ptr(), lse.data_ptr(), 0
+            launch(lambda context: _core.sparse_mla(context, *rest), q, (out, lse))
             torch.autograd.graph.increment_version((out, lse))
             return out, lse
     new_out, new_lse, _ = attend(q, kv, indices, sm_scale, causality)

@@ -10,6 +10,7 @@ from foveate._deepseek import calls
 from foveate._deepseek.calls import LATENT_SIZE, Causality, address_of, floats
 from foveate._dispatch import check_devices, refuse_second_derivative
 from foveate._tensors import context_of
+from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
 
@@ -39,7 +40,8 @@ def attend(
     causality = Causality(causal, offset, offsets)
     arguments = calls.describe_gather(q, kv, indices, causality, topk_length, sinks, scale, paged)
     results = _empty_results(q, max_scores)
-    _core.sparse_mla(context_of(q), arguments, *[t.data_ptr() for t in results])
+    addresses = [t.data_ptr() for t in results]
+    launch(lambda context: _core.sparse_mla(context, arguments, *addresses), q, results)
     return results
 
 
@@ -85,7 +87,8 @@ def _differentiate(
         d_lse = calls.check_saved(d_lse, "lse's gradient", rows, q, torch.float32)
     gradients = _empty_gradients(q, kv, sinks)
     fields = calls.describe_rows(d_out, "out's gradient"), *map(address_of, (d_lse, *gradients))
-    _core.sparse_mla_backward(context_of(q), arguments, out.data_ptr(), lse.data_ptr(), fields)
+    rest = arguments, out.data_ptr(), lse.data_ptr(), fields
+    launch(lambda context: _core.sparse_mla_backward(context, *rest), q, gradients)
     return gradients
 
 
