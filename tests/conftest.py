@@ -15,6 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests must not see the results of whoever runs them.
+os.environ["FOVEATE_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
+
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 

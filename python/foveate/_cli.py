@@ -8,6 +8,7 @@ import torch
 
 import foveate
 from foveate import _core
+from foveate._tune import command as tuning
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -35,14 +36,7 @@ def _bench(options: argparse.Namespace) -> None:
     command.run(options)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="foveate", description=foveate.__doc__)
-    parser.add_argument("--version", action="version", version=foveate.__version__)
-    commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("info", help="show what Foveate finds on this machine").set_defaults(
-        run=_info
-    )
-    bench = commands.add_parser("bench", help="check and time Foveate beside PyTorch's attention")
+def _define_bench(bench: argparse.ArgumentParser) -> None:
     bench.add_argument("workloads", nargs="*", help="such as causal or window (default: all)")
     bench.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
@@ -55,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         ("backward", "the backward pass"),
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
+        ("tuned", "the default configurations against tuned ones"),
     ):
         subject.add_argument(
             f"--{name}",
@@ -69,6 +64,49 @@ def _parser() -> argparse.ArgumentParser:
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"
     )
     bench.add_argument("--json", type=Path, help="also write the timings to this file")
+
+
+def _define_tune(tune: argparse.ArgumentParser) -> None:
+    tune.set_defaults(run=tuning.tune)
+    tune.add_argument(
+        "--shape",
+        nargs=6,
+        type=int,
+        action="append",
+        default=[],
+        metavar=("B", "Hq", "Hkv", "L", "S", "E"),
+        help="tune attention of this shape",
+    )
+    tune.add_argument("--causal", action="store_true", help="with masks.causal")
+    tune.add_argument("--window", type=int, help="with masks.sliding_window of this size")
+    tune.add_argument("--backward", action="store_true", help="and its backward pass")
+    tune.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    tune.add_argument("script", nargs="?", help="run this Python file, and tune all its calls")
+    tune.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")
+
+
+def _define_cache(cache: argparse.ArgumentParser) -> None:
+    cache.set_defaults(run=tuning.show_cache)
+    actions = cache.add_subparsers(metavar="action")
+    actions.add_parser("clear", help="remove the compiled kernels").set_defaults(
+        run=tuning.clear_kernels
+    )
+    actions.add_parser("forget", help="remove the tuning results").set_defaults(
+        run=tuning.forget_results
+    )
+    merge = actions.add_parser("merge", help="add the tuning results of another machine")
+    merge.add_argument("file", type=Path)
+    merge.set_defaults(run=tuning.merge_results)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="foveate", description=foveate.__doc__)
+    parser.add_argument("--version", action="version", version=foveate.__version__)
+    add = parser.add_subparsers(required=True, metavar="command").add_parser
+    add("info", help="show what Foveate finds on this machine").set_defaults(run=_info)
+    _define_bench(add("bench", help="check and time Foveate beside PyTorch's attention"))
+    _define_tune(add("tune", help="find and store the fastest GPU configurations"))
+    _define_cache(add("cache", help="show or change the stored kernels and tuning results"))
     return parser
 
 

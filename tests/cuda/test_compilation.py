@@ -50,7 +50,7 @@ def test_backward_kernels_do_not_serialise(name):
         backward=True,
     )
     assert not report.serialized_matmuls
-    assert report.spilled_bytes <= 16  # The scheduler's.
+    assert report.spilled_bytes <= 32  # The producer warps'.
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from foveate import _core
-from foveate._bench import blocks, deepseek, latency, memory, report, throughput
+from foveate._bench import blocks, deepseek, latency, memory, report, throughput, tuned
 from foveate._bench.workloads import backward_workloads, workloads
 
 
@@ -59,6 +59,7 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "tuned": _Subject("Defaults and tuned", tuned.workloads, None),
 }
 
 
@@ -98,6 +99,9 @@ def run(options: Namespace) -> None:
         results["scratch_bytes"] = subject.scratch()
         for call, size in results["scratch_bytes"].items():
             console.print(f"Scratch of the {call}: {size / 2**20:,.0f} MiB")
+    elif whole and options.subject == "tuned":
+        seconds = results["tuning_seconds"] = latency.first_call_seconds(tuned=True)
+        console.print(f"Tuning both passes of a call with an empty cache: {seconds:.1f} s")
     elif whole:
         host = results["host_seconds"] = latency.host_seconds(options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()

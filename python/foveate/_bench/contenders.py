@@ -17,6 +17,7 @@ from foveate._bench.workloads import Workload
 FOVEATE = "Foveate"  # With the block mask that FlexAttention gets.
 FROM_FUNCTION = "Foveate, mask_mod="
 DETERMINISTIC = "Foveate, deterministic"
+TUNED = "tuned"
 FLEX = "FlexAttention"
 
 Contender = Callable[[], Any]
@@ -89,6 +90,6 @@ def backward_contenders(
         return backward
 
     calls = {name: backward_of(call) for name, call in forward.items() if name != FROM_FUNCTION}
-    if d_out.is_cuda:
+    if d_out.is_cuda and TUNED not in forward:
         calls[DETERMINISTIC] = backward_of(forward[FOVEATE], deterministic=True)
     return calls

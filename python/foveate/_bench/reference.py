@@ -1,7 +1,7 @@
 """Plain PyTorch on a workload: right answers for some rows, and the amount of work."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -51,9 +51,9 @@ def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
         compare(out[b, h, rows], exact, plain)
 
 
-def check_gradients(
-    workload: Workload, inputs: Sequence[Tensor], d_out: Tensor, gradients: Sequence[Tensor]
-) -> None:
+def gradient_check(
+    workload: Workload, inputs: Sequence[Tensor], d_out: Tensor
+) -> Callable[[Sequence[Tensor]], None]:
     """The same for the last batch's last head of keys, and the heads of queries that share it."""
     b, group = workload.batch - 1, workload.q_heads // workload.kv_heads
     chunks = torch.arange(workload.q_len, device=d_out.device).split(2048)
@@ -71,10 +71,13 @@ def check_gradients(
             torch.autograd.backward(out, d_out[b, h, rows].double(), inputs=leaves)
         return [cast(Tensor, leaf.grad) for leaf in leaves]
 
-    for ours, exact, plain in zip(
-        gradients[:3], reference(torch.float64), reference(d_out.dtype), strict=True
-    ):
-        compare(ours[b, -len(exact) :], exact, plain)
+    expected = list(zip(reference(torch.float64), reference(d_out.dtype), strict=True))
+
+    def check(gradients: Sequence[Tensor]) -> None:
+        for ours, (exact, plain) in zip(gradients[:3], expected, strict=True):
+            compare(ours[b, -len(exact) :], exact, plain)
+
+    return check
 
 
 def compare(ours: Tensor, exact: Tensor, plain: Tensor) -> None:

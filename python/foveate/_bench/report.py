@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
-from foveate._bench.contenders import FLEX, FOVEATE
+from foveate._bench.contenders import FLEX, FOVEATE, TUNED
 from foveate._bench.throughput import Row
 
 _COLOURS = {
     FOVEATE: "#0b63ce",
     FLEX: "#e69f00",
     "cuDNN": "#8c8c8c",
+    TUNED: "#8c8c8c",
     "SDPA": "#8c8c8c",
     "dense causal": "#8c8c8c",
     "PyTorch": "#e69f00",
@@ -46,9 +47,10 @@ def table(rows: Sequence[Row], title: str, with_times: bool = False) -> Table:
     for row in rows:
         times = [f"{row.seconds[FOVEATE] * 1e3:.4g}"] if with_times else []
         result.add_row(row.workload, row.unit, *times, *[cell(row, name) for name in names])
-    if speedups := [_speedup(row, FLEX) for row in rows if row.in_geomean and FLEX in row.seconds]:
+    peer = TUNED if TUNED in names else FLEX
+    if speedups := [_speedup(row, peer) for row in rows if row.in_geomean and peer in row.seconds]:
         result.caption = (
-            f"In brackets, Foveate's speed over the peer's. Geomean over {FLEX} on "
+            f"In brackets, Foveate's speed over the peer's. Geomean over {peer} on "
             f"{len(speedups)} rows: {statistics.geometric_mean(speedups):.2f}x"
         )
     return result

@@ -60,7 +60,7 @@ def measure(
         row.work *= 2.5
         d_out, leaves = torch.randn_like(inputs[0]), [t.requires_grad_() for t in inputs]
         calls = backward_contenders(calls, [*leaves, *workload.learned], d_out)
-        check = partial(reference.check_gradients, workload, inputs, d_out)
+        check = reference.gradient_check(workload, inputs, d_out)
     return check_and_time(row, calls, check, device, rounds)
 
 

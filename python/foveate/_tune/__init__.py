@@ -14,8 +14,6 @@ from foveate._tune import results
 from foveate._tune.search import search
 from foveate._tune.trials import GpuTrials
 
-_IGNORING_RESULTS = _core.Steering(uses_results=False)
-
 _lock = threading.RLock()  # Two searches at once would disturb each other's timings.
 _scopes: list[object] = []  # Not for each thread, since autograd has threads of its own.
 _loaded: set[int] = set()
@@ -39,7 +37,7 @@ def autotune() -> Iterator[None]:
 def steered_context(like: Tensor) -> Fields:
     """The context for a call that stored results apply to."""
     if torch.are_deterministic_algorithms_enabled():
-        return context_of(like, _IGNORING_RESULTS)
+        return context_of(like, _core.Steering(uses_results=False))
     if like.is_cuda and (device := like.get_device()) not in _loaded:
         _publish(device)
     return context_of(like)

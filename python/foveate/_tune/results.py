@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,6 +19,8 @@ _unsaved: list[Result] = []  # They still serve this process.
 
 
 def path() -> Path:
+    if chosen := os.environ.get("FOVEATE_TUNING_FILE"):
+        return Path(chosen)
     if not (folder := _core.cache_folder()):
         raise FileNotFoundError("there is no cache folder: set FOVEATE_CACHE_DIR")
     return Path(folder, "tuning.json")
@@ -72,7 +75,7 @@ def update(change: Callable[[list[Result]], Iterable[Result]]) -> None:
     """One process at a time, and readers see the old file or the new. A later twin wins."""
     file = path().resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_suffix(".lock").open("a") as lock:
+    with Path(f"{file}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         merged = {tuple(r[name] for name in _IDENTITY): r for r in change(stored())}
         content = {
@@ -80,7 +83,7 @@ def update(change: Callable[[list[Result]], Iterable[Result]]) -> None:
             "version": _VERSION,
             "results": [merged[k] for k in sorted(merged)],
         }
-        draft = file.with_suffix(".draft")
+        draft = Path(f"{file}.draft")
         draft.write_text(json.dumps(content, indent=1) + "\n")
         draft.replace(file)
 

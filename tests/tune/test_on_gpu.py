@@ -1,0 +1,125 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import foveate
+from foveate import masks
+from foveate._cli import main
+from foveate._tune import results, trials
+from reference import check, check_both_passes, check_gradients, deterministic, make_qkv
+
+pytestmark = pytest.mark.gpu
+
+
+def test_both_passes_are_tuned_once_and_disturb_nothing(caplog):
+    qkv = make_qkv("cuda", 4, 8, 900, E=128, Hkv=4)
+    copies, random_state = [t.clone() for t in qkv], torch.cuda.get_rng_state()
+    with foveate.autotune():
+        check_gradients(qkv, mask_mod=masks.causal)
+        stored = results.stored()
+        check_gradients([t[:, :, :800] for t in qkv], mask_mod=masks.causal)
+    assert results.stored() == stored
+    assert not caplog.messages
+    assert all(map(torch.equal, qkv, copies))
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+    for backward, result in zip((True, False), stored, strict=True):
+        report = foveate.explain(*qkv, enable_gqa=True, mask_mod=masks.causal, backward=backward)
+        assert (report.config, report.why_config) == (result["config"], "tuned")
+
+
+def test_another_process_uses_what_the_command_stored(capsys):
+    main(["tune", "--shape", "2", "8", "2", "1", "5000", "128"])
+    assert "1 new results" in capsys.readouterr().out
+    code = """if True:
+        import foveate, torch
+        q, k = (torch.ones(2, h, n, 128).bfloat16().cuda() for h, n in ((8, 1), (2, 4200)))
+        print(foveate.explain(q, k, k, enable_gqa=True).why_config)"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "tuned\n"
+
+
+def test_a_candidate_that_writes_nothing_never_wins(monkeypatch, caplog):
+    steer, qkv = trials.GpuTrials._steer, make_qkv("cuda", 2, 2, 1, 5000, 128)
+    default = foveate.explain(*qkv).config
+
+    def lazily(self, *, key="", trial="", surveys=False):
+        return steer(self, key=key, trial=trial, surveys=surveys or trial != default)
+
+    monkeypatch.setattr(trials.GpuTrials, "_steer", lazily)
+    with foveate.autotune():
+        check(qkv)
+    assert [result["config"] for result in results.stored()] == [default]
+    assert "its result differs" in caplog.text
+
+
+def test_deterministic_pinned_and_captured_calls_are_not_tuned():
+    qkv = make_qkv("cuda")
+    foveate.flex_attention(*qkv)
+    with foveate.autotune():
+        with deterministic():
+            check(qkv)
+        check(qkv, config="64x64-s2-regs-b2")
+        with pytest.warns(UserWarning, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            foveate.flex_attention(*qkv)
+    assert results.stored() == []
+
+
+def test_the_deepseek_kernels_are_tuned(caplog):
+    randn = lambda *shape: torch.randn(shape, device="cuda").bfloat16().requires_grad_()
+    q, kv, index_q, index_k = (
+        randn(1, 40, 64, 576),
+        randn(1, 3000, 1, 576),
+        randn(1, 40, 64, 128),
+        randn(1, 3000, 128),
+    )
+    weights = torch.rand(1, 40, 64, device="cuda") / 99
+
+    def layer():
+        indices = foveate.indexer_topk(index_q, index_k, weights, 512, q_offset=2960)
+        out = foveate.sparse_mla(q, kv, indices, q_offset=2960)[0]
+        loss = foveate.indexer_loss(index_q, index_k, weights, indices, q, kv, q_offset=2960)
+        return indices, out, loss, *torch.autograd.grad(out.square().sum() + loss, (q, kv, index_q))
+
+    expected = layer()
+    with foveate.autotune():
+        found = layer()
+    assert all(
+        trials.agree(a.detach()[None], b.detach()[None])
+        for a, b in zip(found, expected, strict=True)
+    )
+    assert len(results.stored()) == 7
+    assert not caplog.messages
+
+
+def pinned(config, **options):
+    options |= {"enable_gqa": True, "return_lse": True, "kernel_options": {"config": config}}
+    return lambda *qkv: foveate.flex_attention(*qkv, **options)
+
+
+@pytest.mark.parametrize("tasks", [7, 65535, 65538])
+def test_tiles_per_block(tasks):
+    qkv = make_qkv("cuda", tasks, 1, 9, 20, 64)
+    mask_mod = lambda b, h, q, kv: kv <= q + b % 11
+    for tiles in (1, 5, 1000):
+        config = f"64x64-s2-regs-b2,tiles={tiles}; dqkv-128x128-s2,tiles={tiles}"
+        check_both_passes(pinned(config, mask_mod=mask_mod), qkv, mask_mod=mask_mod)
+
+
+@pytest.mark.parametrize(
+    "settings", ["splits=5", "splits=40,tiles=3", "group=1", "group=7,usage=2"]
+)
+def test_settings_change_no_result(settings):
+    check(
+        make_qkv("cuda", 5, 6, 700, Hkv=3),
+        mask_mod=masks.causal,
+        config=f"64x64-s2-regs-b2,{settings}",
+    )
+
+
+@pytest.mark.parametrize("E", [64, 128, 256])
+def test_every_backward_configuration(E):
+    qkv = make_qkv("cuda", 6, 8, 700, 650, E, Hkv=4)
+    mask_mod = lambda b, h, q, kv: (kv <= q - 200) & (q - kv < 230 + 100 * b)
+    for config in foveate.explain(*qkv, enable_gqa=True, backward=True).configs:
+        check_both_passes(pinned(config, mask_mod=mask_mod), qkv, mask_mod=mask_mod)
