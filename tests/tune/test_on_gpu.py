@@ -65,30 +65,26 @@ def test_deterministic_pinned_and_captured_calls_are_not_tuned():
     assert results.stored() == []
 
 
-def test_the_deepseek_kernels_are_tuned(caplog):
-    randn = lambda *shape: torch.randn(shape, device="cuda").bfloat16().requires_grad_()
-    q, kv, index_q, index_k = (
-        randn(1, 40, 64, 576),
-        randn(1, 3000, 1, 576),
-        randn(1, 40, 64, 128),
-        randn(1, 3000, 128),
-    )
-    weights = torch.rand(1, 40, 64, device="cuda") / 99
+@pytest.mark.parametrize(("part", "launches"), [("indexer", 1), ("attention", 2), ("loss", 4)])
+def test_the_deepseek_kernels_are_tuned(part, launches, caplog):
+    shapes = (1, 40, 64, 576), (1, 3000, 1, 576), (1, 40, 64, 128), (1, 3000, 128)
+    q, kv, *index = (torch.randn(s, device="cuda").bfloat16().requires_grad_() for s in shapes)
+    index.append(torch.rand(1, 40, 64, device="cuda") / 99)
+    indices = torch.randint(3000, (1, 40, 512), device="cuda", dtype=torch.int32)
 
-    def layer():
-        indices = foveate.indexer_topk(index_q, index_k, weights, 512, q_offset=2960)
-        out = foveate.sparse_mla(q, kv, indices, q_offset=2960)[0]
-        loss = foveate.indexer_loss(index_q, index_k, weights, indices, q, kv, q_offset=2960)
-        return indices, out, loss, *torch.autograd.grad(out.square().sum() + loss, (q, kv, index_q))
+    def run():
+        if part == "indexer":
+            return [foveate.indexer_topk(*index, 512, q_offset=2960)]
+        if part == "attention":
+            out = foveate.sparse_mla(q, kv, indices, q_offset=2960)[0]
+            return out.detach(), *torch.autograd.grad(out, (q, kv), q[..., :512].detach())
+        loss = foveate.indexer_loss(*index, indices, q, kv, q_offset=2960)
+        return loss.detach()[None], *torch.autograd.grad(loss, index[:2])
 
-    expected = layer()
+    expected = run()
     with foveate.autotune():
-        found = layer()
-    assert all(
-        trials.agree(a.detach()[None], b.detach()[None])
-        for a, b in zip(found, expected, strict=True)
-    )
-    assert len(results.stored()) == 7
+        assert all(map(trials.agree, run(), expected))
+    assert len(results.stored()) == launches
     assert not caplog.messages
 
 
