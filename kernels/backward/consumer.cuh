@@ -50,10 +50,7 @@ struct BackwardConsumer {
       const auto step = next;
       const Cursor<kShape.stages> at = ahead;
       ahead.advance();
-      if (step.is(Step::kStop)) {
-        storage.upkeep.close();
-        return await_tma_stores();
-      }
+      if (step.is(Step::kStop)) return await_tma_stores();
       const bool first = step.is(Step::kFirstOfTask);
       if (first) storage.row_ring.await(row_at);
       Tile scores{}, d_weights{};  // Left undefined, they would cost ptxas more registers.
@@ -134,7 +131,6 @@ struct BackwardConsumer {
       storage.column_ring.release_for_warp(at);
       if constexpr (kMakesAll) {
         await_matmul<0>(patch);
-        if (first) await_tma_writes();  // The last task's, for `QueryUpkeep::begin_task`.
         if (step.is(Step::kLastOfTask)) release_rows();
         query_sums.add(params, finished, step.columns, patch);
       }

@@ -9,7 +9,6 @@
 namespace foveate::instance {
 
 using Storage = BackwardStorage<Element, kShape>;
-using Upkeep = QueryUpkeep<Element, kShape>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm())
@@ -36,8 +35,6 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
         if constexpr (kShape.needs_d_scores())
           Storage::RowValues::prefetch(params.row_values, at, rows);
       });
-    } else if constexpr (kShape.pass == Pass::kAll) {
-      storage.upkeep.help(params, blockIdx.x * QuerySumsParams::kHelpersPerBlock + warp - 2);
     }
   } else {
     grow_registers<kShape.consumer_registers()>();
@@ -82,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
 extern "C" __global__ void __launch_bounds__(128)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.pass == Pass::kAll) Upkeep::round_the_rest(params);
+  if constexpr (kShape.pass == Pass::kAll) QuerySums<Element, kShape>::finish(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

@@ -12,8 +12,16 @@ namespace foveate {
 template <class Element, BackwardShape kShape>
 struct QuerySums {
   using Patch = Accumulator<kSlabColumns>;
-  using Upkeep = QueryUpkeep<Element, kShape>;
-  static constexpr bool kSplitsQueries = Upkeep::kSplitsQueries;
+  static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
+
+  // A patch lies in memory as its threads hold it: [warp][four values of eight][lane].
+  FOVEATE_INLINE static float* warps_part(const BackwardParams& params, i64 patch, int warp) {
+    return params.query_sums + patch * kPatchEntries + warp % 4 * (kPatchEntries / 4);
+  }
+
+  FOVEATE_INLINE static u32 count_tiles(const BackwardParams& params) {
+    return ceil_div<u32>(params.walk.schedule.keys, kShape.tile_columns);
+  }
 
   BackwardStorage<Element, kShape>& storage;
   int warp;
@@ -42,9 +50,8 @@ struct QuerySums {
     const u32 query = columns.key_in((kSplitsQueries ? warp : warp % 4) * kWarpRows);
     if (query >= params.walk.schedule.keys) return;
     const i64 stream = i64{task.batch} * params.query_heads + task.first_head;
-    const i64 tile = stream * Upkeep::count_tiles(params) + query / kShape.tile_columns;
-    const u32 strip =
-        query % kShape.tile_columns / kWarpRows + (kSplitsQueries ? 0 : warp / 4 * Upkeep::kStrips);
+    const i64 tile = stream * count_tiles(params) + query / kShape.tile_columns;
+    const u32 strip = query % kShape.tile_columns / kWarpRows;
     // It takes the room of the warp's rows in both slabs.
     constexpr int kHalf = kPatchEntries / 8;
     const auto half = [&](int slab) { return storage.staging.slabs[slab][warp * kWarpRows]; };
@@ -56,11 +63,35 @@ struct QuerySums {
       }
     };
     send_from_warp(write, [&] {
-      float* to =
-          params.query_sums.patches + (2 * Upkeep::kStrips * tile + strip) * Upkeep::kStripEntries;
+      float* to = warps_part(params, 2 * tile + (kSplitsQueries ? strip : warp) / 4, strip);
       FOVEATE_UNROLL for (int slab = 0; slab < 2; ++slab)
           bulk_add(to + slab * kHalf, half(slab), kHalf * sizeof(float));
     });
+  }
+
+  // One block of 128 threads rounds each patch into the gradient.
+  FOVEATE_INLINE static void finish(const BackwardParams& params) {
+    Patch patch;
+    const auto* from =
+        reinterpret_cast<const float4*>(warps_part(params, blockIdx.x, threadIdx.x / kWarpSize));
+    FOVEATE_UNROLL for (int i = 0; i < 8; ++i) {
+      const float4 four = from[i * kWarpSize + lane_index()];
+      float* to = patch.values + 4 * i;
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+    patch.scale_rows({params.factor, params.factor});
+    const u32 tiles = count_tiles(params), group = blockIdx.x % 2, stream = blockIdx.x / 2 / tiles;
+    const u32 first_query = blockIdx.x / 2 % tiles * kShape.tile_columns +
+                            (kSplitsQueries ? group * kWarpgroupRows : 0);
+    const int first_column = kSplitsQueries ? 0 : group * kSlabColumns;
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const u32 query = first_query + threadIdx.x / kWarpSize * kWarpRows + row_in_warp(row);
+      if (query >= params.walk.schedule.keys) continue;
+      Element* to = params.d_query.row<Element>(stream / params.query_heads,
+                                                stream % params.query_heads, query);
+      patch.template store_row<kShape.aligned_output != 0, kSlabColumns>(
+          row, to + first_column, params.d_query.columns - first_column);
+    }
   }
 };
 

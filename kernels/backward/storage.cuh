@@ -4,7 +4,7 @@
 // whose product is the score: query and key. "Values" are the output's gradient and the value.
 #pragma once
 
-#include "kernels/backward/query_upkeep.cuh"
+#include "kernels/params/backward.h"
 #include "kernels/tile/shared_tile.cuh"
 #include "kernels/walk/steps.cuh"
 
@@ -34,7 +34,6 @@ struct BackwardStorage {
   StepQueue<TileColumns> queue;
   Task tasks[kShape.stages];
   TileStep<TileColumns> steps[kShape.stages];
-  QueryUpkeep<Element, kShape> upkeep;
   Barrier d_scores_written[2];
   Ring<1> row_ring;
   Ring<kShape.stages> column_ring;
@@ -43,7 +42,6 @@ struct BackwardStorage {
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
       queue.init();
-      upkeep.init();
       for (Barrier& barrier : d_scores_written) barrier.init(kShape.tile_rows() / kWarpRows);
       row_ring.init(kShape.tile_rows() / kWarpRows);
       column_ring.init(kShape.tile_rows() / kWarpRows);
@@ -103,7 +101,6 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
     if (step.is(Step::kFirstOfTask)) {
       const Coordinates own = coordinates_of<kShape.by_key()>(params, task, 0);
       const auto rows = runs_of_rows<kShape.order()>(task.first_query);
-      if constexpr (kShape.pass == Pass::kAll) storage.upkeep.begin_task(params, task);
       Barrier& rows_loaded = storage.row_ring.claim(row_at);
       if constexpr (kShape.needs_d_scores()) {
         storage.row_values.join_load(params.row_values, own, rows_loaded, rows);

@@ -48,26 +48,6 @@ FOVEATE_INLINE void await_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Returns when they have reached global memory.
-FOVEATE_INLINE void await_tma_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-// A counter in global memory that orders what came before it, by TMA too, among thread blocks.
-FOVEATE_INLINE void count_release(u32* counter) {
-  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter)
-               : "memory");
-}
-// Acquiring empties the multiprocessor's L1, so a count that is too low does not.
-FOVEATE_INLINE bool acquire_if_reached(const u32* counter, u32 count) {
-  u32 seen;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  if (seen < count) return false;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1]; fence.proxy.async.global;"
-               : "=r"(seen)
-               : "l"(counter)
-               : "memory");
-  return seen >= count;
-}
-
 FOVEATE_INLINE void bulk_add(float* to, const void* from, u32 bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),

@@ -118,27 +118,6 @@ struct RowTermsParams {
 };
 constexpr int kRowTermsThreads = 256, kLanesPerRow = 8, kMergeThreads = 1024;
 
-// For kAll: the query's gradient in fp32, and how far its upkeep has got. A stream is what the
-// tasks of one head of keys add to.
-struct QuerySumsParams {
-  static constexpr int kHelpersPerBlock = 2, kPatchesPerChunk = 4;
-
-  float* patches;  // [batch][head][tile][2 patches], not cleared.
-  u32* counters;   // Zero at the launch. The functions below name them.
-  u32 streams, patches_per_stream, helpers;
-  u32 tasks_per_stream = 0;
-
-  constexpr u32 chunks_per_stream() const {
-    return ceil_div<u32>(patches_per_stream, kPatchesPerChunk);
-  }
-  constexpr u32 count_counters() const { return 1 + 2 * streams + helpers; }
-  FOVEATE_INLINE u32* chunks_drawn() const { return counters; }
-  FOVEATE_INLINE u32* chunks_cleared(u32 stream) const { return &counters[1 + stream]; }
-  FOVEATE_INLINE u32* tasks_finished(u32 stream) const { return &counters[1 + streams + stream]; }
-  // The first of a helper's strips that it has not rounded.
-  FOVEATE_INLINE u32* next_strip(u32 helper) const { return &counters[1 + 2 * streams + helper]; }
-};
-
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
   TensorMap row_products, row_values, column_products, column_values;
@@ -147,8 +126,8 @@ struct BackwardParams {
   RowTermsTable terms;
   int query_heads;
   StridedRows d_query, d_key, d_value;
-  QuerySumsParams query_sums;
-  float* parts;  // [stream][part][row][gradient column], for split tiles.
+  float* query_sums;  // [batch][head][tile][2 patches], for kAll.
+  float* parts;       // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).

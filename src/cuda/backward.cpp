@@ -7,23 +7,6 @@
 #include "src/cuda/walk.h"
 
 namespace foveate::cuda {
-namespace {
-
-QuerySumsParams begin_query_sums(const Queue& queue, const Schedule& schedule, i64 patches,
-                                 u32 blocks) {
-  if (patches == 0) return {};
-  // Keys that all batches share add to sums that lie apart.
-  const auto streams = static_cast<u32>(schedule.member_batches > 1 ? 1 : count_streams(schedule));
-  QuerySumsParams sums{queue.allocate<float>(patches * kPatchEntries), nullptr, streams,
-                       static_cast<u32>(patches / streams),
-                       blocks * QuerySumsParams::kHelpersPerBlock};
-  sums.tasks_per_stream =
-      static_cast<u32>(count_streams(schedule) / streams * schedule.query_tiles);
-  sums.counters = queue.zeros<u32>(sums.count_counters());
-  return sums;
-}
-
-}  // namespace
 
 void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,
                      const Attention& call, const Backward& backward) {
@@ -50,6 +33,7 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const t
     const BackwardShape& tile = module->shape;
     const i64 patches =
         tile.pass == Pass::kAll ? 2 * streams * ceil_div<i64>(shape.queries, tile.tile_columns) : 0;
+    float* query_sums = queue.zeros<float>(patches * kPatchEntries);
     const Backward::Side& side = backward.side(tile.by_key());
     const TensorView *rows = tile.by_key() ? keys : queries,
                      *columns = tile.by_key() ? queries : keys;
@@ -79,7 +63,7 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const t
                                 rows_of(backward.d_query),
                                 rows_of(backward.d_key),
                                 rows_of(backward.d_value),
-                                begin_query_sums(queue, schedule, patches, ready.blocks),
+                                query_sums,
                                 parts > 0 ? queue.allocate<float>(part_entries) : nullptr,
                                 captured,
                                 side.score.factor,

@@ -116,7 +116,17 @@ Passes passes_by_rule(const Attention& call, const Backward& backward) {
                              line_for(call.grain, backward.side(by_key).shape.queries) > 0;
     return is_fine(by_key ? call.grain.keys : call.grain.queries) && !has_patches;
   };
-  const auto shapes_for = [&](Pass pass) {
+  // Roughly how many columns a row meets. In a small launch, fewer compilations matter more.
+  const auto meets_at_most = [&](Pass pass, i64 most) {
+    constexpr i64 kManyRows = 1 << 16;
+    const i64 columns = backward.side(pass != Pass::kQuery).shape.keys;
+    return call.rows() >= kManyRows && columns <= (call.masked() ? 2 * most : most);
+  };
+  const auto shapes_for = [&](Pass pass) -> std::vector<BackwardShape> {
+    // Clearing and rounding the query's sums must be paid for by many keys.
+    if (pass == Pass::kAll &&
+        meets_at_most(Pass::kQuery, call.head_size() > kSlabColumns ? 512 : 256))
+      return {};
     if (has_fine_rows(pass)) {
       // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
       auto shapes = backward_shapes(call, backward, pass, 1);
@@ -124,7 +134,10 @@ Passes passes_by_rule(const Attention& call, const Backward& backward) {
       // Wide heads leave no room for two blocks.
       if (!shapes.empty() && shapes.front().tile_columns == kWarpgroupRows) return shapes;
     }
-    return backward_shapes(call, backward, pass, 2);
+    auto shapes = backward_shapes(call, backward, pass, 2);
+    // Wide tiles would be mostly padding or masked.
+    if (pass != Pass::kAll && !shapes.empty() && meets_at_most(pass, 128)) return {shapes.back()};
+    return shapes;
   };
   Passes passes;
   for (const std::vector<Pass>& route : routes_for(backward)) {

@@ -86,9 +86,10 @@ std::span<const Layout> preferences(const Attention& call, int multiprocessors) 
   if (line_for(call.grain, shape.queries) > 0) return kForPatches;
   if (is_fine(call.grain.queries)) return kForFewRows;
   // The tallest tile wastes too much on padding or on blocks that it does not line up with.
-  constexpr i64 kQueriesForTallest = 1024;
-  const bool tallest = shape.queries >= kQueriesForTallest && call.grain.queries == 0;
-  return std::span(kForLongQueries).subspan(tallest ? 0 : 1);
+  const i64 queries_for_tallest = call.masked() ? 2048 : 384;
+  if (shape.queries >= queries_for_tallest && call.grain.queries == 0) return kForLongQueries;
+  // A narrow query gains less from registers than its copy costs.
+  return std::span(kForLongQueries).subspan(call.head_size() <= kSlabColumns ? 2 : 1);
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ def test_backward_kernels_do_not_serialise(name):
         backward=True,
     )
     assert not report.serialized_matmuls
-    assert report.spilled_bytes <= 32  # The producer warps'.
+    assert report.spilled_bytes <= 16  # The producer warps'.
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,20 @@ def test_tiles_line_up_with_scattered_blocks():
     assert tile(lambda b, h, q, kv: keep[q // 64, kv // 16 % 64]) == (64, 16)
     assert tile(lambda b, h, q, kv: keep[q // 128, kv // 128]) == (128, 128)
     assert tile(lambda b, h, q, kv: q // 64 >= kv // 64) == (192, 128)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "forward", "backward"),
+    [
+        ((4, 16, 16, 8192, 8192, 128), "128x128-s2-regs", "dqkv-128x64-s3"),
+        ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
+        ((64, 16, 16, 256, 256, 128), "128x128-s2-regs", "dkv-128x32-s4 + dq-128x32-s4"),
+        ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s2"),
+    ],
+)
+def test_the_rules_follow_the_shape(sizes, forward, backward):
+    configs = [explain(*sizes, mask_mod=masks.causal, backward=b).config for b in (False, True)]
+    assert configs == [forward, backward]
 
 
 def test_tiles_on_a_grid_are_patches():

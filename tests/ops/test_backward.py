@@ -232,29 +232,12 @@ def test_the_last_wave_of_equal_tiles_is_split(heads, key_heads, on):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("E", "Hkv", "shared", "config"),
-    [
-        (128, 16, False, None),
-        (61, 4, False, None),
-        (128, 16, True, None),
-        (128, 16, False, "dqkv-128x64-s3,tiles=5"),
-    ],
-)
-def test_the_querys_gradient_is_rounded_while_other_heads_still_run(E, Hkv, shared, config):
-    q, k, v = make_qkv("cuda", 40, 16, 600, 900, E, Hkv=Hkv)
-    inputs = [t.requires_grad_() for t in (q, *((k[:1], v[:1]) if shared else (k, v)))]
-    mask_mod = lambda b, h, q, kv: (kv < q + 7 * b) & (kv > q - 300)
-
-    def gradient(config):
-        options = {"mask_mod": mask_mod, "enable_gqa": True, "kernel_options": {"config": config}}
-        out = foveate.flex_attention(*inputs, **options)
-        return torch.autograd.grad(out, q, q.detach())[0]
-
-    with deterministic():  # That takes another kernel, which the other tests check.
-        expected = gradient(None)
-    for _ in range(20):
-        torch.testing.assert_close(gradient(config), expected, atol=1e-3, rtol=2**-7)
+@pytest.mark.parametrize(("L", "S", "E"), [(200, 200, 128), (300, 77, 64), (600, 600, 96)])
+def test_many_short_rows(L, S, E):
+    qkv = make_qkv("cuda", 2**16 // (8 * L) + 1, 8, L, S, E, Hkv=4)
+    mask_mod = foveate.masks.causal if L == S else None
+    assert "+" in foveate.explain(*qkv, enable_gqa=True, mask_mod=mask_mod, backward=True).config
+    check_gradients(qkv, mask_mod=mask_mod)
 
 
 @pytest.mark.gpu
