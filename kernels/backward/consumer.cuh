@@ -207,12 +207,14 @@ struct BackwardConsumer {
             value =
                 kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
             const float d = d_score(value, gradient, row, slot);
-            if constexpr (kShape.makes_d_query())
+            if constexpr (kShape.makes_d_query()) {
               shares.add(self.params.captured, diagonals, row, slot, d, derived);
+            }
             gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
           });
-      if constexpr (kShape.makes_d_query())
+      if constexpr (kShape.makes_d_query()) {
         shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
+      }
     }
   };
 

@@ -32,8 +32,9 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
         const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
         const auto rows = runs_of_rows<kShape.order()>(task.first_query);
         Storage::RowProducts::prefetch(params.row_products, at, rows);
-        if constexpr (kShape.needs_d_scores())
+        if constexpr (kShape.needs_d_scores()) {
           Storage::RowValues::prefetch(params.row_values, at, rows);
+        }
       });
     }
   } else {

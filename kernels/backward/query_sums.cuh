@@ -64,8 +64,9 @@ struct QuerySums {
     };
     send_from_warp(write, [&] {
       float* to = warps_part(params, 2 * tile + (kSplitsQueries ? strip : warp) / 4, strip);
-      FOVEATE_UNROLL for (int slab = 0; slab < 2; ++slab)
-          bulk_add(to + slab * kHalf, half(slab), kHalf * sizeof(float));
+      FOVEATE_UNROLL for (int slab = 0; slab < 2; ++slab) {
+        bulk_add(to + slab * kHalf, half(slab), kHalf * sizeof(float));
+      }
     });
   }
 

@@ -36,8 +36,9 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
       });
     }
   } else {
-    if constexpr (kShape.trades_registers())
+    if constexpr (kShape.trades_registers()) {
       grow_registers<lesser(kShape.consumer_registers(), 248)>();
+    }
     run_consumer(params, mask, score, dropout, storage, warp - 4);
   }
 }

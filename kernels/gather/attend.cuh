@@ -93,8 +93,9 @@ class Attender {
   FOVEATE_INLINE void hand_over(const Weights* weights, const float (&factors)[kThreadRows]) {
     Barrier& handed = storage_.handover[warp_].claim(handover_at_);
     if (weights != nullptr) storage_.weights.write_warp_rows(warp_ * kWarpRows, *weights);
-    if (threadIdx.x % kQuad == 0)
+    if (threadIdx.x % kQuad == 0) {
       storage_.factors[warp_][row_in_warp(0)] = {factors[0], factors[1]};
+    }
     __syncwarp();
     if (lane_index() == 0) handed.arrive();
     handover_at_.advance();

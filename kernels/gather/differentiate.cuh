@@ -128,8 +128,9 @@ class Differentiator {
       Element* to = static_cast<Element*>(params_.d_query) +
                     task.row_number(params_.schedule, head) * kShape.columns;
       d_latent_.stream_row(row, to + kGroup * kColumns, head < task.heads);
-      if constexpr (kHasRotary && kGroup == 0)
+      if constexpr (kHasRotary && kGroup == 0) {
         d_rotary_.stream_row(row, to + kLatentSize, head < task.heads);
+      }
     }
   }
 

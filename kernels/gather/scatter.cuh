@@ -42,8 +42,9 @@ class Scatter {
         const float size =
             reduce_lanes<kQuad>(sizes_[row], [](float a, float b) { return max_or_nan(a, b); });
         const int key = step_.keys[row_in_group(row)];
-        if (threadIdx.x % kQuad == row && key >= 0)
+        if (threadIdx.x % kQuad == row && key >= 0) {
           add_to<true>(params_.bounds, number_of(key), size + kLeastBound);
+        }
       }
     }
   }
@@ -110,8 +111,9 @@ class Scatter {
       }
       FOVEATE_UNROLL for (int bit = 1; bit < kQuads; bit *= 2) {
         FOVEATE_UNROLL for (int i = 0; i < kLineSlots; ++i) {
-          if ((i & bit * kWords) == 0)
+          if ((i & bit * kWords) == 0) {
             transpose_pair(words[i], words[i + bit * kWords], bit * kQuad);
+          }
         }
       }
       FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {

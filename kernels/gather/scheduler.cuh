@@ -17,8 +17,9 @@ class GatherScheduler {
     const GatherSchedule& schedule = params_.schedule;
     const u32 members = kShape.sums_heads() ? schedule.head_blocks : 1;
     for (u32 ticket = blockIdx.x; ticket < schedule.tasks; ticket += gridDim.x) {
-      for (u32 member = 0; member < members; ++member)
+      for (u32 member = 0; member < members; ++member) {
         queue_task(task_of(ticket * members + member));
+      }
     }
     push({}, {0, {-1, -1}}, Step::kStop);
   }
@@ -54,8 +55,9 @@ class GatherScheduler {
     constexpr int kStepsPerTrip = 4;
     if (elected()) {
       Storage::Tile::prefetch(params_.query, task.coordinates());
-      if constexpr (Storage::kDifferentiates)
+      if constexpr (Storage::kDifferentiates) {
         storage_.d_out.prefetch(params_.d_out, task.coordinates());
+      }
     }
     SlotList list = params_.selection.of(task.batch, task.query, task.group);
     const u32 begin = task.split * params_.schedule.slots_per_split;
@@ -93,8 +95,9 @@ class GatherScheduler {
     GatherStep<kShape>& step = storage_.steps[at_.stage];
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
       step.rows[i * kWarpSize + lane_index()] = rows[i];
-      if constexpr (kShape.job != GatherJob::kAttend)
+      if constexpr (kShape.job != GatherJob::kAttend) {
         step.keys[i * kWarpSize + lane_index()] = keys.of_lane[i];
+      }
     }
     __syncwarp();
     if (lane_index() == 0) {
@@ -110,8 +113,9 @@ class GatherScheduler {
 
   FOVEATE_INLINE static void prefetch_row(const u8* row) {
     constexpr int kLineBytes = 128;
-    FOVEATE_UNROLL for (int at = 0; at < sizeof(QuantizedRow); at += kLineBytes)
-        prefetch_line(row + at);
+    FOVEATE_UNROLL for (int at = 0; at < sizeof(QuantizedRow); at += kLineBytes) {
+      prefetch_line(row + at);
+    }
   }
 
   const GatherParams& params_;

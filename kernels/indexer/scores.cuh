@@ -42,8 +42,9 @@ FOVEATE_INLINE void for_each_task(const IndexerParams& params, Take take) {
     for (int i = lane_index(); i < min(scores.tile_queries, scores.queries - first_query);
          i += kWarpSize) {
       const KeySpan span = params.candidates.of(batch, first_query + i);
-      if (span.begin < span.end)
+      if (span.begin < span.end) {
         begin = lesser<u32>(begin, span.begin), end = greater<u32>(end, span.end);
+      }
     }
     begin = max(__reduce_min_sync(kAllLanes, begin) / kStageKeys * kStageKeys, segment_start);
     end = min(__reduce_max_sync(kAllLanes, end), segment_start + params.segment_keys);
@@ -96,8 +97,9 @@ FOVEATE_INLINE float score_of_lane(Products& products, const float (&weights)[Pr
   float sums[2][kThreadRows] = {};
   products.for_each([&](float product, int row, int slot) {
     const int query = slot / kSlotsPerQuery - first_query;
-    if (query == 0 || query == 1)
+    if (query == 0 || query == 1) {
       sums[query][row] = fmaf(weights[slot], max_or_nan(product, 0), sums[query][row]);
+    }
   });
   const auto halve = [](float first, float second, int lanes) {
     const bool upper = (threadIdx.x & lanes) != 0;

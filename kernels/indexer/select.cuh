@@ -211,8 +211,9 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
       chosen[place] = params.pages.slot(batch, chosen[place]);
     }
   };
-  if (length <= kSweep || cut.is_settled() || k - cut.wanted + cut.present > kShortlist)
+  if (length <= kSweep || cut.is_settled() || k - cut.wanted + cut.present > kShortlist) {
     return finish(whole);
+  }
   Shortlist& shortlist = selector.shortlist;
   const u32 count =
       selector.compact(whole, cut.just_below(), 0, [&](u32 place, u32 rank, int index) {

@@ -103,8 +103,9 @@ FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const 
   if (threadIdx.x == 0) undecided_count = 0;
   __syncthreads();
   Interval<bool> range{};
-  if (tile < tiling.key_tiles)
+  if (tile < tiling.key_tiles) {
     range = mask.bound(row_bounds, bounds[slice * tiling.key_tiles + tile]);
+  }
   const int place = range.point() ? 0 : atomicAdd(&undecided_count, 1);
   if (!range.point()) undecided[place] = tile;
   __syncthreads();

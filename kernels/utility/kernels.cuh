@@ -34,16 +34,18 @@ extern "C" __global__ void foveate_transpose(const __grid_constant__ TransposePa
     const int x = item % across, y = item / across % down;
     const u32 row = y * kTilesPerWord + lane_index(), column = x * kTilesPerWord + lane_index();
     TileWord word{}, turned{};
-    if (row < from.query_tiles)
+    if (row < from.query_tiles) {
       word = params.plan.words[(slice * from.query_tiles + row) * across + x];
+    }
 #pragma unroll 4
     for (int bit = 0; bit < kTilesPerWord; ++bit) {
       const TileWord line{__ballot_sync(kAllLanes, word.kept >> bit & 1),
                           __ballot_sync(kAllLanes, word.full >> bit & 1)};
       if (bit == lane_index()) turned = line;
     }
-    if (column < from.key_tiles)
+    if (column < from.key_tiles) {
       params.transposed[(slice * from.key_tiles + column) * down + y] = turned;
+    }
   }
 }
 
@@ -54,8 +56,9 @@ extern "C" __global__ void foveate_list(const __grid_constant__ ListParams param
   for (i64 line = warp_in_grid(); line < params.plan.tiling.rows(); line += warps_in_grid()) {
     const auto word_at = [&](u32 index) { return index < words ? params.listed(line, index) : 0; };
     u32 count = 0, passed = 0;
-    for (u32 index = lane_index(); index < words; index += kWarpSize)
+    for (u32 index = lane_index(); index < words; index += kWarpSize) {
       count += __popc(word_at(index));
+    }
     count = sum_lanes<kWarpSize>(count);
     if (lane_index() == 0) params.counts[line] = count;
     int* indices = params.indices + line * width;
@@ -65,8 +68,9 @@ extern "C" __global__ void foveate_list(const __grid_constant__ ListParams param
         const u32 listed = __shfl_sync(kAllLanes, mine, lane);
         const u32 block = (first + lane) * kTilesPerWord + lane_index();
         const u32 before = passed + __popc(listed & lowest_bits(lane_index()));
-        if (block < width)
+        if (block < width) {
           indices[listed >> lane_index() & 1 ? before : count + block - before] = block;
+        }
         passed += __popc(listed);
       }
     }

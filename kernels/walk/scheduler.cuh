@@ -90,8 +90,9 @@ class Scheduler {
     for_each_step(walk_.plan.tiling.words_per_row(), read_word, TileColumns::kRuns, kShape.run_keys,
                   keys, [&](int start, bool partial, bool ragged) {
                     int masking = partial || ragged ? Step::kEvaluateMask : 0;
-                    if (partial && slot < slots_end)
+                    if (partial && slot < slots_end) {
                       masking = Step::kStoredBits | slot++ << Step::kFlagBits;
+                    }
                     hold(task, start, masking);
                   });
   }

@@ -39,8 +39,9 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
   std::vector<std::string_view> parts;
   for (std::size_t start = 0, end = 0; start < text.size(); start = end + 1) {
     end = std::min(text.find(separator, start), text.size());
-    if (const auto part = trimmed(text.substr(start, end - start)); !part.empty())
+    if (const auto part = trimmed(text.substr(start, end - start)); !part.empty()) {
       parts.push_back(part);
+    }
   }
   return parts;
 }

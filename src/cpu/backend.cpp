@@ -18,8 +18,9 @@ namespace {
 void write_line(const ListParams& list, i64 line) {
   const Tiling& tiling = list.plan.tiling;
   int count = 0;
-  for (int index = 0; index < tiling.words_per_row(); ++index)
+  for (int index = 0; index < tiling.words_per_row(); ++index) {
     count += std::popcount(list.listed(line, index));
+  }
   list.counts[line] = count;
   int* listed = list.indices + line * tiling.key_tiles;
   int* others = listed + count;
@@ -32,8 +33,9 @@ void write_line(const ListParams& list, i64 line) {
       others += blocks;
       continue;
     }
-    for (int bit = 0; bit < blocks; ++bit)
+    for (int bit = 0; bit < blocks; ++bit) {
       *((word >> bit & 1) != 0 ? listed : others)++ = first + bit;
+    }
   }
 }
 

@@ -28,8 +28,9 @@ class Selector {
     }
     int count = 0;
     for (int i = 0; i < length; ++i) {
-      if (ranks_[i] > threshold || (ranks_[i] == threshold && ties-- > 0))
+      if (ranks_[i] > threshold || (ranks_[i] == threshold && ties-- > 0)) {
         chosen[count++] = span.begin + i;
+      }
     }
     std::fill(chosen + count, chosen + k, -1);
     return count;
@@ -69,8 +70,9 @@ class Indexer {
     KeySpan all{call_.candidates.horizon.keys, 0};
     for (int query = first; Query& own : queries) {
       load(own, batch, query++);
-      if (own.span.begin < own.span.end)
+      if (own.span.begin < own.span.end) {
         all = {std::min(all.begin, own.span.begin), std::max(all.end, own.span.end)};
+      }
     }
     for (int begin = all.begin, keys = 0; begin < all.end; begin += keys) {
       keys = std::min(kTileKeys, all.end - begin);
@@ -80,8 +82,9 @@ class Indexer {
     for (i64 row = batch * length + first; const Query& own : queries) {
       int* chosen = call_.chosen + row++ * call_.topk;
       const int count = selector_.select(own.scores.data(), own.span, call_.topk, chosen);
-      for (int i = 0; call_.as_slots && i < count; ++i)
+      for (int i = 0; call_.as_slots && i < count; ++i) {
         chosen[i] = call_.pages.slot(batch, chosen[i]);
+      }
     }
   }
 
@@ -95,8 +98,9 @@ class Indexer {
   void load(Query& to, int batch, int query) const {
     to.heads.read(call_.q, batch, query, 0);
     const auto& [data, strides] = call_.weights;
-    for (int head = 0; head < heads_; ++head)
+    for (int head = 0; head < heads_; ++head) {
       to.weights[head] = data[batch * strides[0] + query * strides[1] + head * strides[2]];
+    }
     to.span = call_.candidates.of(batch, query);
   }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -39,7 +37,7 @@ void share_in_order(int threads, i64 items, MakeWorker make_worker) {
   while (std::ssize(workers) < std::min<i64>(threads, items)) workers.push_back(make_worker());
 #pragma omp parallel for ordered schedule(static, 1) num_threads(threads) if (items > 1)
   for (i64 item = 0; item < items; ++item) {
-    auto& worker = workers[omp_get_thread_num()];
+    auto& worker = workers[item % threads];  // Its last item has been committed.
     worker(item);
 #pragma omp ordered
     worker.commit();

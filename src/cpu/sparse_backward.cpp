@@ -45,8 +45,9 @@ class Differentiator {
                        keys_.first_row + block.first + lane);
       }
     });
-    if (!gradients_.of_attention())
+    if (!gradients_.of_attention()) {
       std::copy_n(other_per_head_.data(), heads_, gradients_.d_weights + keys_.first_row);
+    }
   }
 
   void commit() {
@@ -71,8 +72,9 @@ class Differentiator {
     keys_.begin(task);
     d_query_.clear();
     share_keys_.clear();
-    if (gradients_.of_attention())
+    if (gradients_.of_attention()) {
       d_out_.read(gradients_.d_out, keys_.batch, keys_.query, keys_.first_head);
+    }
     for (int head = 0; head < heads_; ++head) {
       float* query = &query_rows_[i64{head} * width_];
       read_row(call_.q, head, query);
@@ -103,8 +105,9 @@ class Differentiator {
                       other, call_.scale, 1, keys_.count, block.width});
     } else {
       float d_sums[kTileKeys];
-      for (int i = 0; i < keys_.count; ++i)
+      for (int i = 0; i < keys_.count; ++i) {
         d_sums[i] = gradients_.d_scores[task * call_.selection.slots + keys_.slots[i]];
+      }
       keys_.multiply(block, d_products_.data());
       kernels_.differentiate_rectified(d_products_.data(), own, keys_.count, block.width, d_sums,
                                        other);

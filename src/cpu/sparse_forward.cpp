@@ -27,8 +27,9 @@ class Attender {
  private:
   void step(HeadBlock block) {
     task_.multiply(block, scores_.data());
-    for (int i = 0; call_.scale <= 0 && i < task_.count * block.width; ++i)
+    for (int i = 0; call_.scale <= 0 && i < task_.count * block.width; ++i) {
       scores_[i] *= call_.scale;
+    }
     task_.absorb(block, scores_.data(), call_.softmax_factor() * kLog2E,
                  softmax_[block.first / kTileQueries]);
   }
@@ -84,8 +85,9 @@ class HeadSummer {
         kernels_.sum_rectified(products_.data(), &weights_[block.first], keys_.count, block.width,
                                sums);
       });
-      for (int i = 0; i < keys_.count; ++i)
+      for (int i = 0; i < keys_.count; ++i) {
         per_slot_[task * call_.selection.slots + keys_.slots[i]] = sums[i];
+      }
     }
   }
 

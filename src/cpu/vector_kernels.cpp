@@ -167,8 +167,9 @@ void sum_rectified(const float* products, const float* weights, int keys, int wi
   const auto* lines = reinterpret_cast<const Floats*>(products);
   for (int key = 0; key < keys; ++key) {
     Floats sum{};
-    for (int i = 0; i * kLanes < width; ++i)
+    for (int i = 0; i * kLanes < width; ++i) {
       sum += reinterpret_cast<const Floats*>(weights)[i] * rectified(*lines++);
+    }
     sums[key] += sum_of_lanes(sum);
   }
 }

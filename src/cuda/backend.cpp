@@ -27,9 +27,10 @@ std::string_view pinned_for(const Attention& call, bool backward) {
   std::string_view found;
   for (const std::string_view part : split(call.config, ';')) {
     if (names_backward(part) != backward) continue;
-    if (!found.empty())
+    if (!found.empty()) {
       throw ValueError(concat(R"(kernel_options["config"] is ")", call.config,
                               "\" but must pin each pass once at most"));
+    }
     found = part;
   }
   return found;
@@ -119,8 +120,9 @@ class HopperBackend final : public Backend {
 
   void differentiate(const Attention& call, const Backward& backward) override {
     const BackwardModules modules = prepare(call, backward);
-    if (!tune::is_survey(queue_.context))
+    if (!tune::is_survey(queue_.context)) {
       launch_backward(queue_, modules, choice_.config, call, backward);
+    }
   }
 
   Explanation describe(const Attention& call, const Backward& backward) override {
@@ -155,13 +157,15 @@ class HopperBackend final : public Backend {
     check_support(call);
     BackwardModules modules;
     const auto build = [&](const tune::Config& config) {
-      if (config.splits > 1)
+      if (config.splits > 1) {
         throw ValueError(
             concat("splits is ", config.splits, " but must be 1 for the backward pass"));
+      }
       modules = backward_modules(queue_.target, call, backward, config);
       std::string name;
-      for (const auto& module : modules)
+      for (const auto& module : modules) {
         name += (name.empty() ? "" : " + ") + name_of(module->shape);
+      }
       return name;
     };
     choice_ = tune::choose(

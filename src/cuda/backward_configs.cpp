@@ -124,9 +124,8 @@ Passes passes_by_rule(const Attention& call, const Backward& backward) {
   };
   const auto shapes_for = [&](Pass pass) -> std::vector<BackwardShape> {
     // Clearing and rounding the query's sums must be paid for by many keys.
-    if (pass == Pass::kAll &&
-        meets_at_most(Pass::kQuery, call.head_size() > kSlabColumns ? 512 : 256))
-      return {};
+    const i64 few_keys = call.head_size() > kSlabColumns ? 512 : 256;
+    if (pass == Pass::kAll && meets_at_most(Pass::kQuery, few_keys)) return {};
     if (has_fine_rows(pass)) {
       // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
       auto shapes = backward_shapes(call, backward, pass, 1);

@@ -92,8 +92,9 @@ void launch_attend(const Queue& queue, const Gather& call, const SparseResults& 
   Launch launch(queue, call, GatherJob::kAttend, KeySums::kFloat, results.out != nullptr);
   if (tune::is_survey(queue.context)) return;
   GatherParams& params = launch.params;
-  if (results.out != nullptr)
+  if (results.out != nullptr) {
     split_slots(call, launch.workers(), launch.config.splits, params.schedule);
+  }
   params.results = {{results.out, {}, kLatentSize},
                     results.lse,
                     results.max_scores,
@@ -104,8 +105,9 @@ void launch_attend(const Queue& queue, const Gather& call, const SparseResults& 
                     nullptr};
   queue.add_splits(params.results, call.rows(), params.schedule.splits);
   launch.run();
-  if (params.schedule.splits > 1)
+  if (params.schedule.splits > 1) {
     launch.run_helper(launch.module.finish, call.rows() * kWarpsToCombine);
+  }
 }
 
 void launch_sum_heads(const Queue& queue, const Gather& call, GatherJob job, const float* per_row,

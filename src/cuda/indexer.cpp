@@ -61,8 +61,9 @@ ChosenIndexer choose_indexer(const Queue& queue, const Indexing& call) {
   const auto alternatives = [&](const tune::Config&) {
     tune::Alternatives others{
         .knobs = {.splits = {1, 4, 16, 64}, .tiles = {1}, .max_registers = {168}}};
-    for (int warpgroups = tallest.warpgroups; warpgroups > 0; --warpgroups)
+    for (int warpgroups = tallest.warpgroups; warpgroups > 0; --warpgroups) {
       others.kernels.push_back(name(warpgroups));
+    }
     return others;
   };
   chosen.config =
@@ -125,8 +126,9 @@ void launch_indexer(const Queue& queue, const Indexing& call) {
     params.scores.first_tile = static_cast<u32>(first);
     params.scores.tiles = static_cast<u32>(std::min(chunk, tiles - first));
     const i64 tasks = i64{params.scores.tiles} * params.segments;
-    if (tasks > 0)
+    if (tasks > 0) {
       queue.stream.launch(module.kernel, count_blocks(tasks, workers, config.tiles), &params);
+    }
     launch_select(
         queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk, call.chosen});
   }

@@ -37,8 +37,9 @@ struct Queue {
     return {values, exact ? zeros<ExactSum>(count) : nullptr, count};
   }
   void finish_sums(const SharedSums& sums) const {
-    if (sums.exact != nullptr)
+    if (sums.exact != nullptr) {
       launch_utility(&UtilityModule::total, ceil_div<i64>(sums.count, 32), sums);
+    }
   }
 
   // Room for what each split of each row leaves.

@@ -28,8 +28,9 @@ Drift drift_of(const Graph& graph, const Node& node, const std::vector<Drift>& d
 
 bool follow_diagonals(const Graph& graph, std::span<const int> nodes) {
   std::vector<Drift> drifts(graph.size());
-  for (const int index : graph.needed_by(nodes))
+  for (const int index : graph.needed_by(nodes)) {
     drifts[index] = drift_of(graph, graph[index], drifts);
+  }
   return std::ranges::all_of(nodes, [&](int node) { return drifts[node] == 0U; });
 }
 

@@ -30,8 +30,9 @@ Grain grain_of(const Graph& graph, int result) {
     if (node.op != Op::kLoad || (node.dependence & kOnBoth) != kOnBoth) continue;
     Grain table;  // As in `table[q // n, kv // m]`.
     for (const int source : graph.needed_by(node.operands)) {
-      if (table.queries == 0)
+      if (table.queries == 0) {
         table.queries = divisor_of(graph, graph[source], Op::kFloorDivide, kOnQuery);
+      }
       if (table.keys == 0) table.keys = divisor_of(graph, graph[source], Op::kFloorDivide, kOnKey);
     }
     if (table.queries > 0 || table.keys > 0) return table;

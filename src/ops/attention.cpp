@@ -122,8 +122,9 @@ class BoundCall {
                       i64 captured_count) const {
     if (gradients == nullptr) target.prepare(call_);
     if (tune::is_survey(context_)) {
-      if (gradients != nullptr)
+      if (gradients != nullptr) {
         target.differentiate(call_, backward_of(*gradients, captured_count));
+      }
       return {};
     }
     Explanation explanation = gradients == nullptr

@@ -30,8 +30,9 @@ Pages pages_of(const IndexerArguments& arguments) {
   Pages pages{nullptr, {}, static_cast<u32>(k.sizes[1]), static_cast<u32>(k.sizes[0])};
   if (!arguments.block_table) {
     check_shape(k.sizes[0] == q.sizes[0], "k", k, "must have q's batch size, ", q.sizes[0]);
-    if (arguments.return_slots)
+    if (arguments.return_slots) {
       throw ValueError("return_slots is set, so block_table must be given");
+    }
     return pages;
   }
   const TensorView& table = *arguments.block_table;
@@ -86,8 +87,9 @@ void check_pages(Backend& backend, const Context& context, const IndexerArgument
     if (!tensor->has_value() || is_empty(**tensor)) continue;
     TensorView& view = **tensor;
     i64 last = 0;
-    for (int axis = 0; axis < view.rank; ++axis)
+    for (int axis = 0; axis < view.rank; ++axis) {
       last += (view.sizes[axis] - 1) * view.strides[axis];
+    }
     auto& copy = copies.emplace_back((last + 1) * size_of(view.dtype));
     backend.read(copy.data(), view.data, copy.size());
     view.data = copy.data();
@@ -113,8 +115,9 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, int
   const Indexing call = checked(context, arguments, chosen);
   if (is_empty(call.q) || call.topk == 0) return;
   if (arguments.block_table) {
-    if (const auto backend = backend_for(context); backend->checks_values())
+    if (const auto backend = backend_for(context); backend->checks_values()) {
       check_pages(*backend, context, arguments);
+    }
   }
   sparse_backend_for(context)->index(call);
 }

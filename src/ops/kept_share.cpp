@@ -41,8 +41,9 @@ int count_kept(const BoundFunction& mask, MaskShape shape) {
 
 std::string kept_share_of(const BoundFunction& mask, MaskShape shape) {
   if (mask.always_true) return "1";
-  if (std::ranges::any_of(mask.program->tensor_words, [](int word) { return word >= 0; }))
+  if (std::ranges::any_of(mask.program->tensor_words, [](int word) { return word >= 0; })) {
     return "unknown";
+  }
   constexpr int kRemembered = 256, kMostHalvings = 6;
   static auto& shares = *new LruCache<std::string>(kRemembered);
   std::string key;

@@ -98,8 +98,9 @@ Choice choose(const Context& context, int device, std::string_view pinned, const
   }
   if (!is_survey(context)) return built({}, "the rules' choice");
   // Not even the default is built, so that the tuner can go on without it.
-  if (steering->trial_key.empty())
+  if (steering->trial_key.empty()) {
     steering->jobs.push_back(job_for(whole(key, key.start()), {}, alternatives({})));
+  }
   return {};
 }
 

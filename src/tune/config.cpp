@@ -51,8 +51,9 @@ std::vector<std::string> Config::compiler_flags() const {
     flags = {concat("--maxrregcount=", max_registers),
              "--ptxas-options=--override-directive-values"};
   }
-  if (register_usage > 0)
+  if (register_usage > 0) {
     flags.push_back(concat("--ptxas-options=--register-usage-level=", register_usage));
+  }
   return flags;
 }
 

@@ -40,8 +40,9 @@ void multiply_block(const PairProduct& product, i64 line, i64 lane) {
     visit.template operator()<0>(first);
     if constexpr (kColumns > 1) visit.template operator()<1>(first + kPairLines);
     if constexpr (kRows > 1) visit.template operator()<2>(first + kPairLines * width);
-    if constexpr (kRows * kColumns > 2)
+    if constexpr (kRows * kColumns > 2) {
       visit.template operator()<3>(first + kPairLines * (width + 1));
+    }
   };
   for_each_sum([&]<int kTile>(const float* at) {
     product.accumulate ? load<kTile>(at, stride) : clear<kTile>();

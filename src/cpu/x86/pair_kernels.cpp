@@ -60,8 +60,9 @@ void multiply_lanes(const PairProduct& product, int lane) {
         }
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < kLines * kVectors; ++i)
+      for (int i = 0; i < kLines * kVectors; ++i) {
         to[i / kVectors * stride + i % kVectors] = sums[i];
+      }
     }
   }
   if constexpr (kVectors > 1) multiply_lanes<kVectors / 2>(product, lane);
