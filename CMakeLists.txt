@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(foveate LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(foveate VERSION ${version} LANGUAGES CXX)
 
 option(FOVEATE_PYTHON "Build the Python extension" ${SKBUILD})
 option(FOVEATE_TESTS "Build the C++ tests, with warnings as errors" OFF)
@@ -32,8 +34,12 @@ add_custom_command(
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/cpu/(vector_kernels\\.cpp|x86/.*)$")
 add_library(foveate STATIC ${sources} embedded_headers.cpp)
-target_include_directories(foveate PUBLIC include)
-target_link_libraries(foveate PRIVATE foveate_internal Threads::Threads ${CMAKE_DL_LIBS})
+add_library(foveate::foveate ALIAS foveate)
+file(GLOB public_headers CONFIGURE_DEPENDS include/foveate/*.h)
+target_sources(foveate PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${public_headers})
+target_compile_features(foveate PUBLIC cxx_std_20)
+target_link_libraries(foveate PRIVATE $<BUILD_INTERFACE:foveate_internal> OpenMP::OpenMP_CXX
+                      Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_cpu_kernels isa source)
   add_library(foveate_${isa} OBJECT src/cpu/${source})
@@ -54,6 +60,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(amx x86/amx.cpp)
 endif()
 
+include(cmake/install.cmake)
+
 if(FOVEATE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
@@ -61,7 +69,7 @@ if(FOVEATE_PYTHON)
                       python/tuning.cpp)
   target_link_libraries(_core PRIVATE foveate)
   target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
-  install(TARGETS _core LIBRARY DESTINATION foveate)
+  install(TARGETS _core LIBRARY DESTINATION foveate COMPONENT python)
 endif()
 
 if(FOVEATE_TESTS)

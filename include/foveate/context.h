@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "foveate/error.h"
 #include "foveate/tensor.h"
 
 namespace foveate {
@@ -20,7 +21,9 @@ struct Context {
   void* stream = nullptr;
   int threads = 1;
   // Memory on `device`, aligned to 64 bytes. It may be freed, in stream order, after the call.
-  std::function<void*(std::size_t bytes)> allocate;
+  std::function<void*(std::size_t bytes)> allocate = [](std::size_t) -> void* {
+    throw ValueError("this call needs scratch memory, so Context::allocate must be set");
+  };
   tune::Steering* steering = nullptr;  // Private to the tuner.
 };
 

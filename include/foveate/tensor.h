@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 
 namespace foveate {
 
@@ -36,6 +37,12 @@ struct TensorView {
   int rank = 0;
   std::array<std::int64_t, kMaxRank> sizes{};
   std::array<std::int64_t, kMaxRank> strides{};  // In elements.
+
+  bool operator==(const TensorView&) const = default;
 };
+
+// In row-major order.
+TensorView dense_view(void* data, DType dtype, int device,
+                      std::initializer_list<std::int64_t> sizes);
 
 }  // namespace foveate

@@ -73,15 +73,4 @@ inline std::string shape_of(const TensorView& tensor) {
   return concat("[", join(sizes_of(tensor), ", "), "]");
 }
 
-inline TensorView dense_view(void* data, DType dtype, int device,
-                             std::initializer_list<i64> sizes) {
-  TensorView view{data, dtype, device, static_cast<int>(sizes.size())};
-  std::ranges::copy(sizes, view.sizes.begin());
-  i64 stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; stride *= view.sizes[axis--]) {
-    view.strides[axis] = stride;
-  }
-  return view;
-}
-
 }  // namespace foveate

@@ -28,7 +28,7 @@ class CausalAverage : public testing::Test {
   }
 
   std::vector<float> zeros_ = std::vector<float>(kLength), values_ = zeros_, out_ = zeros_;
-  Context context_{kCpu, nullptr, 2, {}};
+  Context context_{.threads = 2};
   AttentionArguments arguments_;
 };
 
