@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from foveate import compat, hf, masks, scores, seer
+from foveate import compat, distributed, hf, masks, scores, seer
 from foveate._attention import flex_attention
 from foveate._block_mask import create_block_mask
 from foveate._block_sparse import block_sparse_attention
@@ -35,6 +35,7 @@ __all__ = [
     "block_sparse_attention",
     "compat",
     "create_block_mask",
+    "distributed",
     "explain",
     "flex_attention",
     "hf",

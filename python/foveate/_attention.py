@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from foveate import _operators
 from foveate._arguments import autocast, check_heads, real
 from foveate._block_mask import MaskMod, check_listed_axes, read_block_mask
-from foveate._launch import Call, Options
+from foveate._launch import Call, Options, Results
 from foveate._record import record_mask, record_score
 from foveate._tensors import check_tensor
 
@@ -62,9 +62,14 @@ def flex_attention(
     if torch.compiler.is_dynamo_compiling():
         from foveate._dynamo import trace
 
-        out, lse, max_scores = trace("attend", query.device, *arguments)
+        results = trace("attend", query.device, *arguments)
     else:
-        out, lse, max_scores = record_and_attend(*arguments)
+        results = record_and_attend(*arguments)
+    return as_requested(results, return_lse, return_aux)
+
+
+def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | None) -> Any:
+    out, lse, max_scores = results
     if return_aux is not None:
         return out, AuxOutput(
             lse if return_aux.lse else None, max_scores if return_aux.max_scores else None
@@ -127,13 +132,21 @@ def record(
     return Call(query, key, value, score, mask, Options(*options))
 
 
-def record_and_attend(*arguments: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    call = record(*arguments)
-    if call.options.dropout_p > 0:
-        # Drawn on the device, so that a graph's replay draws anew.
-        seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
-        call = call._replace(seed=seed)
+def record_and_attend(*arguments: Any) -> Results:
+    call = seeded(record(*arguments))
+    if hasattr(call.query, "placements"):
+        from foveate import _dtensor  # PyTorch takes long to import DTensor.
+
+        return _dtensor.attend(call)
     return _operators.attend(call)
+
+
+def seeded(call: Call) -> Call:
+    if call.options.dropout_p == 0:
+        return call
+    # Drawn on the device, so that a graph's replay draws anew.
+    seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
+    return call._replace(seed=seed)
 
 
 def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:

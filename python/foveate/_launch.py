@@ -69,10 +69,11 @@ def empty_statistic(query: Tensor) -> Tensor:
     return query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-def attend(
-    call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, lse and max_scores. It also fills `block_maxima`."""
+Results = tuple[Tensor, Tensor | None, Tensor | None]  # The output, lse and max_scores.
+
+
+def attend(call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0) -> Results:
+    """It also fills `block_maxima`."""
     query, options = call.query, call.options
     arguments = call.describe()
     try:
@@ -101,14 +102,16 @@ def attend(
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def empty_gradients(call: Call, trainable: Sequence[Tensor]) -> Gradients:
+def empty_gradients(call: Call, trainable: Sequence[int]) -> Gradients:
     """Of query, key and value; each row's share of the sinks'; and those of `trainable`, flat."""
     query = call.query
     d_query, d_key, d_value = (empty_output(tensor, tensor) for tensor in call[:3])
     d_sinks = query.new_empty(
         0 if call.options.sinks is None else query.shape[:3], dtype=torch.float32
     )
-    return d_query, d_key, d_value, d_sinks, d_sinks.new_empty(sum(t.numel() for t in trainable))
+    captured = [] if call.score is None else call.score.tensors
+    d_captured = d_sinks.new_empty(sum(captured[slot].numel() for slot in trainable))
+    return d_query, d_key, d_value, d_sinks, d_captured
 
 
 def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
@@ -128,8 +131,7 @@ def differentiate(
     d_lse: Tensor | None,
 ) -> Gradients:
     """`trainable` names tensors of the score's tape by their slots."""
-    captured = [] if call.score is None else call.score.tensors
-    gradients = empty_gradients(call, [captured[slot] for slot in trainable])
+    gradients = empty_gradients(call, trainable)
     if call.query.numel() == 0 or call.key.numel() == 0:
         for gradient in gradients:
             gradient.zero_()

@@ -5,18 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from foveate import _launch
-from foveate._dispatch import is_observed, refuse_second_derivative
-from foveate._launch import Call, Gradients, Options
+from foveate import _autograd, _launch
+from foveate._dispatch import is_observed
+from foveate._launch import Call, Gradients, Options, Results
 from foveate._record.tape import Tape
-from foveate._serialize import pack, score_tensor_places, unpack
-
-_KEY, _VALUE, _FUNCTIONS, _CAPTURED, _SINKS = 1, 2, 3, 4, 6  # Among the forward arguments.
+from foveate._serialize import pack, unpack
 
 
-def _unpacked(*arguments: Any, max_scores: bool = False) -> Call:
+def unpacked(*arguments: Any, max_scores: bool = False) -> Call:
     """From the arguments that the two attention operators share."""
     query, key, value, functions, captured, integers, *options, seed = arguments
     score = unpack("score_mod", functions, captured, integers, query.device)
@@ -42,7 +39,7 @@ def _flex_attention(
     seed: Tensor | None,
     max_scores: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = _unpacked(
+    call = unpacked(
         query, key, value, functions, captured, integers, sinks, block_lists, block_size, scale,
         enable_gqa, config, dropout_p, seed, max_scores=max_scores,
     )  # fmt: skip
@@ -52,7 +49,7 @@ def _flex_attention(
 
 
 @_flex_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def fake_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     if not query.device == key.device == value.device:  # One on "meta" is enough to end up here.
         raise ValueError(
             f"key and value are on {key.device} and {value.device} but must be on {query.device}"
@@ -72,63 +69,15 @@ def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Te
 )
 def _flex_attention_backward(*arguments: Any) -> Gradients:
     d_out, d_lse, out, lse, trainable = arguments[:5]
-    return _launch.differentiate(_unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
+    return _launch.differentiate(unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
 
 
 @_flex_attention_backward.register_fake
 def _(*arguments: Any) -> Gradients:
-    call = _unpacked(*arguments[5:])
-    captured = [] if call.score is None else call.score.tensors
-    return _launch.empty_gradients(call, [captured[slot] for slot in arguments[4]])
+    return _launch.empty_gradients(unpacked(*arguments[5:]), arguments[4])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    """Saving the functions' tensors too makes autograd refuse a change between the two passes."""
-    leaves, ctx.structure = pytree.tree_flatten((*output[:2], *inputs[:-1]))
-    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
-    places, captured = score_tensor_places(inputs[_FUNCTIONS]), inputs[_CAPTURED]
-    ctx.trainable = {slot: at for slot, at in enumerate(places) if captured[at].requires_grad}
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _same_batches(key: Tensor, value: Tensor) -> Sequence[Tensor]:
-    """Autograd sums over what was expanded."""
-    batches = value.shape[0] if key.shape[0] == 1 else key.shape[0]
-    return [tensor.expand(batches, -1, -1, -1) for tensor in (key, value)]
-
-
-def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
-    leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
-    out, lse, *inputs = pytree.tree_unflatten(leaves, ctx.structure)
-    inputs[_KEY], inputs[_VALUE] = _same_batches(inputs[_KEY], inputs[_VALUE])
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    *d_inputs, d_sinks, flat = _flex_attention_backward(
-        d_out, d_lse, out, lse, list(ctx.trainable), *inputs
-    )
-
-    # An empty list counts as a list of tensors, and wants a list of gradients.
-    rest: list[Any] = [
-        [None] * len(value)
-        if isinstance(value, list) and all(isinstance(v, Tensor) for v in value)
-        else None
-        for value in inputs
-    ]
-    captured, sinks, start = inputs[_CAPTURED], inputs[_SINKS], 0
-    for at in ctx.trainable.values():
-        tensor = captured[at]
-        rest[_CAPTURED][at] = (
-            flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype)
-        )
-        start += tensor.numel()
-    if sinks is not None:
-        rest[_SINKS] = d_sinks.sum((0, 2)).to(sinks.dtype)
-    return *d_inputs, *rest[_FUNCTIONS:], None
-
-
-_flex_attention.register_autograd(_backward, setup_context=_save)
-_flex_attention_backward.register_autograd(refuse_second_derivative)
+_autograd.register(_flex_attention, _flex_attention_backward)
 
 
 @torch.library.custom_op("foveate::block_lists", mutates_args=())
@@ -153,7 +102,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return _launch.empty_lists(shape, block_size, separate_full, like.device)
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def attend(call: Call) -> Results:
     query, key, value, score, mask, options, seed = call
     values = [query, key, value, options.sinks]
     if score is not None:
@@ -172,8 +121,8 @@ def differentiate(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequen
     """The gradients of query, key and value, for another operator's backward pass."""
     query, key, value, score, mask, options, seed = call
     gradients: Gradients = _flex_attention_backward(
-        d_out, None, out, lse, [], query, *_same_batches(key, value), *pack([score, mask]),
-        *options[:7], seed,
+        d_out, None, out, lse, [], query, *_autograd.same_batches(key, value),
+        *pack([score, mask]), *options[:7], seed,
     )  # fmt: skip
     return gradients[:3]
 

@@ -1,0 +1,26 @@
+"""A recorded function, moved to other positions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from foveate._record.proxies import Value, instruction_of
+from foveate._record.tape import FIELDS, Op, Tape
+
+_LEAVES = (Op.Number, Op.Constant, Op.Tensor)
+_POSITIONS, _INPUTS = 4, 5
+
+
+def moved(tape: Tape | None, move: Callable[..., Sequence[Any]]) -> Tape | None:
+    """It gets `move(b, h, q, kv)` in the place of those four. Its tensors keep their slots."""
+    if tape is None:
+        return None
+    new = Tape(tape.name, tape.device)
+    new.numbers, new.tensors = tape.numbers.copy(), tape.tensors.copy()
+    positions = move(*[Value(new, index) for index in range(_POSITIONS)])
+    places = [*[instruction_of(new, position) for position in positions], _POSITIONS]
+    for at in range(_INPUTS * FIELDS, len(tape.code), FIELDS):
+        op, *fields = tape.code[at : at + FIELDS]
+        operands = 0 if op in _LEAVES else 1 if op == Op.Cast else 3  # An unused one is ignored.
+        places.append(new.emit(op, *[places[f] for f in fields[:operands]], *fields[operands:]))
+    new.result = places[tape.result]
+    return new

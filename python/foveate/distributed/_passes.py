@@ -1,0 +1,117 @@
+"""Both passes. At step s a rank works on keys from s ranks back, while the next ones arrive."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from foveate import _launch
+from foveate._launch import Call, Gradients
+from foveate.distributed._shards import Shards
+
+_KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.
+
+
+class _Transfer:
+    """Sends two tensors `distance` ranks on, and receives `count` tokens from as far back."""
+
+    def __init__(
+        self, shards: Shards, distance: int, outgoing: Sequence[Tensor], count: int, tag: int
+    ) -> None:
+        self._outgoing = [tensor.contiguous() for tensor in outgoing]
+        self._incoming = [t.new_empty(*t.shape[:2], count, t.shape[3]) for t in outgoing]
+        operations = [
+            dist.P2POp(move, tensor, None, shards.group, tag + at, group_peer=peer % shards.ranks)
+            for move, tensors, peer in (
+                (dist.isend, self._outgoing, shards.rank + distance),
+                (dist.irecv, self._incoming, shards.rank - distance),
+            )
+            for at, tensor in enumerate(tensors)
+            if tensor.numel() > 0
+        ]
+        self._requests = dist.batch_isend_irecv(operations) if operations else []
+
+    def wait(self) -> list[Tensor]:
+        for request in self._requests:
+            request.wait()
+        return self._incoming
+
+
+def _steps(shards: Shards) -> Iterator[Call]:
+    """Each rank's keys in turn, starting with its own. Those of a step may be none."""
+    own = held = list(shards.call[1:3])
+    for step in range(1, shards.ranks + 1):
+        next_keys = None
+        if step < shards.ranks:
+            owed = shards.owed[(shards.rank + step) % shards.ranks]
+            outgoing = [tensor.index_select(2, owed) for tensor in own]
+            count = len(shards.wanted[shards.rank - step])
+            next_keys = _Transfer(shards, step, outgoing, count, _KEYS)
+        yield shards.call_on((shards.rank - step + 1) % shards.ranks, *held)
+        if next_keys is not None:
+            held = next_keys.wait()
+
+
+def _shares(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The joint lse of two parts, and each one's weight."""
+    joint = torch.logaddexp(first, second)
+    base = joint.masked_fill(joint == -torch.inf, 0)
+    return joint, (first - base).exp()[..., None], (second - base).exp()[..., None]
+
+
+def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
+    query, _, value, _, _, options, _ = shards.call
+    out = _launch.empty_output(query, value)
+    total = torch.zeros_like(out, dtype=torch.float32)
+    lse = _launch.empty_statistic(query).fill_(-torch.inf)
+    largest = lse.clone() if options.max_scores else lse.new_empty(0)
+    for call in _steps(shards):
+        if call.key.shape[2] == 0:
+            continue
+        part, part_lse, scores = _launch.attend(call._replace(options=options._replace(sinks=None)))
+        assert part_lse is not None
+        lse, old_share, new_share = _shares(lse, part_lse)
+        total.mul_(old_share).addcmul_(part, new_share)
+        if scores is not None:
+            largest = torch.maximum(largest, scores)
+    if options.sinks is not None:
+        total *= _shares(lse, options.sinks.float()[:, None])[1]
+    return out.copy_(total), lse, largest
+
+
+def differentiate(
+    shards: Shards,
+    trainable: Sequence[int],
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+) -> Gradients:
+    """Given the whole sequence's `out` and `lse`, the steps' gradients just add up."""
+    parts = (
+        _launch.differentiate(call, trainable, out, lse, d_out, d_lse) for call in _steps(shards)
+    )
+    own = next(parts)  # The sinks' gradient is whole already.
+    d_query, d_key, d_value = (gradient.float() for gradient in own[:3])
+
+    def add_returned(transfer: _Transfer, keys: Tensor) -> None:
+        for total, part in zip((d_key, d_value), transfer.wait(), strict=True):
+            total.index_add_(2, keys, part.float())
+
+    returning = None
+    for step, part in enumerate(parts, 1):
+        keys = shards.owed[(shards.rank + step) % shards.ranks]
+        earlier, returning = (
+            returning,
+            (_Transfer(shards, -step, part[1:3], len(keys), _GRADIENTS), keys),
+        )
+        d_query += part[0]
+        own[4].add_(part[4])
+        if earlier is not None:
+            add_returned(*earlier)
+    if returning is not None:
+        add_returned(*returning)
+    for gradient, total in zip(own, (d_query, d_key, d_value), strict=False):
+        gradient.copy_(total)
+    return own
