@@ -55,8 +55,9 @@ def test_a_file_of_version_1_stays_whole(tuning_file, encoding):
         (b"[]", "holds no tuning results"),
         (VERSION_1.read_bytes().replace(b'"version": 1', b'"version": 2'), "has format 2"),
         (VERSION_1.read_bytes().replace(b'"config"', b'"other"'), "is damaged"),
+        (VERSION_1.read_bytes().replace(b'"version": 1', b'"version": "1"'), "is damaged"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_damaged_file_is_named_and_never_overwritten(tuning_file, content, message, capsys):
     tuning_file.write_bytes(content)

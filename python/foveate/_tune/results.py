@@ -34,8 +34,10 @@ def read(file: Path) -> list[Result]:
         raise ValueError(f"{file} is damaged: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise ValueError(f"{file} holds no tuning results")
-    if content.get("version") != _VERSION:
-        raise ValueError(f"{file} has format {content.get('version')}, which needs a newer Foveate")
+    if not isinstance(version := content.get("version"), int):
+        raise ValueError(f"{file} is damaged: its version is {version!r} but must be an integer")
+    if version != _VERSION:
+        raise ValueError(f"{file} has format {version}, which needs a newer Foveate")
     found = content.get("results")
     if not isinstance(found, list) or not all(map(_is_result, found)):
         raise ValueError(
