@@ -31,7 +31,7 @@ class Recorder {
     return std::move(recorder.function_);
   }
 
-  static const Expr& value(const Expr& expr) {
+  static Expr value(const Expr& expr) {
     if (const int axes = expr.node_->axes_left; axes > 0) {
       throw ValueError(concat("a tensor is used as a value, but needs ", axes, " more subscripts"));
     }
@@ -59,8 +59,9 @@ class Recorder {
     // One slot for each tensor, or a gradient would miss some of its reads.
     const auto slot =
         std::ranges::find(function_.tensors, *node.tensor) - function_.tensors.begin();
-    if (slot == std::ssize(function_.tensors))
+    if (slot == std::ssize(function_.tensors)) {
       tensors_.push_back(function_.add_tensor(*node.tensor));
+    }
     return tensors_[slot];
   }
 
