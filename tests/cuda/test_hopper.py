@@ -61,13 +61,16 @@ def test_keys_and_captured_tensors_past_2_to_the_31_elements():
 def test_gradients_past_2_to_the_31_elements():
     q = torch.randn(33, 8, 65536, 128, device="cuda", dtype=torch.bfloat16)
     _, k, v = make_qkv("cuda", 33, 8, 1, 140, 128)
+    # One batch alone would be split among thread blocks, and so summed in another order.
+    unsplit = {"config": foveate.explain(q, k, v, backward=True).config + ",splits=1"}
 
     def gradients(*inputs):
         inputs = [t.detach().requires_grad_() for t in inputs]
-        return torch.autograd.grad(foveate.flex_attention(*inputs), inputs, inputs[0].detach())
+        out = foveate.flex_attention(*inputs, kernel_options=unsplit)
+        return torch.autograd.grad(out, inputs, inputs[0].detach())
 
     for whole, last in zip(gradients(q, k, v), gradients(q[-1:], k[-1:], v[-1:]), strict=True):
-        assert torch.equal(whole[-1:], last)  # Two tiles of keys give the same sum in either order.
+        assert torch.equal(whole[-1:], last)
     del q, whole
     torch.cuda.empty_cache()
 
