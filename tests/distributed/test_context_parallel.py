@@ -44,7 +44,8 @@ def agree(mask, layout, dtype=torch.float32, wrap=lambda f: f, group=None, devic
         tensors = [t.detach().requires_grad_() for t in tensors]
         out, lse, largest = attend(*tensors)
         upstream = d_out[:, :, rows].to(out), d_lse[:, :, rows].to(lse)
-        return [out, lse, largest.detach(), *torch.autograd.grad((out, lse), tensors, upstream)]
+        gradients = torch.autograd.grad((out, lse), tensors, upstream)
+        return [t.detach() for t in (out, lse, largest, *gradients)]
 
     def whole(q, k, v, bias, sinks):
         return attention(q, k, v, foveate.scores.relative_bias(bias), mask_mod, sinks=sinks)
@@ -60,8 +61,11 @@ def agree(mask, layout, dtype=torch.float32, wrap=lambda f: f, group=None, devic
     ours = run(wrap(sharded), [t[:, :, mine] for t in inputs[:3]] + inputs[3:], mine)
     for gradient in ours[-2:]:
         dist.all_reduce(gradient, group=group)
-    exact, plain = (run(whole, t, slice(None)) for t in ([t.double() for t in inputs], inputs))
-    for found, *expected in zip(ours, exact, plain, strict=True):
+    references = [None, None]
+    if rank == 0:  # They cost far more than the shards do.
+        references = [run(whole, t, slice(None)) for t in ([t.double() for t in inputs], inputs)]
+    dist.broadcast_object_list(references, group=group, group_src=0)
+    for found, *expected in zip(ours, *references, strict=True):
         assert_close(found, *[t[:, :, mine] if t.dim() > 2 else t for t in expected], dtype)
 
 
