@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from rank_processes import Ranks
+
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 settings.register_profile(
@@ -36,3 +38,20 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pools(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        started = {count: Ranks(count, tmp_path_factory.mktemp("ranks")) for count in (2, 4)}
+    yield started
+    for pool in started.values():
+        pool.send(None)
+        for process in pool.processes:
+            process.join(20)
+
+
+@pytest.fixture(params=[2, 4])
+def ranks(pools, request):
+    return pools[request.param]

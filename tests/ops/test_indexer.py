@@ -213,17 +213,16 @@ def test_the_loss_is_a_mean_and_trains_the_indexer_alone(device):
     assert [t.grad is not None for t in everything] == [True, True, True, False, False]
 
 
-def loss_of_rank(rank, store):
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    torch.manual_seed(0)
+def loss_of_rank():
+    rank = torch.distributed.get_rank()
     inputs, indices, q, kv = make_loss("cpu")
     for chosen in (indices, None):
         shared = foveate.indexer_loss(
             *inputs, chosen, q.chunk(2, 2)[rank], kv, group=torch.distributed.group.WORLD
         )
         torch.testing.assert_close(shared, foveate.indexer_loss(*inputs, chosen, q, kv))
-    torch.distributed.destroy_process_group()
 
 
-def test_ranks_share_the_heads_of_the_loss(tmp_path):
-    torch.multiprocessing.spawn(loss_of_rank, (tmp_path / "store",), 2)
+@pytest.mark.xdist_group("ranks")
+def test_ranks_share_the_heads_of_the_loss(pools):
+    pools[2].run(loss_of_rank)
