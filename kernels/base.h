@@ -69,6 +69,14 @@ FOVEATE_INLINE constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
 
+FOVEATE_INLINE int count_bits(u32 bits) {
+#ifdef __CUDACC_RTC__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 FOVEATE_INLINE float infinity() { return bit_cast<float>(0x7f800000U); }
 constexpr float kLowestFloat = -0x1.fffffep127F;
 constexpr float kLog2E = 1.4426950408889634F;

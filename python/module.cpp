@@ -65,7 +65,8 @@ AttentionArguments arguments_from(const nb::tuple& fields) {
           nb::cast<std::optional<double>>(fields[7]),
           nb::cast<bool>(fields[8]),
           nb::cast<std::string>(fields[9]),
-          unless_none(dropout_from, fields[10])};
+          unless_none(dropout_from, fields[10]),
+          unless_none(tensor_from, fields[11])};
 }
 
 void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
@@ -161,6 +162,7 @@ void define(nb::module_& module) {
                                                            FOVEATE_OPERATIONS(FOVEATE_OP_NAME)};
   module.attr("DTYPES") = std::vector<std::string>{FOVEATE_DTYPES(FOVEATE_DTYPE_NAME)};
   module.attr("MAX_OPERATIONS") = kMaxOperations;
+  module.attr("MOST_MASK_BITS_BYTES") = kMostMaskBitsBytes;
   module.attr("MAX_RANK") = kMaxRank;
 
   define_sparse(module);
@@ -170,6 +172,13 @@ void define(nb::module_& module) {
   module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {
     check_arguments(context_from(context), arguments_from(arguments));
   });
+  module.def("write_mask_bits", [](const nb::tuple& context, const nb::tuple& arguments) {
+    const Context borrowed = context_from(context);
+    const AttentionArguments inputs = arguments_from(arguments);
+    const nb::gil_scoped_release unlocked;
+    write_mask_bits(borrowed, inputs);
+  });
+  module.def("is_costly", [](nb::handle mask) { return is_costly(function_from(mask)); });
   module.def("explain", explain_call);
   module.def("classify", classify);
   module.def("fill_lists", fill_lists);

@@ -26,6 +26,7 @@ struct AttentionArguments {
   bool enable_gqa = false;
   std::string config;  // As `explain` reports it, or empty for the default.
   std::optional<Dropout> dropout{};
+  std::optional<TensorView> mask_bits{};  // That `write_mask_bits` has filled for these arguments.
 };
 
 struct AttentionResults {
@@ -40,6 +41,13 @@ struct AttentionResults {
 
 // Throws what `flex_attention` would for these dtypes, shapes and devices.
 void check_arguments(const Context& context, const AttentionArguments& arguments);
+
+// Evaluates a mask that `is_costly` once, for all heads and both passes. It fills `mask_bits`:
+// dense uint8 of any length, aligned to 8 bytes. A partial tile of 64 x 64 takes 512, and those
+// that do not fit are evaluated as usual.
+void write_mask_bits(const Context& context, const AttentionArguments& arguments);
+bool is_costly(const Function& mask);
+constexpr std::int64_t kMostMaskBitsBytes = 32 << 20;  // What Foveate takes by itself.
 
 void flex_attention(const Context& context, const AttentionArguments& arguments,
                     const AttentionResults& results);

@@ -1,4 +1,4 @@
-// The plan's layout, and the arguments of the kernels that make and convert plans.
+// The plan's layout, and the arguments of the kernels that convert plans.
 #pragma once
 
 #include "kernels/base.h"
@@ -107,18 +107,6 @@ struct StoredBits {
     return words + slot * tile_queries * kWordsPerQuery;
   }
 };
-
-struct PlannerParams {
-  Plan plan;
-  void* row_bounds;     // [slice][query tile]
-  void* column_bounds;  // [slice][key tile]
-  void* word_bounds;    // [slice][word]: the hull of its tiles' bounds. Null for short rows.
-  StoredBits stored_bits;
-  int runs_per_step;  // How many of the plan's tiles the kernel gathers into one of its own.
-  int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
-};
-constexpr int kPlannerThreads = 256;
-constexpr int kBytesPerBound = 16;
 
 // Each entry of the table that stands for a block mask's lists.
 enum BlockClass : u8 { kUnlisted, kListedPartial, kListedFull };

@@ -2,20 +2,13 @@
 // the tiles of undecided words by theirs, and undecided tiles pair by pair.
 #pragma once
 
-#include "kernels/params/plan.h"
-#include "kernels/plan/bounds.cuh"
+#include "kernels/plan/mask_bits.cuh"
 
 namespace foveate::instance {
 
 using RowBounds = Mask::Row<Interval>;
 using ColumnBounds = Mask::Column<Interval>;
 constexpr int kWarps = kPlannerThreads / kWarpSize;
-
-struct Slice {
-  int batch, head;
-  FOVEATE_INLINE Slice(const Tiling& tiling, u32 index)
-      : batch(index / tiling.heads), head(index % tiling.heads) {}
-};
 
 // One warp to each tile of queries and each tile of keys.
 extern "C" __global__ void __launch_bounds__(kPlannerThreads)
@@ -110,8 +103,12 @@ FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const 
   if (!range.point()) undecided[place] = tile;
   __syncthreads();
   for (int i = threadIdx.x / kWarpSize; i < undecided_count; i += kWarps) {
-    const auto exact = evaluate_tile(mask, tiling, Slice(tiling, slice),
-                                     blockIdx.x % tiling.query_tiles, undecided[i]);
+    const Slice at(tiling, slice);
+    const int query_tile = blockIdx.x % tiling.query_tiles;
+    Interval<bool> exact;
+    if (!can_recall(params) || !recall_tile(params, at, query_tile, undecided[i], exact)) {
+      exact = evaluate_tile(mask, tiling, at, query_tile, undecided[i]);
+    }
     if (lane_index() == 0) ranges[i] = exact;
   }
   __syncthreads();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/plan/classify.cuh"
-#include "kernels/tile/register_tile.cuh"
 #include "kernels/walk/kept_tiles.cuh"
 
 namespace foveate::instance {
@@ -28,20 +27,29 @@ FOVEATE_INLINE void order_rows(const PlannerParams& params) {
 }
 
 // Lane `run` holds that run's `start`.
-FOVEATE_INLINE void store_step(const Mask& mask, const Tiling& tiling, u32 row, int start, int runs,
+FOVEATE_INLINE void store_step(const PlannerParams& params, const Mask& mask, u32 row, int start,
                                u32* words) {
+  const Tiling& tiling = params.plan.tiling;
   const Slice at(tiling, row / tiling.query_tiles);
   for (int warp = threadIdx.x / kWarpSize; warp * 16 < tiling.tile_queries; warp += kWarps) {
     const u32 first_query = tiling.query_of(row % tiling.query_tiles, warp * 16);
     const auto upper = mask.row(at.batch, at.head, first_query + row_in_warp(0));
     const auto lower = mask.row(at.batch, at.head, first_query + row_in_warp(1));
     uint2 bits{};
-    for (int run = 0; run < runs; ++run) {
+    for (int run = 0; run < params.runs_per_step; ++run) {
       const int first_key = __shfl_sync(kAllLanes, start, run);
       const int slots = slots_before(min(tiling.keys - first_key, tiling.tile_keys));
       const int first_slot = run * tiling.tile_keys / kQuad;
+      int slot = 0;
+      for (u32 known[kThreadRows];
+           can_recall(params) && slot < slots && first_query < tiling.queries &&
+           recall_square(params, at, first_query, first_key + slot * kQuad, known);
+           slot += kSquareSlots) {
+        bits.x |= (known[0] & lowest_bits(slots - slot)) << (first_slot + slot);
+        bits.y |= (known[1] & lowest_bits(slots - slot)) << (first_slot + slot);
+      }
 #pragma unroll(Mask::kUnroll ? 4 : 1)
-      for (int slot = 0; slot < slots; ++slot) {
+      for (; slot < slots; ++slot) {
         const auto column =
             mask.column(at.batch, at.head, Key<1>{first_key + column_in_tile(slot), 0});
         bits.x |= u32{mask.element(upper, column, 0)} << (first_slot + slot);
@@ -69,7 +77,7 @@ FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u3
                 [&](int start, bool partial, bool) {
                   if (!partial || met++ != mine || mine >= stored.tiles_per_row) return;
                   store_step(
-                      mask, tiling, row, start, runs,
+                      params, mask, row, start,
                       stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
                   mine += params.blocks_per_row;
                 });

@@ -6,6 +6,7 @@ OPERATIONS: list[str]
 DTYPES: list[str]
 MAX_OPERATIONS: int
 MAX_RANK: int
+MOST_MASK_BITS_BYTES: int
 KERNEL_VERSION: str
 
 class Job:
@@ -36,6 +37,8 @@ def differentiate(
     context: _Fields, arguments: _Fields, out: _Fields, lse: int, gradients: _Fields, /
 ) -> None: ...
 def check(context: _Fields, arguments: _Fields, /) -> None: ...
+def write_mask_bits(context: _Fields, arguments: _Fields, /) -> None: ...
+def is_costly(mask: _Fields, /) -> bool: ...
 def explain(
     context: _Fields, arguments: _Fields, arch: str, backward: bool, deterministic: bool, /
 ) -> dict[str, Any]: ...

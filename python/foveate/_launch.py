@@ -49,6 +49,7 @@ class Call(NamedTuple):
             options.enable_gqa,
             options.config,
             None if seed is None else (options.dropout_p, describe(seed, "seed")),
+            None if mask is None or mask.bits is None else describe(mask.bits, "the mask's bits"),
         )
 
 

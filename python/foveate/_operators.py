@@ -9,6 +9,7 @@ from torch import Tensor
 from foveate import _autograd, _launch
 from foveate._dispatch import is_observed
 from foveate._launch import Call, Gradients, Options, Results
+from foveate._mask_bits import with_bits
 from foveate._record.tape import Tape
 from foveate._serialize import pack, unpack
 
@@ -111,6 +112,8 @@ def attend(call: Call) -> Results:
         values += mask.tensors
     if not is_observed(values):
         return _launch.attend(call)
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
+        mask = with_bits(call)
     results: tuple[Tensor, Tensor, Tensor] = _flex_attention(
         query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores
     )

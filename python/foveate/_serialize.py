@@ -41,6 +41,7 @@ def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
             "result": tape.result,
             "numbers": [refer(number) for number in tape.numbers],
             "tensors": [refer(tensor) for tensor in tape.tensors],
+            **({} if tape.bits is None else {"bits": refer(tape.bits)}),
         }
         for tape in tapes
         if tape is not None
@@ -59,6 +60,7 @@ def unpack(
     tape.code, tape.result = function["code"], function["result"]
     tape.numbers = [values[n[0]][n[1]] if type(n) is list else n for n in function["numbers"]]
     tape.tensors = [tensors[place] for _, place in function["tensors"]]
+    tape.bits = tensors[function["bits"][1]] if "bits" in function else None
     return tape
 
 

@@ -11,6 +11,7 @@
 #include "src/cpu/forward.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
+#include "src/cpu/tile_mask.h"
 
 namespace foveate::cpu {
 namespace {
@@ -87,6 +88,10 @@ class CpuBackend final : public Backend {
       share_items(threads_, list.plan.tiling.rows(),
                   [&] { return [&](i64 line) { write_line(list, line); }; });
     }
+  }
+
+  void write_bits(const BoundFunction& mask, const MaskBits& bits) override {
+    cpu::write_bits(*kernels_, mask, bits, threads_);
   }
 
   void prepare(const Attention& call) override {

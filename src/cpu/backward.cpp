@@ -8,6 +8,7 @@
 #include "src/cpu/captured_sums.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
+#include "src/cpu/tile_mask.h"
 
 namespace foveate::cpu {
 namespace {
@@ -45,14 +46,15 @@ template <class Products>
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
-         const Plan& plan, const KeySums& sums, SharedSums captured, const auto&... for_products)
+         const OwnedPlan& plan, const KeySums& sums, SharedSums captured,
+         const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         backward_(backward),
         plan_(plan),
         sums_(sums),
         captured_(captured),
-        mask_(kernels, call.mask, false),
+        mask_(kernels, call.mask, plan.bits, false),
         score_(kernels, backward.by_query.score, false),
         products_(kernels, call, backward, for_products...) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, false);
@@ -110,7 +112,7 @@ class Worker {
   void step(int first_key, int keys, bool partial) {
     const KeyTile tile{rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
     products_.recompute(tile, weights_.data(), d_scores_.data());
-    if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
+    if (partial) mask_.evaluate(first_key, keys, kept_.data());
     if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
     differentiate(first_key, keys, partial);
     products_.accumulate(tile, weights_.data(), d_scores_.data(),
@@ -153,7 +155,8 @@ class Worker {
   CapturedSums captured_;
   i64 part_ = 0;
   TileRows rows_;
-  TileFunction mask_, score_;
+  TileMask mask_;
+  TileFunction score_;
   Products products_;
   std::optional<TileFunction> dropout_;
   Buffer<float> lse_{kTileQueries}, delta_{kTileQueries},

@@ -8,6 +8,7 @@
 #include "src/cpu/planner.h"
 #include "src/cpu/pooling.h"
 #include "src/cpu/softmax_rows.h"
+#include "src/cpu/tile_mask.h"
 
 namespace foveate::cpu {
 namespace {
@@ -16,13 +17,13 @@ namespace {
 template <class Products>
 class Worker {
  public:
-  Worker(const VectorKernels& kernels, const Attention& call, const Plan& plan, int packed_heads,
-         const auto&... for_products)
+  Worker(const VectorKernels& kernels, const Attention& call, const OwnedPlan& plan,
+         int packed_heads, const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         plan_(plan),
         packed_heads_(packed_heads),
-        mask_(kernels, call.mask, packed_heads > 1),
+        mask_(kernels, call.mask, plan.bits, packed_heads > 1),
         score_(kernels, call.score, packed_heads > 1),
         products_(kernels, call, for_products...) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, packed_heads > 1);
@@ -61,7 +62,7 @@ class Worker {
     if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     }
-    if (partial) mask_.evaluate(first_key, keys, nullptr, kept_.data());
+    if (partial) mask_.evaluate(first_key, keys, kept_.data());
     const int* kept = partial ? kept_.data() : nullptr;
     if (pooling_) pooling_->note(scores_.data(), kept, first_key, keys, rows_.width);
     if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
@@ -83,7 +84,8 @@ class Worker {
   const Plan& plan_;
   int packed_heads_;
   TileRows rows_;
-  TileFunction mask_, score_;
+  TileMask mask_;
+  TileFunction score_;
   Products products_;
   std::optional<TileFunction> dropout_;
   std::optional<Pooling> pooling_;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "src/codegen/functor.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/tile_function.h"
+#include "src/cpu/tile_mask.h"
 #include "src/plan/tiling.h"
 
 namespace foveate::cpu {
@@ -196,13 +198,24 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
 i64 count_steps(const OwnedPlan& plan, MaskShape shape) {
   const Tiling& tiling = plan.tiling;
   const i64 all = shape.batches * shape.heads * tiling.query_tiles * tiling.key_tiles;
-  return plan.memory.empty() ? all : all - count_tiles(plan.memory, tiling, shape).empty;
+  if (plan.words == nullptr) return all;
+  return all - count_tiles({plan.words, plan.words + word_count(tiling)}, tiling, shape).empty;
 }
 
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads) {
-  OwnedPlan plan{{shared_tiling(call.mask, call.shape, {kTileQueries, 0}, kTileKeys)}, {}};
-  if (call.masked()) plan.memory = classify(kernels, call.mask, plan.tiling, threads);
-  plan.words = plan.memory.data();
+  OwnedPlan plan{{shared_tiling(call.mask, call.shape, {kTileQueries, 0}, kTileKeys)}};
+  plan.bits = call.mask_bits;
+  const bool shared = plan.tiling.slices() < call.shape.batches * call.shape.heads;
+  if (!plan.bits.given() && shared && !is_short(*call.mask.program)) {
+    const i64 bytes = bytes_for_mask_bits(plan.tiling);
+    plan.bits_memory = std::make_unique_for_overwrite<u64[]>(ceil_div<i64>(bytes, sizeof(u64)));
+    plan.bits = mask_bits_in(plan.bits_memory.get(), bytes, call.mask, call.shape);
+    if (plan.bits.given()) write_bits(kernels, call.mask, plan.bits, threads);
+  }
+  if (call.masked() && !plan.bits.given()) {
+    plan.memory = classify(kernels, call.mask, plan.tiling, threads);
+  }
+  plan.words = plan.bits.given() ? plan.bits.plan.words : plan.memory.data();
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <memory>
 #include <vector>
 
 #include "kernels/params/plan.h"
@@ -14,8 +15,11 @@ namespace foveate::cpu {
 std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction& mask,
                                const Tiling& tiling, int threads);
 
+// With the call's bits, or its own if heads or batches share a costly mask.
 struct OwnedPlan : Plan {
-  std::vector<TileWord> memory;
+  std::vector<TileWord> memory{};
+  MaskBits bits{};
+  std::shared_ptr<u64[]> bits_memory{};
 };
 OwnedPlan plan_for(const VectorKernels& kernels, const Attention& call, int threads);
 

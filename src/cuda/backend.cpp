@@ -81,6 +81,10 @@ class HopperBackend final : public Backend {
     }
   }
 
+  void write_bits(const BoundFunction& mask, const MaskBits& bits) override {
+    Planner(mask, bits.plan.tiling).write_bits(queue_, bits);
+  }
+
   void prepare(const Attention& call) override {
     check_support(call);
     const Target& target = queue_.target;

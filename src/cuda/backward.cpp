@@ -47,7 +47,7 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const t
     const i64 part_entries = parts * tile.tile_rows() * tile.gradient_columns();
     const ReadyWalk ready =
         ready_walk(queue, {side.mask, side.shape, schedule, tile.order(), tile.tile_columns,
-                           tile.run_columns, workers, config.tiles});
+                           tile.run_columns, workers, config.tiles, call.mask_bits, tile.by_key()});
     const auto output_map = [&](const TensorView& tensor) {
       return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
     };

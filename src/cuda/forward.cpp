@@ -45,9 +45,10 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
   queue.add_splits(params.results, call.rows(), schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
-  const ReadyWalk ready = ready_walk(
-      queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys, shape.run_keys,
-              queue.target.multiprocessors * shape.blocks_per_sm, call.pools() ? 0 : config.tiles});
+  const ReadyWalk ready =
+      ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
+                         shape.run_keys, queue.target.multiprocessors * shape.blocks_per_sm,
+                         call.pools() ? 0 : config.tiles, call.mask_bits, false});
   params.walk = ready.walk;
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
   queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),

@@ -3,6 +3,7 @@
 #include <future>
 #include <vector>
 
+#include "kernels/params/planner.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
 #include "src/cuda/configs.h"
@@ -123,9 +124,9 @@ std::shared_ptr<const PlannerModule> planner_module(const Target& target, const 
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kPlannerThreads);
     };
-    return std::make_shared<PlannerModule>(
-        PlannerModule{kernel("foveate_bound"), kernel("foveate_coarsen"),
-                      kernel("foveate_classify"), kernel("foveate_refine")});
+    return std::make_shared<PlannerModule>(PlannerModule{
+        kernel("foveate_bound"), kernel("foveate_coarsen"), kernel("foveate_classify"),
+        kernel("foveate_refine"), kernel("foveate_remember")});
   });
 }
 

@@ -13,7 +13,7 @@
 namespace foveate::cuda {
 
 struct PlannerModule {
-  jit::Kernel bound, coarsen, classify, refine;
+  jit::Kernel bound, coarsen, classify, refine, remember;
 };
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 

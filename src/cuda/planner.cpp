@@ -9,7 +9,9 @@
 
 namespace foveate::cuda {
 
-Planner::Planner(const BoundFunction& mask, const Tiling& tiling) : mask_(mask), tiling_(tiling) {
+Planner::Planner(const BoundFunction& mask, const Tiling& tiling, const MaskBits& bits,
+                 bool transposed)
+    : mask_(mask), tiling_(tiling), bits_(bits), transposed_(transposed) {
   const i64 columns = tiling.slices() * tiling.key_tiles;
   if (tiling.rows() + columns > std::numeric_limits<int>::max()) {
     throw ValueError(concat("the mask has ", tiling.rows() + columns,
@@ -53,6 +55,8 @@ PlannerParams Planner::params_in(std::byte* memory) const {
           memory + row_bounds_at_,
           memory + column_bounds_at_,
           word_bounds,
+          bits_,
+          transposed_,
           {},
           1,
           0,
@@ -60,9 +64,21 @@ PlannerParams Planner::params_in(std::byte* memory) const {
 }
 
 void Planner::build(const Queue& queue, std::byte* memory) const {
+  classify(queue, params_in(memory));
+}
+
+void Planner::write_bits(const Queue& queue, const MaskBits& bits) const {
+  PlannerParams params = params_in(queue.allocate<std::byte>(bytes_));
+  params.plan.words = bits.plan.words;
+  queue.stream.zero(bits.used, sizeof *bits.used);
+  classify(queue, params);
+  queue.stream.launch(planner_module(queue.target, *mask_.program)->remember, word_count(tiling_),
+                      &bits, mask_.words.data());
+}
+
+void Planner::classify(const Queue& queue, const PlannerParams& params) const {
   constexpr i64 kWarps = kPlannerThreads / 32;
   const auto module = planner_module(queue.target, *mask_.program);
-  const PlannerParams params = params_in(memory);
   const i64 lines = tiling_.rows() + tiling_.slices() * tiling_.key_tiles;
   queue.stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask_.words.data());
   if (params.word_bounds != nullptr) {

@@ -4,13 +4,16 @@
 #include <cstddef>
 #include <utility>
 
+#include "kernels/params/planner.h"
 #include "src/cuda/queue.h"
 
 namespace foveate::cuda {
 
 class Planner {
  public:
-  Planner(const BoundFunction& mask, const Tiling& tiling);
+  // It reads `bits` where they are given. With `transposed`, their keys are the plan's rows.
+  Planner(const BoundFunction& mask, const Tiling& tiling, const MaskBits& bits = {},
+          bool transposed = false);
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
@@ -20,6 +23,9 @@ class Planner {
   Plan plan_in(std::byte* memory) const;
   void build(const Queue& queue, std::byte* memory) const;
 
+  // The planner's tiling must be that of `bits`.
+  void write_bits(const Queue& queue, const MaskBits& bits) const;
+
   // For a long launch: ranks the rows of a built plan by their work and, with `store_bits`,
   // evaluates partial tiles. Both go to scratch memory.
   std::pair<Plan, StoredBits> refine(const Queue& queue, std::byte* memory, bool store_bits,
@@ -27,9 +33,12 @@ class Planner {
 
  private:
   PlannerParams params_in(std::byte* memory) const;
+  void classify(const Queue& queue, const PlannerParams& params) const;
 
   const BoundFunction& mask_;
   Tiling tiling_;
+  MaskBits bits_;
+  bool transposed_;
   std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, bytes_ = 0;
 };
 

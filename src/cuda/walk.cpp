@@ -35,7 +35,7 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
     return {{tiling, nullptr, nullptr, !request.mask.always_true}, {}};
   }
 
-  const Planner planner(request.mask, tiling);
+  const Planner planner(request.mask, tiling, request.mask_bits, request.transposed);
   const auto build = [&](std::byte* memory) { planner.build(queue, memory); };
   std::byte* memory = nullptr;
   if (lasting != nullptr && (request.mask.varies & kOnMemory) == 0 &&
@@ -44,7 +44,8 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   } else {
     build(memory = queue.allocate<std::byte>(planner.bytes()));
   }
-  if (!several_waves || schedule.packed_heads > 1) return {planner.plan_in(memory), {}};
+  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1)
+    return {planner.plan_in(memory), {}};
   const i64 users = request.shape.batches * request.shape.heads / tiling.slices();
   return planner.refine(queue, memory,
                         users >= kUsersWorthStoring || !is_short(*request.mask.program),

@@ -17,6 +17,8 @@ struct WalkRequest {
   RowOrder rows;
   int tile_keys, run_keys, workers;
   int tiles_per_block;  // Or 0, for one block to each worker.
+  MaskBits mask_bits;
+  bool transposed;
 
   int runs_per_step() const { return tile_keys / run_keys; }
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "foveate/error.h"
+#include "src/codegen/functor.h"
 #include "src/expr/dropout.h"
 #include "src/ops/backends.h"
 #include "src/ops/checks.h"
@@ -84,6 +85,9 @@ class BoundCall {
       const BoundFunction own = bind(*arguments.mask_mod, Role::kMask, call_.shape);
       return kept_share_of(own.always_true ? call_.mask : own, call_.shape);
     };
+    if (const auto& bits = arguments.mask_bits) {
+      call_.mask_bits = mask_bits_in(bits->data, bits->sizes[0], call_.mask, shape);
+    }
     if (arguments.dropout) {
       const double kept = 1 - arguments.dropout->probability;
       dropout_ = dropout_mask(*arguments.dropout);
@@ -109,6 +113,12 @@ class BoundCall {
       backend.prepare(call_);
     }
     backend.attend(call_);
+  }
+
+  void write_mask_bits(Backend& backend) const {
+    if (!call_.mask_bits.given()) return;
+    tabulate(backend);
+    backend.write_bits(call_.mask, call_.mask_bits);
   }
 
   void differentiate(Backend& backend, const AttentionGradients& gradients,
@@ -202,6 +212,16 @@ class BoundCall {
 
 void check_arguments(const Context& context, const AttentionArguments& arguments) {
   check_attention(context, arguments);
+}
+
+void write_mask_bits(const Context& context, const AttentionArguments& arguments) {
+  const MaskShape shape = check_attention(context, arguments);
+  if (is_empty(arguments.query)) return;
+  BoundCall(context, arguments, {}, shape).write_mask_bits(*backend_for(context));
+}
+
+bool is_costly(const Function& mask) {
+  return !is_short(analyse(mask, Role::kMask)->programs[1][0]);
 }
 
 void flex_attention(const Context& context, const AttentionArguments& arguments,

@@ -113,6 +113,13 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
                     dropout->seed.sizes[0] == 2,
                 "the seed", dropout->seed, "must be two torch.int32");
   }
+  if (const auto& bits = arguments.mask_bits) {
+    check_dtype("mask_bits", bits->dtype, DType::kUInt8);
+    check_device("mask_bits", *bits, query.device);
+    check_shape(bits->rank == 1 && bits->strides[0] == 1 &&
+                    reinterpret_cast<u64>(bits->data) % sizeof(u64) == 0,
+                "mask_bits", *bits, "must have one dense axis, and be aligned to 8 bytes");
+  }
   if (arguments.mask_mod) check_function(context, *arguments.mask_mod, Role::kMask);
   if (arguments.score_mod) check_function(context, *arguments.score_mod, Role::kScore);
   return shape;

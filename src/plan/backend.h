@@ -27,6 +27,8 @@ class Backend {
   virtual void write_lists(const BoundFunction& mask, const Tiling& tiling,
                            std::span<ListParams> lists) = 0;
 
+  virtual void write_bits(const BoundFunction& mask, const MaskBits& bits) = 0;
+
   // Throws if this back end cannot run the call, and readies its kernels.
   virtual void prepare(const Attention& call) = 0;
   // These two take the call that was prepared.

@@ -4,6 +4,8 @@
 #include <bit>
 #include <limits>
 
+#include "src/codegen/functor.h"
+
 namespace foveate {
 namespace {
 
@@ -17,6 +19,12 @@ IndexTensor index_tensor(const TensorView& tensor) {
 
 TabulateParams::List list_of(const BlockList& list) {
   return {index_tensor(list.counts), index_tensor(list.indices), list.indices.sizes[3]};
+}
+
+constexpr i64 kBytesPerSlot = MaskBits::kTile * sizeof(u64);
+
+i64 plan_bytes(const Tiling& tiling) {
+  return word_count(tiling) * i64{sizeof(TileWord) + sizeof(u32)} + i64{sizeof(u32)};
 }
 
 }  // namespace
@@ -41,6 +49,23 @@ Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows, 
   Tiling tiling = make_tiling(shape, rows.tile_rows, tile_keys);
   tiling.line = rows.line, tiling.query_tiles = rows.count_tiles(tiling.queries);
   return tiling;
+}
+
+MaskBits mask_bits_in(void* memory, i64 bytes, const BoundFunction& mask, MaskShape shape) {
+  const Tiling tiling = shared_tiling(mask, shape, {MaskBits::kTile, 0}, MaskBits::kTile);
+  const i64 words = word_count(tiling), slots = (bytes - plan_bytes(tiling)) / kBytesPerSlot;
+  if (mask.always_true || is_short(*mask.program) || words == 0 || slots <= 0) return {};
+  auto* tiles = static_cast<u64*>(memory);
+  auto* plan = reinterpret_cast<TileWord*>(tiles + slots * MaskBits::kTile);
+  auto* used = reinterpret_cast<u32*>(plan + words);
+  return {{tiling, plan}, used, used + 1, tiles, static_cast<u32>(slots)};
+}
+
+i64 bytes_for_mask_bits(const Tiling& tiling) {
+  const i64 tiles = std::min(tiling.rows(), kMostMaskBitsBytes) * tiling.key_tiles;
+  return tiles > kMostMaskBitsBytes / kBytesPerSlot
+             ? kMostMaskBitsBytes
+             : std::min(plan_bytes(tiling) + tiles * kBytesPerSlot, kMostMaskBitsBytes);
 }
 
 TileCounts count_tiles(std::span<const TileWord> words, const Tiling& tiling, MaskShape shape) {

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "foveate/attention.h"
-#include "kernels/params/plan.h"
+#include "kernels/params/mask_bits.h"
 #include "src/expr/bind.h"
 
 namespace foveate {
@@ -15,6 +15,12 @@ Tiling make_tiling(MaskShape shape, i64 tile_queries, i64 tile_keys);
 Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows, int tile_keys);
 
 inline i64 word_count(const Tiling& tiling) { return tiling.rows() * tiling.words_per_row(); }
+
+// Lays a mask's bits out in `bytes` of memory. They stay unused if the mask is cheap, or if not
+// even its plan fits.
+MaskBits mask_bits_in(void* memory, i64 bytes, const BoundFunction& mask, MaskShape shape);
+// Enough for all tiles of this many slices, up to a limit.
+i64 bytes_for_mask_bits(const Tiling& tiling);
 
 // Counts a shared slice once for each batch and head of `shape` that uses it.
 TileCounts count_tiles(std::span<const TileWord> words, const Tiling& tiling, MaskShape shape);

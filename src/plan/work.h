@@ -5,6 +5,7 @@
 #include "foveate/error.h"
 #include "kernels/params/backward.h"
 #include "kernels/params/forward.h"
+#include "kernels/params/mask_bits.h"
 #include "src/expr/bind.h"
 
 namespace foveate {
@@ -21,6 +22,7 @@ struct Attention {
   std::optional<BoundFunction> dropout{};
   float kept_scale = 1;
   std::function<std::string()> kept_share{};  // Roughly, for the tuner. It takes microseconds.
+  MaskBits mask_bits{};
 
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }

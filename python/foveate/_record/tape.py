@@ -27,7 +27,7 @@ _LONGEST_CODE = len(_INPUTS) + FIELDS * 4 * _core.MAX_OPERATIONS
 class Tape:
     """It never reads a pointer or a value, so it can also record fake and symbolic ones."""
 
-    __slots__ = ("_captured", "code", "device", "name", "numbers", "result", "tensors")
+    __slots__ = ("_captured", "bits", "code", "device", "name", "numbers", "result", "tensors")
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = name
@@ -36,6 +36,7 @@ class Tape:
         self.result = 0
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.bits: Tensor | None = None  # A costly mask's values, for the shapes of one call.
         self._captured: dict[int, int] = {}
 
     def emit(self, op: int, a: int = 0, b: int = 0, c: int = 0) -> int:
@@ -96,11 +97,17 @@ class Tape:
         return _last_dtype(tuple(self.code[: FIELDS * (index + 1)]))
 
     def uses_batch_and_head(self) -> tuple[bool, bool]:
-        return _core.inputs_of((self.code, self.result, [0] * len(self.numbers), [], ()))
+        return _core.inputs_of(self._structure())
+
+    def is_costly(self) -> bool:
+        return _core.is_costly(self._structure())
 
     def describe(self, trainable: Sequence[int] = ()) -> Fields:
         tensors = [describe(tensor, "a captured tensor") for tensor in self.tensors]
         return self.code, self.result, self.numbers, tensors, trainable
+
+    def _structure(self) -> Fields:
+        return self.code, self.result, [0] * len(self.numbers), [], ()
 
     def _parameter(self, value: object, dtype: int) -> int:
         self.numbers.append(value)

@@ -1,0 +1,22 @@
+// The arguments of the kernels that evaluate a mask.
+#pragma once
+
+#include "kernels/params/mask_bits.h"
+
+namespace foveate {
+
+struct PlannerParams {
+  Plan plan;
+  void* row_bounds;     // [slice][query tile]
+  void* column_bounds;  // [slice][key tile]
+  void* word_bounds;    // [slice][word]: the hull of its tiles' bounds. Null for short rows.
+  MaskBits mask_bits;
+  bool transposed;  // Whether this plan's rows are those bits' keys.
+  StoredBits stored_bits;
+  int runs_per_step;  // How many of the plan's tiles the kernel gathers into one of its own.
+  int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
+};
+constexpr int kPlannerThreads = 256;
+constexpr int kBytesPerBound = 16;
+
+}  // namespace foveate
