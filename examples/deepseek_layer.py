@@ -128,11 +128,9 @@ def difference(ours: Tensor, theirs: Tensor) -> str:
 
 
 def main() -> None:
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if has_hopper else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
     parser.add_argument("--tokens", type=int, help="default: 4096 on a GPU, 128 on a CPU")
     options = parser.parse_args()
     on_cpu = options.device == "cpu"

@@ -93,15 +93,13 @@ def evaluate(model: Any, documents: list[Tensor], repeats: int) -> tuple[list[fl
 
 @torch.inference_mode()
 def main() -> None:
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="UTF-8 text files, one document each")
     parser.add_argument(
         "--model", help=f"a name on the hub or a folder (default: {', else '.join(MODELS)})"
     )
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if has_hopper else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
     parser.add_argument(
         "--tokens",
         type=int,

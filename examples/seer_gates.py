@@ -177,12 +177,10 @@ def plot(dense: Result, gated: list[Result], random: list[Result], title: str, p
 
 
 def main() -> None:
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if has_hopper else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
     parser.add_argument("--tokens", type=int, default=4096, help="in a window (default: 4096)")
     parser.add_argument("--windows", type=int, default=16, help="to train on (default: 16)")
     parser.add_argument("--out", type=Path, default=Path("seer"), help="a folder (default: seer)")

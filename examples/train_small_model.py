@@ -86,11 +86,9 @@ def train(
 
 
 def main() -> None:
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if has_hopper else "cpu"
-    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     if options.steps < 1:

@@ -5,7 +5,7 @@
 #include <exception>
 #include <utility>
 
-#include "foveate/attention.h"
+#include "foveate/paged_attention.h"
 #include "python/conversions.h"
 
 namespace foveate {
@@ -69,6 +69,31 @@ AttentionArguments arguments_from(const nb::tuple& fields) {
           unless_none(tensor_from, fields[11])};
 }
 
+// In the order of PagedArguments.
+PagedArguments paged_arguments_from(const nb::tuple& fields) {
+  return {tensor_from(fields[0]),
+          tensor_from(fields[1]),
+          tensor_from(fields[2]),
+          tensor_from(fields[3]),
+          tensor_from(fields[4]),
+          unless_none(function_from, fields[5]),
+          unless_none(function_from, fields[6]),
+          unless_none(tensor_from, fields[7]),
+          nb::cast<std::optional<double>>(fields[8]),
+          unless_none(tensor_from, fields[9]),
+          nb::cast<std::optional<Integer>>(fields[10]),
+          nb::cast<bool>(fields[11])};
+}
+
+void attend_paged(const nb::tuple& context, const nb::tuple& arguments, nb::handle out,
+                  nb::handle lse) {
+  const Context borrowed = context_from(context);
+  const PagedArguments inputs = paged_arguments_from(arguments);
+  const AttentionResults results{tensor_from(out), address<float>(lse)};
+  const nb::gil_scoped_release unlocked;
+  paged_attention(borrowed, inputs, results.out, results.lse);
+}
+
 void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
             nb::handle max_scores, nb::handle block_maxima, Integer pooled_block) {
   const Context borrowed = context_from(context);
@@ -93,14 +118,7 @@ void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::han
   flex_attention_backward(borrowed, inputs, results, gradients);
 }
 
-nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch,
-                      bool backward, bool deterministic) {
-  const Context borrowed = context_from(context);
-  const AttentionArguments inputs = arguments_from(arguments);
-  const Explanation found = [&] {
-    const nb::gil_scoped_release unlocked;
-    return explain(borrowed, inputs, arch, backward, deterministic);
-  }();
+nb::dict fields_of(const Explanation& found) {
   nb::dict fields;
   fields["backend"] = found.backend;
   fields["config"] = found.config;
@@ -121,6 +139,17 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
   fields["full_tiles"] = found.tiles.full;
   fields["source"] = found.source;
   return fields;
+}
+
+nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch,
+                      bool backward, bool deterministic) {
+  const Context borrowed = context_from(context);
+  const AttentionArguments inputs = arguments_from(arguments);
+  const Explanation found = [&] {
+    const nb::gil_scoped_release unlocked;
+    return explain(borrowed, inputs, arch, backward, deterministic);
+  }();
+  return fields_of(found);
 }
 
 void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shape,
@@ -168,6 +197,11 @@ void define(nb::module_& module) {
   define_sparse(module);
   define_tuning(module);
   module.def("attend", attend);
+  module.def("attend_paged", attend_paged);
+  module.def("explain_paged", [](const nb::tuple& context, const nb::tuple& arguments,
+                                 const std::string& arch) {
+    return fields_of(explain(context_from(context), paged_arguments_from(arguments), arch));
+  });
   module.def("differentiate", differentiate);
   module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {
     check_arguments(context_from(context), arguments_from(arguments));

@@ -1,4 +1,6 @@
 // DeepSeek's sparse attention in the extension module. Tuples are in the order of their structs.
+#include <nanobind/stl/vector.h>
+
 #include "foveate/indexer.h"
 #include "python/conversions.h"
 #include "src/cuda/sparse_modules.h"
@@ -46,9 +48,9 @@ void call_unlocked(Function function, const nb::tuple& context, const Arguments&
   function(borrowed, arguments...);
 }
 
-nb::dict compile_kernels(const std::string& arch) {
+nb::dict compile_kernels(const std::string& arch, const std::vector<std::string>& only) {
   nb::dict reports;
-  for (const auto& [name, resources] : cuda::compile_sparse_kernels(arch)) {
+  for (const auto& [name, resources] : cuda::compile_sparse_kernels(arch, only)) {
     reports[name.c_str()] = nb::make_tuple(resources.spilled_bytes, resources.serialized_matmuls);
   }
   return reports;

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from rank_processes import Ranks
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+RUNS_HOPPER = CAPABILITY == (9, 0) and os.environ.get("FOVEATE_PORTABLE", "0") in ("", "0")
 
 settings.register_profile(
     "seeded",
@@ -26,8 +27,10 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("gpu") and CAPABILITY < (8, 0):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("hopper") and not RUNS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs Hopper's own kernels"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

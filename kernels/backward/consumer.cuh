@@ -1,13 +1,12 @@
 // The backward loop, the same for tiles of queries and tiles of keys. A step recomputes the weights
 // and their gradients with two matmuls, and adds to the rows' gradients with up to three more.
-// While one warpgroup is between those, the other has the tensor cores.
+// While one warpgroup is between those, the other has the tensor cores. With all five, a turn runs
+// from one step's gradients straight into the next step's scores.
 #pragma once
 
-#include "kernels/backward/captured.cuh"
-#include "kernels/backward/parts.cuh"
-#include "kernels/backward/query_sums.cuh"
+#include "kernels/backward/query_patches.cuh"
+#include "kernels/backward/rows.cuh"
 #include "kernels/tile/turns.cuh"
-#include "kernels/tile/user_functions.cuh"
 
 namespace foveate {
 
@@ -16,247 +15,153 @@ struct BackwardConsumer {
   static constexpr int kColumns = kShape.tile_columns;
   static constexpr bool kMakesAll = kShape.pass == Pass::kAll;
   using Tile = Accumulator<kColumns>;
+  using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
 
   const BackwardParams& params;
-  const Mask& mask;
-  const Score& score;
-  const Dropout& dropout;
+  Rows rows;
   BackwardStorage<Element, kShape>& storage;
   int warp;
 
   FOVEATE_INLINE void run() const {
-    const int group_row = warp / 4 * kWarpgroupRows;
     Accumulator<kShape.needs_d_scores() ? kShape.head_size : 16> d_products;
     Accumulator<kShape.makes_d_value() ? kShape.value_size : 16> d_value;
     d_products.clear(), d_value.clear();
-    RowTerms row_terms[kThreadRows] = {};
-    Shares shares;
+    typename Rows::Shares shares;
     shares.clear();
-
-    QuerySums<Element, kShape> query_sums{storage, warp, {}};
-    Cursor<1> row_at;
-    const auto release_rows = [&] {
-      storage.row_ring.release_for_warp(row_at);
-      row_at.advance();
-    };
-    Cursor<kShape.stages> ahead;
-    const auto await_step = [&] {
-      storage.column_ring.await(ahead);
-      return storage.steps[ahead.stage].for_warp();
-    };
+    QueryPatches<Element, kShape> query_sums{storage, warp};
     const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
-    for (auto next = await_step();;) {
-      const auto step = next;
-      const Cursor<kShape.stages> at = ahead;
-      ahead.advance();
+    Cursor<kShape.stages> at;
+    for (Cursor<1> row_at;; row_at.advance()) {
+      TileStep<TileColumns> step = await_step(at);
       if (step.is(Step::kStop)) return await_tma_stores();
-      const bool first = step.is(Step::kFirstOfTask);
-      if (first) storage.row_ring.await(row_at);
-      Tile scores{}, d_weights{};  // Left undefined, they would cost ptxas more registers.
+      storage.row_ring.await(row_at);
+      Tile scores, d_weights;
       turns.take();
-      start_times_transposed(scores, storage.row_products.by_columns(group_row),
-                             storage.column_products[at.stage]);
-      if constexpr (kShape.needs_d_scores()) {
-        start_times_transposed(d_weights, storage.row_values.by_columns(group_row),
-                               storage.column_values[at.stage]);
-      }
+      start_scores(scores, at), start_d_weights(d_weights, at);
       turns.pass();
+      RowTerms row_terms[kThreadRows] = {};
+      if constexpr (!kShape.by_key()) rows.load_terms(storage.tasks[at.stage], row_terms);
 
-      const Task& task = storage.tasks[at.stage];
-      if (first && !kShape.by_key()) {
-        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-          const i64 index = terms_at(
-              params, task, lesser<u32>(position(task, row).query, params.walk.schedule.queries));
-          row_terms[row] = {params.terms.lse[index], params.terms.delta[index]};
+      for (;;) {
+        const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
+        weigh(step, at, row_terms, scores, d_weights, shares);
+        if (!kMakesAll && last) storage.row_ring.release_for_warp(row_at);
+        RegisterTile<Element, kColumns> weights, d_scores;
+        if constexpr (kShape.makes_d_value()) weights.round_from(scores);
+        if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
+        Cursor<kShape.stages> ahead = at;
+        ahead.advance();
+        if constexpr (kMakesAll) {
+          query_sums.note(params, storage.tasks[at.stage], step.columns);
+          if (!last) step = await_step(ahead);
         }
-      }
-      KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
-      if (step.is(Step::kStoredBits)) {
-        kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
-                  threadIdx.x - 128);
-      } else if (step.is(Step::kEvaluateMask)) {
-        kept.evaluate(mask, on_rows(mask, task), step.columns, params.walk.schedule.keys);
-      }
-      if constexpr (kShape.drops) {
-        undropped.evaluate(dropout, on_rows(dropout, task), step.columns,
-                           params.walk.schedule.keys);
-      }
-      bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
-      if (kMakesAll && !is_real(row_of(task, kShape.tile_rows() - 1))) {
-        // Keys past the end would reach the query's gradient.
-        partial = true;
-        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-          if (!is_real(position(task, row).query)) kept.rows[row] = 0;
-        }
-      }
-      const Pairs pairs{*this, step.columns, partial, kept, undropped, row_terms, at.stage};
 
-      RegisterTile<Element, kColumns> weights, d_scores;
-      if constexpr (kShape.plain_score) {
-        await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
-        pairs.weigh_plain(scores);
-        // This returns at once. Its branch keeps ptxas from lifting the wait above the powers.
-        storage.column_ring.await(at);
-        await_matmul<0>(d_weights);
-        pairs.differentiate_plain(scores, d_weights);
-      } else {
-        const OnRows<Score> score_rows = on_rows(score, task);
-        await_matmul<0>(scores);
-        d_weights.pin();
-        pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
-      }
-      if (!kMakesAll && step.is(Step::kLastOfTask)) release_rows();
-
-      if constexpr (kShape.makes_d_value()) weights.round_from(scores);
-      if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
-      if constexpr (kMakesAll) query_sums.publish(d_scores);
-      turns.take();
-      if constexpr (kShape.makes_d_value()) {
-        start_times(d_value, weights, storage.column_values[at.stage], !first);
-      }
-      if constexpr (kShape.needs_d_scores()) {
-        start_times(d_products, d_scores, storage.column_products[at.stage], !first);
-      }
-      // This comes last, since it needs the other warpgroup's half too.
-      typename decltype(query_sums)::Patch patch;
-      if constexpr (kMakesAll) query_sums.start(patch);
-      turns.pass();
-
-      const Task finished = task;
-      next = await_step();
-      await_matmul<kMakesAll ? 1 : 0>(d_products);
-      d_value.pin();
-      __syncwarp();
-      storage.column_ring.release_for_warp(at);
-      if constexpr (kMakesAll) {
-        await_matmul<0>(patch);
-        if (step.is(Step::kLastOfTask)) release_rows();
-        query_sums.add(params, finished, step.columns, patch);
-      }
-
-      if (step.is(Step::kLastOfTask)) {
-        if constexpr (kShape.needs_d_scores()) {
-          store(d_products_of<kShape>(params), params.d_products_map, 0, finished, d_products,
-                params.factor);
-        }
+        turns.take();
+        typename decltype(query_sums)::Patch patch;
+        if constexpr (kMakesAll) query_sums.start(patch);
         if constexpr (kShape.makes_d_value()) {
-          store(params.d_value, params.d_value_map, kShape.d_value_column(), finished, d_value,
-                params.kept_scale);
+          start_times(d_value, weights, storage.column_values[at.stage], !first);
         }
-        shares.flush(params.captured);
+        if constexpr (kShape.needs_d_scores()) {
+          start_times(d_products, d_scores, storage.column_products[at.stage], !first);
+        }
+        if constexpr (kMakesAll) {
+          await_matmul<2>(patch);
+          query_sums.add(params, patch);
+          query_sums.publish(d_scores);
+        } else {
+          turns.pass();
+        }
+        if (last) break;
+
+        // Each new tile needs the registers that a gradient's operand leaves.
+        if constexpr (kMakesAll) await_matmul<1>(d_value), start_scores(scores, ahead);
+        if constexpr (!kMakesAll) step = await_step(ahead);
+        await_matmul<kMakesAll ? 1 : 0>(d_products);
+        d_value.pin();
+        if constexpr (!kMakesAll) release_columns(at), turns.take(), start_scores(scores, ahead);
+        turns.pass();
+        start_d_weights(d_weights, ahead);
+        if constexpr (kMakesAll) release_columns(at);
+        at = ahead;
       }
+
+      if constexpr (kMakesAll) turns.pass();
+      const Task task = storage.tasks[at.stage];
+      await_matmul<0>(d_products);
+      d_value.pin();
+      release_columns(at), at.advance();
+      typename decltype(query_sums)::Patch patch;
+      if constexpr (kMakesAll) {
+        turns.take(), query_sums.start(patch), turns.pass();
+        await_matmul<0>(patch);
+        storage.row_ring.release_for_warp(row_at);
+      }
+      if constexpr (kShape.needs_d_scores()) store<false>(task, d_products);
+      if constexpr (kShape.makes_d_value()) store<true>(task, d_value);
+      // After the stores, whose fences would wait for it.
+      if constexpr (kMakesAll) query_sums.add(params, patch);
+      shares.flush(params.captured);
     }
   }
 
  private:
-  using Shares = CapturedShares<Score, kColumns, kShape.exact_sums != 0>;
+  using TileColumns = Columns<kColumns, kShape.run_columns>;
+  using Stage = Cursor<kShape.stages>;
 
-  // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in
-  // `d_weights`.
-  struct Pairs {
-    const BackwardConsumer& self;
-    Columns<kColumns, kShape.run_columns> columns;
-    bool partial;
-    const KeptBits<kColumns>&kept, &undropped;
-    const RowTerms (&row_terms)[kThreadRows];
-    u32 stage;
+  FOVEATE_INLINE TileStep<TileColumns> await_step(Stage at) const {
+    storage.column_ring.await(at);
+    return storage.steps[at.stage].for_warp();
+  }
 
-    FOVEATE_INLINE static float of_column(const float* values, int slot) {
-      const float2 two = *reinterpret_cast<const float2*>(values + column_in_tile(slot & ~1));
-      return slot % 2 == 0 ? two.x : two.y;
-    }
-    FOVEATE_INLINE float lse(int row, int slot) const {
-      return kShape.by_key() ? of_column(self.storage.column_lse[stage], slot) : row_terms[row].lse;
-    }
-    FOVEATE_INLINE float delta(int row, int slot) const {
-      return kShape.by_key() ? of_column(self.storage.column_delta[stage], slot)
-                             : row_terms[row].delta;
-    }
+  FOVEATE_INLINE void release_columns(Stage at) const {
+    __syncwarp();
+    storage.column_ring.release_for_warp(at);
+  }
 
-    FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
-      const bool dropped = kShape.drops && !undropped.has(row, slot);
-      if constexpr (kShape.drops) d_weight = dropped ? 0 : d_weight * self.params.kept_scale;
-      const float result = weight * (d_weight - delta(row, slot));
-      if (dropped) weight = 0;
-      return result;
+  // These two clear first, which costs nothing and tells ptxas that the old values are dead.
+  FOVEATE_INLINE void start_scores(Tile& scores, Stage at) const {
+    scores.clear();
+    start_times_transposed(scores, storage.row_products.by_columns(warp / 4 * kWarpgroupRows),
+                           storage.column_products[at.stage]);
+  }
+  FOVEATE_INLINE void start_d_weights(Tile& d_weights, Stage at) const {
+    d_weights.clear();
+    if constexpr (kShape.needs_d_scores()) {
+      start_times_transposed(d_weights, storage.row_values.by_columns(warp / 4 * kWarpgroupRows),
+                             storage.column_values[at.stage]);
     }
+  }
 
-    // Here lse is in base 2.
-    FOVEATE_INLINE void weigh_plain(Tile& scores) const {
-      if (partial) kept.apply(scores);
-      const float scale = self.params.factor * kLog2E;
-      scores.for_each([&](float& value, int row, int slot) {
-        value = approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)));
-      });
+  // Masks while the step's two matmuls run, and then turns them into weights and their gradients.
+  FOVEATE_INLINE void weigh(const TileStep<TileColumns>& step, Stage at,
+                            const RowTerms (&row_terms)[kThreadRows], Tile& scores, Tile& d_weights,
+                            typename Rows::Shares& shares) const {
+    const Task& task = storage.tasks[at.stage];
+    const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);
+    if constexpr (kShape.plain_score) {
+      await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
+      pairs.weigh_plain(scores);
       scores.pin();
-    }
-
-    FOVEATE_INLINE void differentiate_plain(Tile& weights, Tile& d_weights) const {
-      d_weights.for_each([&](float& value, int row, int slot) {
-        value = d_score(weights.at(row, slot), value, row, slot);
-      });
-    }
-
-    FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
-                                                const OnRows<Score>& on, Shares& shares) const {
-      typename Shares::Diagonals diagonals;
-      update_pairs<Score::kUnroll>(
-          scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
-            const auto derived = on.evaluate(self.score, row, columns.key(slot), value);
-            value =
-                kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
-            const float d = d_score(value, gradient, row, slot);
-            if constexpr (kShape.makes_d_query()) {
-              shares.add(self.params.captured, diagonals, row, slot, d, derived);
-            }
-            gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
-          });
-      if constexpr (kShape.makes_d_query()) {
-        shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
-      }
-    }
-  };
-
-  FOVEATE_INLINE static int row_of(const Task& task, u32 in_tile) {
-    return kShape.order().query_of(task.first_query + in_tile);
-  }
-
-  FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
-    return {task.batch, task.first_head, row_of(task, warp * kWarpRows + row_in_warp(row))};
-  }
-
-  FOVEATE_INLINE bool is_real(u32 row) const { return row < params.walk.schedule.queries; }
-
-  template <class Functor>
-  FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
-    return OnRows<Functor>::at(functor, [&](int row) { return position(task, row); });
-  }
-
-  template <int kWidth>
-  FOVEATE_INLINE void store(const StridedRows& to, const TensorMap& map, int part_column,
-                            const Task& task, Accumulator<kWidth>& gradient, float factor) const {
-    gradient.scale_rows({factor, factor});
-    if (task.split != Task::kWhole) {
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        float* part =
-            Parts<Element, kShape>::row(params, task.split, warp * kWarpRows + row_in_warp(row));
-        gradient.template store_row<true, 0>(row, part + part_column, kWidth);
-      }
-      return;
-    }
-    Coordinates at = coordinates_of<kShape.by_key()>(params, task, row_of(task, warp * kWarpRows));
-    if (params.walk.schedule.member_batches > 1) at.batch = 0;
-    if constexpr (kShape.stages_output()) {
-      storage.staging.store_warp_rows(warp * kWarpRows, gradient, map, at);
+      await_matmul<0>(d_weights);
+      pairs.differentiate_plain(scores, d_weights);
     } else {
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        const int index = position(task, row).query;
-        if (!is_real(index)) continue;
-        gradient.template store_row<kShape.aligned_output != 0>(
-            row, to.row<Element>(at.batch, at.head, index), to.columns);
-      }
+      const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
+      await_matmul<0>(scores);
+      d_weights.pin();
+      pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
     }
+  }
+
+  template <bool kOfValue, int kWidth>
+  FOVEATE_INLINE void store(const Task& task, Accumulator<kWidth>& gradient) const {
+    rows.template store<kOfValue>(task, gradient, 0, [&](Coordinates at) {
+      if constexpr (kShape.stages_output()) {
+        storage.staging.store_warp_rows(rows.first_row, gradient,
+                                        kOfValue ? params.d_value_map : params.d_products_map, at);
+      }
+    });
   }
 };
 

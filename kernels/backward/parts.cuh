@@ -2,7 +2,7 @@
 // up in the order of the pieces. Neither needs shared memory, so any configuration can split.
 #pragma once
 
-#include "kernels/backward/storage.cuh"
+#include "kernels/backward/places.cuh"
 
 namespace foveate {
 

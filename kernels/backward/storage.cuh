@@ -4,9 +4,9 @@
 // whose product is the score: query and key. "Values" are the output's gradient and the value.
 #pragma once
 
-#include "kernels/params/backward.h"
+#include "kernels/backward/places.cuh"
 #include "kernels/tile/shared_tile.cuh"
-#include "kernels/walk/steps.cuh"
+#include "kernels/walk/scheduler.cuh"
 
 namespace foveate {
 
@@ -21,20 +21,17 @@ struct BackwardStorage {
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
   struct NoTile {};
-  Choose<kShape.has_staging(), SharedTile<Element, kShape.tile_rows(), kShape.kStagingColumns>,
+  Choose<kShape.stages_output(), SharedTile<Element, kShape.tile_rows(), kShape.staging_columns()>,
          NoTile>
       staging;
   Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.tile_rows(), kShape.tile_columns>,
          NoTile>
       d_scores[2];
-  // Where the columns are queries.
-  alignas(16) float column_lse[kShape.stages][kShape.tile_columns],
-      column_delta[kShape.stages][kShape.tile_columns];
+  ColumnTerms<kShape.tile_columns> column_terms[kShape.stages];
 
   StepQueue<TileColumns> queue;
   Task tasks[kShape.stages];
   TileStep<TileColumns> steps[kShape.stages];
-  Barrier d_scores_written[2];
   Ring<1> row_ring;
   Ring<kShape.stages> column_ring;
 
@@ -42,7 +39,6 @@ struct BackwardStorage {
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
       queue.init();
-      for (Barrier& barrier : d_scores_written) barrier.init(kShape.tile_rows() / kWarpRows);
       row_ring.init(kShape.tile_rows() / kWarpRows);
       column_ring.init(kShape.tile_rows() / kWarpRows);
     }
@@ -50,23 +46,6 @@ struct BackwardStorage {
     __syncthreads();
   }
 };
-
-template <bool kOfKeys>
-FOVEATE_INLINE Coordinates coordinates_of(const BackwardParams& params, const Task& task, int row) {
-  const u32 head = task.first_head;
-  return {row, static_cast<int>(kOfKeys ? head / params.walk.schedule.heads_per_key_head : head),
-          task.batch};
-}
-
-template <BackwardShape kShape>
-FOVEATE_INLINE const StridedRows& d_products_of(const BackwardParams& params) {
-  return kShape.by_key() ? params.d_key : params.d_query;
-}
-
-FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 query) {
-  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries +
-         query;
-}
 
 template <class Element, BackwardShape kShape>
 FOVEATE_INLINE void run_loader(const BackwardParams& params,
@@ -90,8 +69,10 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
         const i64 first = terms_at(params, task, step.columns.starts[run] & ~3);
         const int to = run * kShape.run_columns;
         constexpr u32 kBytes = kShape.run_columns * sizeof(float);
-        bulk_load(storage.column_lse[at.stage] + to, params.terms.lse + first, kBytes, loaded);
-        bulk_load(storage.column_delta[at.stage] + to, params.terms.delta + first, kBytes, loaded);
+        bulk_load(storage.column_terms[at.stage].lse + to, params.terms.lse + first, kBytes,
+                  loaded);
+        bulk_load(storage.column_terms[at.stage].delta + to, params.terms.delta + first, kBytes,
+                  loaded);
       }
     }
     const Coordinates stream = coordinates_of<!kShape.by_key()>(params, task, 0);

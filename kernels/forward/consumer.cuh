@@ -3,8 +3,8 @@
 // across tasks, so one task's last matmul and epilogue overlap the next one's start.
 #pragma once
 
-#include "kernels/forward/epilogue.cuh"
 #include "kernels/forward/pooling.cuh"
+#include "kernels/forward/storage.cuh"
 #include "kernels/tile/matmul.cuh"
 #include "kernels/tile/turns.cuh"
 
@@ -15,11 +15,16 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
                                  const Dropout& dropout, ForwardStorage<Element, kShape>& storage,
                                  int warp) {
   const Turns<kShape.warpgroups> turns{warp / 4};
-  const Epilogue<Element, kShape> epilogue{params, storage, warp * kWarpRows};
+  const Epilogue<Element, kShape> epilogue{params, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
-  const auto on_rows = [&]<class Functor>(const Functor& functor, const Task& of) {
-    return OnRows<Functor, kShape.packs_and_splits()>::at(
-        functor, [&](int row) { return epilogue.position(of, row); });
+  const auto store_output = [&](const Task& of, Accumulator<kShape.value_size>& out) {
+    if constexpr (kShape.stages_output()) {
+      const int query = kShape.order().query_of(of.first_query + epilogue.first_row);
+      storage.out.store_warp_rows(epilogue.first_row, out, params.out,
+                                  {query, of.first_head, of.batch});
+    } else {
+      epilogue.store_output(of, out);
+    }
   };
 
   RegisterTile<Element, kShape.head_size> query;
@@ -75,10 +80,10 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       if (tasks_begun > 0) pooling.finish_task(task(tasks_begun - 1), softmax);
       pooling.begin_task(step.columns.starts[0]);
       softmax.reset();
-      score_rows = on_rows(score, task(tasks_begun++));
+      score_rows = epilogue.on_rows(score, task(tasks_begun++));
     }
     const auto evaluate = [&](const auto& functor, KeptBits<kShape.tile_keys>& bits) {
-      bits.evaluate(functor, on_rows(functor, task(tasks_begun - 1)), step.columns,
+      bits.evaluate(functor, epilogue.on_rows(functor, task(tasks_begun - 1)), step.columns,
                     params.walk.schedule.keys);
     };
     if (step.is(Step::kEvaluateMask)) evaluate(mask, kept);
@@ -102,7 +107,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
                    [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
     if (first) {
       out.scale_rows(normalisers);
-      if (tasks_begun > 1) epilogue.store_output(task(tasks_begun - 2), out);
+      if (tasks_begun > 1) store_output(task(tasks_begun - 2), out);
     } else if (softmax.searched) {
       out.scale_rows(softmax.rescale);
     }
@@ -117,7 +122,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   pooling.finish_task(task(tasks_begun - 1), softmax);
   await_matmul<0>(out);
   out.scale_rows(normalisers);
-  epilogue.store_output(task(tasks_begun - 1), out);
+  store_output(task(tasks_begun - 1), out);
   if constexpr (kShape.stages_output()) await_tma_stores();
 }
 

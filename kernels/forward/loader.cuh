@@ -1,9 +1,43 @@
 // One thread takes steps off the queue and starts their copies.
 #pragma once
 
+#include "kernels/forward/epilogue.cuh"
 #include "kernels/forward/storage.cuh"
 
 namespace foveate {
+
+// For a paged call, `at` holds the request's length, the head and the request. A piece that does
+// not exist arrives as zeros. So do the values past the end, since 0 x NaN is NaN.
+template <ForwardShape kShape, bool kOfValues>
+FOVEATE_INLINE void load_step(const ForwardParams& params, auto& tile, Coordinates at,
+                              const auto& keys, Barrier& done) {
+  const TensorMap& map = kOfValues ? params.value : params.key;
+  if constexpr (kShape.page_size == 0) {
+    tile.load(map, at, done, keys);
+  } else {
+    Pages pages = params.paging.pages;
+    pages.size = kShape.page_size;
+    KeyPlace places[kShape.tile_keys / kPieceRows];
+    const int left = at.row - keys.starts[0];
+    FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
+      places[first / kPieceRows] =
+          first < left ? pages.place(at.batch, keys.starts[0] + first) : KeyPlace{-1, 0};
+    }
+    done.arrive_expecting(sizeof tile);
+    FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
+      const auto [page, row] = places[first / kPieceRows];
+      if (!kOfValues || left <= first || left >= first + kPieceRows) {
+        tile.start_copies(map, {row, at.head, page}, done, first);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < kPieceRows; ++i) {
+          tile.start_copies(params.value_row, {row + i, at.head, first + i < left ? page : -1},
+                            done, first + i);
+        }
+      }
+    }
+  }
+}
 
 template <class Element, ForwardShape kShape>
 FOVEATE_INLINE void run_loader(const ForwardParams& params,
@@ -25,7 +59,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     const auto load_values = [&, any = tasks > 0, values_at = keys_at, values = keys] {
       Barrier& loaded = storage.value_ring.claim(at);
       if (any) {
-        storage.value[at.stage].load(params.value, values_at, loaded, values);
+        load_step<kShape, true>(params, storage.value[at.stage], values_at, values, loaded);
       } else {
         loaded.arrive();
       }
@@ -36,11 +70,15 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     if (step.is(Step::kFirstOfTask)) {
       keys_at.head = static_cast<u32>(task.first_head) / schedule.heads_per_key_head;
       keys_at.batch = task.batch;
+      if constexpr (kShape.page_size > 0) {
+        const Segment& segment = params.paging.segments[task.batch];
+        keys_at.row = segment.keys, keys_at.batch = segment.request;
+      }
     }
     storage.queue.pop(queue_at, next_task, next_step);
     Barrier& keys_loaded = storage.key_ring.claim(at);
     storage.next_steps[at.stage] = next_step;
-    storage.key[at.stage].load(params.key, keys_at, keys_loaded, keys);
+    load_step<kShape, false>(params, storage.key[at.stage], keys_at, keys, keys_loaded);
 
     // The values go first only if the query must wait for the last task to be done with its own.
     constexpr bool kValuesFirst = !kShape.query_in_registers && kShape.query_stages() == 1;
@@ -48,13 +86,15 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     if (step.is(Step::kFirstOfTask)) {
       Barrier& loaded = storage.query_ring.claim(query_at);
       storage.tasks[tasks++ % kTaskSlots] = task;
-      const Coordinates first{task.first_query, task.first_head, task.batch};
+      const auto [batch, head, row] =
+          RowPlaces<kShape>{params}.in_tensors({task.batch, task.first_head, task.first_query});
+      const Coordinates first{row, head, batch};
       if constexpr (kShape.packs_and_splits()) {
         storage.query[query_at.stage].load(params.query, first, loaded,
                                            schedule.packed_heads * schedule.packed_queries);
       } else {
         storage.query[query_at.stage].load(params.query, first, loaded,
-                                           runs_of_rows<kShape.order()>(task.first_query));
+                                           runs_of_rows<kShape.order()>(row));
       }
       query_at.advance();
     }

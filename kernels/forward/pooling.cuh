@@ -2,8 +2,7 @@
 // keeps each of its rows' largest score in each cell of keys.
 #pragma once
 
-#include "kernels/forward/storage.cuh"
-#include "kernels/tile/results.cuh"
+#include "kernels/forward/epilogue.cuh"
 
 namespace foveate {
 

@@ -4,7 +4,7 @@
 
 #include "kernels/params/forward.h"
 #include "kernels/tile/shared_tile.cuh"
-#include "kernels/walk/steps.cuh"
+#include "kernels/walk/scheduler.cuh"
 
 namespace foveate {
 

@@ -5,6 +5,7 @@
 
 #include "kernels/expr/approximate.cuh"
 #include "kernels/gather/scatter.cuh"
+#include "kernels/gather/storage.cuh"
 
 namespace foveate {
 
@@ -106,7 +107,7 @@ class Differentiator {
   }
 
   FOVEATE_INLINE void add_to_keys(const GatherStep<kShape>& step) {
-    Scatter<Element, kShape> scatter(params_, step);
+    Scatter<Element, kShape> scatter(params_, step.task, step.keys + first_row_);
     FOVEATE_UNROLL for (int own = 0; own < kSlabs + (kHasRotary && kGroup == 1); ++own) {
       const int slab = kGroup * kSlabs + own;
       Accumulator<kSlabColumns> patch;
@@ -141,25 +142,5 @@ class Differentiator {
   Accumulator<kColumns> d_latent_;
   Accumulator<kRotarySize> d_rotary_;
 };
-
-// One warp to each row.
-template <class Element>
-FOVEATE_INLINE void write_row_terms(const GatherParams& params) {
-  const i64 row = warp_in_grid();
-  if (row >= params.rows) return;
-  const u32 queries = row / params.schedule.heads();
-  const int batch = queries / params.schedule.queries, query = queries % params.schedule.queries;
-  const int head = row - i64{queries} * params.schedule.heads();
-  float dot = 0;
-  FOVEATE_UNROLL for (int first = 0; first < kLatentSize; first += 8 * kWarpSize) {
-    const int column = first + 8 * lane_index();
-    dot += dot_of_eight(params.out_rows.row<Element>(batch, query, head) + column,
-                        params.d_out_rows.row<Element>(batch, query, head) + column);
-  }
-  dot = sum_lanes<kWarpSize>(dot);
-  if (lane_index() != 0) return;
-  const RowTerms terms = params.row_inputs.terms(row, head, dot);
-  params.row_terms[row] = {terms.lse * kLog2E, terms.delta};
-}
 
 }  // namespace foveate

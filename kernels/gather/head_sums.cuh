@@ -4,6 +4,7 @@
 
 #include "kernels/expr/approximate.cuh"
 #include "kernels/gather/scatter.cuh"
+#include "kernels/gather/storage.cuh"
 
 namespace foveate {
 
@@ -92,7 +93,7 @@ FOVEATE_INLINE void differentiate_scores(const GatherParams& params,
     await_matmul<0>(d_query);
     storage.key_ring.release_for_warp(at);
 
-    Scatter<Element, kShape> scatter(params, step);
+    Scatter<Element, kShape> scatter(params, task, step.keys + row_in_group(0) - row_in_warp(0));
     FOVEATE_UNROLL for (int slab = 0; slab < storage.query.kSlabs; ++slab) {
       Accumulator<kSlabColumns> patch;
       start_matmul<Element, kTaskHeads, true, true>(patch, storage.weights.by_rows(),

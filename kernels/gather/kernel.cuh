@@ -1,10 +1,11 @@
-// The Hopper kernels that gather single keys. The generated source defines Element and kShape in
+// The Hopper kernel that gathers single keys. The generated source defines Element and kShape in
 // namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/gather/attend.cuh"
 #include "kernels/gather/differentiate.cuh"
 #include "kernels/gather/head_sums.cuh"
+#include "kernels/gather/helpers.cuh"
 #include "kernels/gather/loader.cuh"
 #include "kernels/gather/scheduler.cuh"
 
@@ -56,30 +57,6 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     foveate_gather(const __grid_constant__ GatherParams params) {
   extern __shared__ Storage shared[];
   run_gather(params, shared[0]);
-}
-
-extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
-    foveate_prepare(const __grid_constant__ GatherParams params) {
-  await_earlier_kernels();
-  if constexpr (kShape.job == GatherJob::kDifferentiate) write_row_terms<Element>(params);
-}
-
-// Combines the splits, or rounds the keys' gradients. Aiming at more blocks, ptxas would keep too
-// few registers for the loads.
-extern "C" __global__ void __launch_bounds__(kGatherHelperThreads, 4)
-    foveate_finish(const __grid_constant__ GatherParams params) {
-  await_earlier_kernels();
-  if constexpr (kShape.job == GatherJob::kAttend) {
-    constexpr int kColumns = kLatentSize / kWarpsToCombine;
-    const u32 row = warp_in_grid() / kWarpsToCombine;
-    if (row >= params.rows) return;
-    combine_splits<kColumns>(
-        params.results, {row, static_cast<int>(row % params.schedule.heads())},
-        params.schedule.splits, warp_in_grid() % kWarpsToCombine * kColumns,
-        static_cast<Element*>(params.results.out.data) + i64{row} * kLatentSize);
-  } else if constexpr (!kShape.sums_heads()) {
-    Scatter<Element, kShape>::finish(params);
-  }
 }
 
 }  // namespace instance

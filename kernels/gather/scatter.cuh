@@ -4,7 +4,8 @@
 // second can add them as integers, two to each atomic, where their order changes no bit.
 #pragma once
 
-#include "kernels/gather/storage.cuh"
+#include "kernels/gather/task.cuh"
+#include "kernels/tile/register_tile.cuh"
 #include "kernels/tile/shared_sums.cuh"
 
 namespace foveate {
@@ -12,16 +13,17 @@ namespace foveate {
 template <class Element, GatherShape kShape>
 class Scatter {
  public:
-  // A patch's rows are the step's slots, and its columns one slab.
+  // A patch's rows are 16 of the step's slots, and its columns one slab.
   using Patch = Accumulator<kSlabColumns>;
 
-  FOVEATE_INLINE Scatter(const GatherParams& params, const GatherStep<kShape>& step)
+  // `keys` are those slots', with -1 in an unused one.
+  FOVEATE_INLINE Scatter(const GatherParams& params, const GatherTask& task, const int* keys)
       : params_(params),
-        step_(step),
-        first_key_(i64{step.task.batch} * params.selection.horizon.keys * params.schedule.groups +
-                   step.task.group) {
+        keys_(keys),
+        first_key_(i64{task.batch} * params.selection.horizon.keys * params.schedule.groups +
+                   task.group) {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const int key = step.keys[row_in_group(row)];
+      const int key = keys[row_in_warp(row)];
       const bool scales = kShape.sums == KeySums::kFixed && key >= 0;
       sizes_[row] = scales ? units_for(params.bounds.values[number_of(key)]) : 0;
     }
@@ -41,7 +43,7 @@ class Scatter {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         const float size =
             reduce_lanes<kQuad>(sizes_[row], [](float a, float b) { return max_or_nan(a, b); });
-        const int key = step_.keys[row_in_group(row)];
+        const int key = keys_[row_in_warp(row)];
         if (threadIdx.x % kQuad == row && key >= 0) {
           add_to<true>(params_.bounds, number_of(key), size + kLeastBound);
         }
@@ -58,9 +60,11 @@ class Scatter {
       const int column = first + 2 * lane_index();
       float2 two;
       if constexpr (kShape.sums == KeySums::kFloat) {
-        // Each 16 columns lie as a quad holds them.
-        two = *reinterpret_cast<const float2*>(sums + column / 16 * 16 + column % 8 * 2 +
-                                               column / 8 % 2 * 2);
+        // The columns lie as they were added.
+        const auto at = [&](int slot) {
+          return sums[(slot / kWords * kQuad + column % 8 / 2) * kWords + slot % kWords];
+        };
+        two = {at(column / 8 * 2), at(column / 8 * 2 + 1)};
       } else {
         const float bound = params.bounds.values[number];
         const float unit = bound < infinity() ? 1 / units_for(bound) : bound - bound;
@@ -75,6 +79,8 @@ class Scatter {
 
  private:
   static constexpr int kColumns = kShape.padded_columns();
+  static constexpr bool kFixed = kShape.sums == KeySums::kFixed;
+  static constexpr int kWords = kFixed ? 2 : (kShape.warps.portable() ? 1 : 4);  // Of one addition.
   static constexpr float kLeastBound = 0x1p-80F;  // Where exact sums end.
 
   // The power of two that takes the bound to just below 2^30.
@@ -90,12 +96,11 @@ class Scatter {
   // The cache takes a line of additions about as fast as a part of one. So a few quads trade their
   // values until they all hold the same line of one key, then of the next.
   FOVEATE_INLINE void add_row(Patch& patch, int row, int slab) const {
-    constexpr bool kFixed = kShape.sums == KeySums::kFixed;
     constexpr int kLineColumns = 32, kLineSlots = kLineColumns / kQuad;
-    constexpr int kWords = kFixed ? 2 : 4, kQuads = kLineSlots / kWords;  // Of one addition.
+    constexpr int kQuads = kLineSlots / kWords;
     float* to[kQuads];
     FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const int key = step_.keys[row_in_group(row) / kQuads * kQuads + quad];
+      const int key = keys_[row_in_warp(row) / kQuads * kQuads + quad];
       to[quad] = key < 0 ? nullptr
                          : as_base(params_.key_sums + number_of(key) * kColumns +
                                    threadIdx.x % (kQuads * kQuad) * kWords);
@@ -123,14 +128,14 @@ class Scatter {
         if constexpr (kFixed) {
           add_to(reinterpret_cast<i64*>(at), (i64{own[1]} << 32) + own[0]);
         } else {
-          add_to(at, float4{own[0], own[1], own[2], own[3]});
+          add_to<kWords>(at, own);
         }
       }
     }
   }
 
   const GatherParams& params_;
-  const GatherStep<kShape>& step_;
+  const int* keys_;
   i64 first_key_;
   float sizes_[kThreadRows];  // When measuring, the largest entry. In fixed point, units in 1.
 };

@@ -14,13 +14,7 @@ class GatherScheduler {
       : params_(params), storage_(storage) {}
 
   FOVEATE_INLINE void run() {
-    const GatherSchedule& schedule = params_.schedule;
-    const u32 members = kShape.sums_heads() ? schedule.head_blocks : 1;
-    for (u32 ticket = blockIdx.x; ticket < schedule.tasks; ticket += gridDim.x) {
-      for (u32 member = 0; member < members; ++member) {
-        queue_task(task_of(ticket * members + member));
-      }
-    }
+    for_each_task<kShape>(params_.schedule, [&](const GatherTask& task) { queue_task(task); });
     push({}, {0, {-1, -1}}, Step::kStop);
   }
 
@@ -30,24 +24,6 @@ class GatherScheduler {
     u32 first_slot;
     int of_lane[kEach];
   };
-
-  // A query's blocks of heads are neighbours, so that they meet its keys in the cache together.
-  FOVEATE_INLINE GatherTask task_of(u32 number) const {
-    const GatherSchedule& schedule = params_.schedule;
-    const auto take = [&](u32 count) {
-      const int digit = number % count;
-      number /= count;
-      return digit;
-    };
-    const int head = take(schedule.head_blocks) * kTaskHeads, split = take(schedule.splits);
-    const int group = take(schedule.groups), query = take(schedule.queries);
-    return {static_cast<int>(number),
-            query,
-            group,
-            group * schedule.heads_per_group + head,
-            min(kTaskHeads, schedule.heads_per_group - head),
-            split};
-  }
 
   // Each step is held back until it is known whether it is the task's last. A task without keys
   // takes one empty step, which yields its zeros.
@@ -59,13 +35,12 @@ class GatherScheduler {
         storage_.d_out.prefetch(params_.d_out, task.coordinates());
       }
     }
-    SlotList list = params_.selection.of(task.batch, task.query, task.group);
-    const u32 begin = task.split * params_.schedule.slots_per_split;
-    list.length = min(static_cast<u32>(list.length), begin + params_.schedule.slots_per_split);
+    const SlotList list = task.slots(params_);
     Keys held{0, {-1, -1}};
     bool holds = false;
     int flags = Step::kFirstOfTask;
-    for (u32 first = begin; first < list.length; first += kStepsPerTrip * kStepSlots) {
+    for (u32 first = task.first_slot(params_.schedule); first < list.length;
+         first += kStepsPerTrip * kStepSlots) {
       Keys read[kStepsPerTrip];
       FOVEATE_UNROLL for (int step = 0; step < kStepsPerTrip; ++step) {
         read[step].first_slot = first + step * kStepSlots;

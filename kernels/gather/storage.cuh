@@ -2,25 +2,14 @@
 // bring their rows, and the consumers compute.
 #pragma once
 
-#include "kernels/params/gather.h"
+#include "kernels/gather/task.cuh"
 #include "kernels/tile/matmul.cuh"
+#include "kernels/tile/ring.cuh"
 #include "kernels/walk/steps.cuh"
 
 namespace foveate {
 
 constexpr int kLoaders = 3, kGroupWarps = kWarpgroupRows / kWarpRows;
-
-struct GatherTask {
-  int batch, query, group, first_head, heads, split;
-
-  FOVEATE_INLINE Coordinates coordinates() const { return {first_head, query, batch}; }
-  FOVEATE_INLINE i64 query_number(const GatherSchedule& schedule) const {
-    return i64{batch} * schedule.queries + query;
-  }
-  FOVEATE_INLINE i64 row_number(const GatherSchedule& schedule, int head_in_task) const {
-    return query_number(schedule) * schedule.heads() + first_head + head_in_task;
-  }
-};
 
 struct UsedSlots {
   u32 words[kStepSlots / 32];

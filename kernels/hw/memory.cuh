@@ -67,9 +67,16 @@ FOVEATE_INLINE void add_to(float* to, float amount) {
 FOVEATE_INLINE void add_to(i64* to, i64 amount) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(to), "l"(amount));
 }
-FOVEATE_INLINE void add_to(float* to, float4 amounts) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(amounts.x),
-               "f"(amounts.y), "f"(amounts.z), "f"(amounts.w));
+// Four at once need sm_90.
+template <int kCount>
+FOVEATE_INLINE void add_to(float* to, const float* amounts) {
+  if constexpr (kCount == 1) {
+    add_to(to, *amounts);
+  } else {
+    static_assert(kCount == 4);
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(amounts[0]),
+                 "f"(amounts[1]), "f"(amounts[2]), "f"(amounts[3]));
+  }
 }
 
 }  // namespace foveate

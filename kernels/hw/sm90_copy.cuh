@@ -1,13 +1,11 @@
-// TMA on four-axis tensors, and matrix moves between shared memory and registers.
+// TMA on four-axis tensors, and matrix moves from registers to shared memory.
 #pragma once
 
+#include "kernels/hw/sm80_mma.cuh"
 #include "kernels/hw/sm90_sync.cuh"
+#include "kernels/params/rows.h"
 
 namespace foveate {
-
-struct Coordinates {
-  int row, head, batch;
-};
 
 // What lies outside the tensor arrives as zeros.
 FOVEATE_INLINE void tma_load(void* to, const void* map, int column, Coordinates at, Barrier& done) {
@@ -46,33 +44,6 @@ FOVEATE_INLINE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_gro
 // Returns when this thread's stores no longer need their shared memory.
 FOVEATE_INLINE void await_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-FOVEATE_INLINE void bulk_add(float* to, const void* from, u32 bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-      "r"(shared_address(from)), "r"(bytes)
-      : "memory");
-}
-
-// A warp calls `write` once its last copies are done with the shared memory, and one lane `send`.
-template <class Write, class Send>
-FOVEATE_INLINE void send_from_warp(Write write, Send send) {
-  if (lane_index() == 0) await_tma_stores();
-  __syncwarp();
-  write();
-  fence_async_proxy();
-  __syncwarp();
-  if (lane_index() != 0) return;
-  send();
-  commit_tma_stores();
-}
-
-FOVEATE_INLINE void load_matrices(u32 (&to)[4], u32 address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(address)
-               : "memory");
 }
 
 FOVEATE_INLINE void store_matrices(u32 address, const u32 (&from)[4]) {

@@ -7,12 +7,17 @@ namespace foveate {
 
 // Names a shared-memory operand in the 128-byte swizzle, whose 8-row groups lie 1,024 bytes apart.
 struct MatrixDescriptor {
-  u64 bits;
+  u32 low;  // The other half is constant. Additions in 64 bits would crowd the uniform registers.
 
-  FOVEATE_INLINE static MatrixDescriptor at(u32 address, u64 leading_bytes) {
-    return {(address & 0x3ffff) >> 4 | leading_bytes >> 4 << 16 | 1024UL >> 4 << 32 | 1UL << 62};
+  FOVEATE_INLINE static MatrixDescriptor at(u32 address, u32 leading_bytes) {
+    return {((address & 0x3ffff) >> 4) + (leading_bytes >> 4 << 16)};
   }
-  FOVEATE_INLINE MatrixDescriptor advanced(int bytes) const { return {bits + (bytes >> 4)}; }
+  FOVEATE_INLINE MatrixDescriptor advanced(int bytes) const { return {low + (bytes >> 4)}; }
+  FOVEATE_INLINE u64 bits() const {
+    u64 both;
+    asm volatile("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "n"(1024 >> 4 | 1 << 30));
+    return both;
+  }
 };
 
 FOVEATE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -66,7 +71,7 @@ FOVEATE_INLINE void wgmma_wait() {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k16.f32." type "." type " {" FOVEATE_NAMES_##N "}, " operands ";}"                 \
                : FOVEATE_VALUES_##N                                                                \
-               : "r"(u32{accumulate}), "l"(b.bits), "n"(int{kTransposeB}), __VA_ARGS__)
+               : "r"(u32{accumulate}), "l"(b.bits()), "n"(int{kTransposeB}), __VA_ARGS__)
 
 #define FOVEATE_EITHER_TYPE(N, ...)        \
   if constexpr (kSame<Element, Half>) {    \
@@ -87,7 +92,7 @@ FOVEATE_INLINE void wgmma_wait() {
   FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,         \
                             bool accumulate) {                                                 \
     FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, %" #a1 ", %" #transpose,    \
-                        "l"(a.bits), "n"(int{kTransposeA}))                                    \
+                        "l"(a.bits()), "n"(int{kTransposeA}))                                  \
   }
 
 FOVEATE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
@@ -114,7 +119,7 @@ FOVEATE_INLINE void wgmma(float (&d)[64], MatrixDescriptor a, MatrixDescriptor b
       "{.reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
       " {" FOVEATE_NAMES_128 "}, %65, %66, p, 1, 1;}"
       : FOVEATE_VALUES_128
-      : "r"(u32{accumulate}), "l"(a.bits), "l"(b.bits));
+      : "r"(u32{accumulate}), "l"(a.bits()), "l"(b.bits()));
 }
 
 }  // namespace foveate

@@ -1,4 +1,4 @@
-// What the backward pass keeps for each row, and the Hopper kernel's constants and arguments.
+// What the backward pass keeps for each row, and the kernels' constants and arguments.
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
@@ -45,7 +45,8 @@ struct RowInputs {
 // query's gradient is summed in no fixed order.
 enum class Pass : int { kQuery, kKey, kValue, kKeyAndValue, kAll };
 
-constexpr int kPatchEntries = kWarpgroupRows * kSlabColumns;
+// The query's sums lie in patches: [batch][head][strip of queries][slab].
+constexpr int kPatchEntries = kWarpRows * kSlabColumns;
 
 struct BackwardShape {
   Pass pass;
@@ -59,41 +60,61 @@ struct BackwardShape {
   int drops;
   int exact_sums;
   int aligned_output;
+  WarpGrid warps;  // With these, `warpgroups` is 0.
 
-  constexpr int tile_rows() const { return warpgroups * kWarpgroupRows; }
+  constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_rows(), line}; }
-  constexpr int threads() const { return (warpgroups + 1) * 128; }
-  constexpr int blocks_per_sm() const { return 2 / warpgroups; }
+  constexpr int threads() const {
+    return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
+  }
+  constexpr int blocks_per_sm() const {
+    return warps.portable() ? greater(1, 256 / threads()) : 2 / warpgroups;
+  }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm()); }
   // The consumers need them all. The scheduler spills a few, which nobody waits for.
   static constexpr int kProducerRegisters = 24;
   constexpr int consumer_registers() const { return warpgroups == 2 ? 240 : 232; }
 
   constexpr bool by_key() const { return pass != Pass::kQuery; }
+  constexpr WalkShape walk() const {
+    return {tile_rows(), tile_columns, run_columns, false, by_key(), true};
+  }
+  constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
   constexpr bool makes_d_value() const { return pass != Pass::kQuery && pass != Pass::kKey; }
   // Each warp sends its results through 16 rows of a tile of this width.
-  static constexpr int kStagingColumns = 128;
+  constexpr int staging_columns() const { return greater(head_size, value_size); }
   constexpr bool stages_output() const {
-    return aligned_output != 0 && warpgroups == 2 &&
-           greater(head_size, value_size) <= kStagingColumns;
+    return aligned_output != 0 && warpgroups == 2 && staging_columns() <= 128;
   }
-  constexpr bool has_staging() const { return stages_output() || pass == Pass::kAll; }
   // A row's gradients, side by side.
   constexpr int d_value_column() const { return needs_d_scores() ? head_size : 0; }
   constexpr int gradient_columns() const {
     return d_value_column() + (makes_d_value() ? value_size : 0);
   }
   constexpr int tile_registers() const {
-    return (gradient_columns() + (needs_d_scores() ? 2 : 1) * tile_columns) / 2;
+    return (gradient_columns() / greater(warps.slices, 1) +
+            (needs_d_scores() ? 2 : 1) * tile_columns) /
+           2;
   }
   constexpr int shared_bytes() const {
+    return warps.portable() ? portable_bytes() : hopper_bytes();
+  }
+  constexpr int portable_bytes() const {
+    return warps.resident_bytes(tile_rows(), head_size) +
+           (needs_d_scores() ? warps.resident_bytes(tile_rows(), value_size) : 16) +
+           (pass == Pass::kAll ? warps.padded_bytes(tile_rows(), tile_columns) : 16) +
+           stages * (warps.padded_bytes(tile_columns, head_size) +
+                     warps.padded_bytes(tile_columns, value_size) +
+                     tile_columns * int{sizeof(RowTerms)});
+  }
+  constexpr int hopper_bytes() const {
     constexpr int kBarriersAndQueues = 512;
     const int rows = tile_rows() + stages * tile_columns;
     return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) +
-           (has_staging() ? tile_bytes(tile_rows(), kStagingColumns) : 0) +
+           (stages_output() ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
            round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
   }
@@ -115,6 +136,9 @@ struct RowTermsParams {
   i64 streams;
   int heads, queries;
   float lse_scale;
+  // To be cleared. It costs less here than in a launch of its own.
+  float* query_sums;
+  i64 query_sums_count;  // A multiple of 4.
 };
 constexpr int kRowTermsThreads = 256, kLanesPerRow = 8, kMergeThreads = 1024;
 
@@ -122,11 +146,12 @@ struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
   TensorMap row_products, row_values, column_products, column_values;
   TensorMap d_products_map, d_value_map;  // The first is for the query's or the key's gradient.
+  StridedRows row_inputs[2], column_inputs[2];  // The portable path has these in their place.
   Walk walk;
   RowTermsTable terms;
   int query_heads;
   StridedRows d_query, d_key, d_value;
-  float* query_sums;  // [batch][head][tile][2 patches], for kAll.
+  float* query_sums;  // For kAll.
   float* parts;       // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.

@@ -1,6 +1,7 @@
-// The Hopper forward kernel's constants and arguments.
+// The forward kernels' constants and arguments.
 #pragma once
 
+#include "kernels/params/paging.h"
 #include "kernels/params/results.h"
 #include "kernels/params/walk.h"
 
@@ -18,22 +19,33 @@ struct ForwardShape {
   int run_keys;     // A tile is gathered from runs of this many consecutive keys.
   int pooled_keys;  // For `BlockMaxima`, a divisor of its block and of the tile. Or 0.
   int line;         // See RowOrder.
+  int page_size;    // Or 0.
+  WarpGrid warps;   // With these, `warpgroups`, `stages` and `query_in_registers` are 0.
 
-  constexpr int tile_queries() const { return warpgroups * kWarpgroupRows; }
+  constexpr int tile_queries() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_queries(), line}; }
-  constexpr int threads() const { return (warpgroups + 1) * 128; }
-  // With one warpgroup, a tile can hold several heads and a task a share of the keys.
-  constexpr bool packs_and_splits() const { return warpgroups == 1; }
+  constexpr int threads() const {
+    return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
+  }
+  // A low tile can hold several heads, and its task a share of the keys.
+  constexpr bool packs_and_splits() const { return tile_queries() <= kWarpgroupRows; }
+  constexpr WalkShape walk() const {
+    return {tile_queries(), tile_keys, run_keys, packs_and_splits(), false, false};
+  }
 
   constexpr int producer_registers() const {
-    return warpgroups == 3 ? 32 : (warpgroups == 2 && tile_keys <= 4 * run_keys ? 40 : 56);
+    return warpgroups == 3
+               ? 32
+               : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 ? 40 : 56);
   }
   constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
     const int left = registers_at_launch() * (warpgroups + 1) - producer_registers();
     return lesser(256, left / warpgroups / 8 * 8);
   }
-  constexpr bool trades_registers() const { return consumer_registers() < 256; }
+  constexpr bool trades_registers() const {
+    return !warps.portable() && consumer_registers() < 256;
+  }
   // Output and scores in fp32; weights and query in 16 bits.
   constexpr int tile_registers() const {
     return (value_size + tile_keys) / 2 + (tile_keys + (query_in_registers ? head_size : 0)) / 4;
@@ -49,7 +61,7 @@ struct ForwardShape {
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !packs_and_splits() &&
+    return aligned_output && !packs_and_splits() && !warps.portable() && page_size == 0 &&
            essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {
@@ -59,7 +71,11 @@ struct ForwardShape {
   constexpr int query_stages() const {
     return !query_in_registers && bytes_with(2) <= shared_budget() ? 2 : 1;
   }
-  constexpr int shared_bytes() const { return bytes_with(query_stages()); }
+  constexpr int shared_bytes() const {
+    if (!warps.portable()) return bytes_with(query_stages());
+    return warps.resident_bytes(tile_queries(), head_size) +
+           warps.padded_bytes(tile_keys, head_size) + warps.padded_bytes(tile_keys, value_size);
+  }
 };
 
 struct PoolingParams {
@@ -69,12 +85,17 @@ struct PoolingParams {
 };
 constexpr int kPooledAtOnce = 32;
 
+constexpr int kPieceRows = 16;  // TMA copies pages in pieces.
+
 struct ForwardParams {
   TensorMap query, key, value, out;
+  TensorMap value_row;                           // For the end of a paged request.
+  StridedRows query_rows, key_rows, value_rows;  // The portable path has these in their place.
   Walk walk;
   Results results;
   float exponent_scale;  // score_factor in base 2.
   PoolingParams pooling;
+  Paging paging;
 };
 
 }  // namespace foveate

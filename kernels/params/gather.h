@@ -1,5 +1,5 @@
-// The constants and arguments of the Hopper kernels that gather single keys. A task is up to 64
-// heads of one query, and a step is 64 of its slots.
+// The constants and arguments of the kernels that gather single keys. A task is some heads of one
+// query, and a step is some of its slots: on Hopper, 64 of each.
 #pragma once
 
 #include "kernels/params/backward.h"
@@ -28,20 +28,43 @@ struct GatherShape {
   int columns;  // A multiple of 8.
   int quantized;
   KeySums sums;
+  WarpGrid warps{};  // With four slices, which also share out the depth of Q K^T.
+  int portable_stages = 0;
 
+  constexpr int task_heads() const { return warps.portable() ? warps.rows() : kTaskHeads; }
+  constexpr int step_slots() const {
+    return warps.portable() ? 64 / warps.element_bytes : kStepSlots;
+  }
   constexpr int padded_columns() const { return round_up(columns, kSlabColumns); }
   constexpr bool sums_heads() const {
     return job == GatherJob::kSumWeights || job == GatherJob::kSumScores;
   }
   constexpr int warpgroups() const { return job <= GatherJob::kDifferentiate ? 2 : 1; }
-  constexpr int threads() const { return (warpgroups() + 1) * 128; }
+  constexpr int threads() const {
+    return warps.portable() ? warps.threads() : (warpgroups() + 1) * 128;
+  }
+  constexpr bool trades_registers() const { return !warps.portable() && warpgroups() == 2; }
   constexpr int stages() const { return job == GatherJob::kDifferentiate ? 1 : 2; }
-  constexpr int blocks_per_sm() const { return sums_heads() && columns <= 128 ? 3 : 1; }
+  constexpr int blocks_per_sm() const {
+    if (warps.portable()) return 256 / threads();
+    return sums_heads() && columns <= 128 ? 3 : 1;
+  }
   // Of 64 x 64, for weights and the scores' gradients.
   constexpr int square_tiles() const {
     return sums_heads() ? 0 : (job == GatherJob::kDifferentiate ? 2 : 1);
   }
   constexpr int shared_bytes() const {
+    return warps.portable() ? portable_bytes() : hopper_bytes();
+  }
+  constexpr int portable_bytes() const {
+    const bool both = job == GatherJob::kDifferentiate;
+    const int heads = task_heads(), slots = step_slots(), floats = warps.slices * heads * slots;
+    return warps.resident_bytes(heads, padded_columns()) +
+           (both ? warps.resident_bytes(heads, kLatentSize) : 16) +
+           (both ? 2 : 1) * (warps.padded_bytes(heads, slots) + 4 * floats) +
+           portable_stages * (warps.padded_bytes(slots, padded_columns()) + 4 * slots);
+  }
+  constexpr int hopper_bytes() const {
     const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
     return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
            (job == GatherJob::kDifferentiate ? tile_bytes(kTaskHeads, kLatentSize) : 0) +
@@ -61,6 +84,7 @@ struct GatherSchedule {
 // Everything without strides is contiguous. A row is [batch][query][head].
 struct GatherParams {
   TensorMap query, d_out;
+  StridedRows query_rows;  // The portable path has this and `d_out_rows` in their place.
   GatherSchedule schedule;
   Selection selection;
   KeyRows keys;

@@ -1,6 +1,8 @@
-// The lightning indexer's rules, and the constants and arguments of its Hopper kernels.
+// The lightning indexer's rules, and the constants and arguments of its kernels.
 #pragma once
 
+#include "kernels/params/pages.h"
+#include "kernels/params/rows.h"
 #include "kernels/params/selection.h"
 #include "kernels/params/walk.h"
 
@@ -29,27 +31,6 @@ struct Candidates {
   }
 };
 
-struct KeyPlace {
-  int page, row;  // The page is -1 if there is none.
-};
-
-// Without a table, each batch is one page.
-struct Pages {
-  const int* table;
-  i64 strides[2];
-  u32 size, count;
-
-  FOVEATE_INLINE KeyPlace place(int batch, u32 key) const {
-    if (table == nullptr) return {batch, static_cast<int>(key)};
-    const u32 page = table[batch * strides[0] + key / size * strides[1]];
-    return {page < count ? static_cast<int>(page) : -1, static_cast<int>(key % size)};
-  }
-  FOVEATE_INLINE int slot(int batch, u32 key) const {
-    const KeyPlace at = place(batch, key);
-    return static_cast<int>(at.page * size + at.row);
-  }
-};
-
 // A launch's share of the score matrix: some tiles of queries, against all keys.
 struct ScoreRows {
   float* data;
@@ -70,14 +51,17 @@ struct ScoreRows {
 
 struct IndexerShape {
   int warpgroups;
-  int heads;    // A power of two from 8 up.
-  int columns;  // In units of two bytes. A multiple of 16.
+  int heads;         // A power of two from 8 up.
+  int columns;       // In units of two bytes. A multiple of 16.
+  WarpGrid warps{};  // With these, there is one warpgroup, and `columns` counts elements.
 
   // A warpgroup holds this many heads, of one query or several.
   static constexpr int kGroupHeads = 128, kStageKeys = 128;
 
   constexpr int group_queries() const { return kGroupHeads / heads; }
-  constexpr int threads() const { return warpgroups * 128 + 32; }
+  constexpr int threads() const {
+    return warps.portable() ? warps.threads() : warpgroups * 128 + 32;
+  }
   constexpr int blocks_per_sm() const { return warpgroups == 1 && columns <= 128 ? 2 : 1; }
   constexpr int bytes_with(int stages) const {
     constexpr int kBarriersAndScales = 3072;
@@ -87,7 +71,10 @@ struct IndexerShape {
     const int budget = shared_budget(blocks_per_sm());
     return lesser(5, (budget - bytes_with(0)) / tile_bytes(kStageKeys, columns));
   }
-  constexpr int shared_bytes() const { return bytes_with(stages()); }
+  constexpr int shared_bytes() const {
+    if (!warps.portable()) return bytes_with(stages());
+    return warps.resident_bytes(kGroupHeads, columns) + warps.padded_bytes(warps.rows(), columns);
+  }
 };
 
 // An fp32 tensor whose last axis may have any stride.
@@ -99,6 +86,7 @@ struct StridedFloats {
 
 struct IndexerParams {
   TensorMap query, key;
+  StridedRows query_rows, key_rows;  // The portable path has these in their place.
   ScoreRows scores;
   Candidates candidates;
   Pages pages;

@@ -4,6 +4,10 @@
 
 namespace foveate {
 
+struct Coordinates {
+  int row, head, batch;
+};
+
 // A tensor of four axes, of which the last is dense.
 struct StridedRows {
   void* data;

@@ -1,4 +1,4 @@
-// How a persistent kernel walks over a plan. The names are those of a pass whose tasks are tiles of
+// How a kernel walks over a plan. The names are those of a pass whose tasks are tiles of
 // queries. A pass over tiles of keys walks the transposed plan, where the two have swapped roles.
 #pragma once
 
@@ -19,6 +19,30 @@ constexpr int shared_budget(int blocks_per_sm) {
 constexpr int tile_bytes(int rows, int columns) {
   return rows * round_up(columns, kSlabColumns) * 2;
 }
+
+// How the portable path lays a tile over its warps. On Hopper it is all 0.
+struct WarpGrid {
+  int down, strips;  // Warps along the rows, each with this many strips of 16.
+  int slices;        // Warps with the same rows, each with a slice of the results' columns.
+  int element_bytes;
+
+  constexpr bool portable() const { return down > 0; }
+  constexpr int rows() const { return down * strips * kWarpRows; }
+  constexpr int threads() const { return down * slices * 32; }
+  constexpr int padded_bytes(int rows, int columns) const {
+    return rows * (columns * element_bytes + 16);
+  }
+  // A tile that a task keeps. In fp32 it stays in global memory, and only its rows' addresses
+  // count.
+  constexpr int resident_bytes(int rows, int columns) const {
+    return element_bytes == 4 ? 8 * rows + 16 : padded_bytes(rows, columns);
+  }
+};
+
+struct WalkShape {
+  int tile_queries, tile_keys, run_keys;
+  bool packs_and_splits, has_members, may_have_list;
+};
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

@@ -67,20 +67,18 @@ FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u3
   const u32 row = block / params.blocks_per_row;
   int met = 0, mine = block % params.blocks_per_row;
   const auto read_word = [&](int index) {
-    if (mine >= stored.tiles_per_row) return TileWord{};
     TileWord word = params.plan.words[i64{row} * tiling.words_per_row() + index];
     if (params.runs_per_step == 1) word.kept &= ~word.full;
     return word;
   };
-  const int runs = params.runs_per_step;
-  for_each_step(tiling.words_per_row(), read_word, runs, tiling.tile_keys, tiling.keys,
-                [&](int start, bool partial, bool) {
-                  if (!partial || met++ != mine || mine >= stored.tiles_per_row) return;
-                  store_step(
-                      params, mask, row, start,
-                      stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
-                  mine += params.blocks_per_row;
-                });
+  for (KeptTiles tiles(tiling.words_per_row()); mine < stored.tiles_per_row;) {
+    const auto step = tiles.next(read_word, params.runs_per_step, tiling.tile_keys, tiling.keys);
+    if (!step.any) return;
+    if (!step.partial || met++ != mine) continue;
+    store_step(params, mask, row, step.start,
+               stored.of_tile(row * stored.tiles_per_row + mine, tiling.tile_queries));
+    mine += params.blocks_per_row;
+  }
 }
 
 // Two independent jobs in one launch.

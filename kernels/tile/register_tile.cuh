@@ -36,6 +36,15 @@ FOVEATE_INLINE float half_of_pair(u32 pair, int half) {
   return decode(Element{static_cast<u16>(pair >> 16 * half)});
 }
 
+template <class Element>
+FOVEATE_INLINE void store_pair(Element* to, float low, float high) {
+  if constexpr (kSame<Element, float>) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else {
+    *reinterpret_cast<u32*>(to) = pack_pair<Element>(low, high);
+  }
+}
+
 // Both start at multiples of 16 bytes.
 template <class Element>
 FOVEATE_INLINE float dot_of_eight(const Element* left, const Element* right) {
@@ -86,10 +95,8 @@ struct Accumulator {
       const int column = column_in_tile(slot);
       const float low = at(row, slot), high = at(row, slot + 1);
       const int left = slot < kSlots - kPadding / kQuad ? 2 : columns - column;
-      if constexpr (kAligned && kSame<Stored, float>) {
-        if (left > 0) *reinterpret_cast<float2*>(to + column) = {low, high};
-      } else if constexpr (kAligned) {
-        if (left > 0) *reinterpret_cast<u32*>(to + column) = pack_pair<Stored>(low, high);
+      if constexpr (kAligned) {
+        if (left > 0) store_pair(to + column, low, high);
       } else {
         if (left > 0) to[column] = encode<Stored>(low);
         if (left > 1) to[column + 1] = encode<Stored>(high);
@@ -137,6 +144,13 @@ struct RegisterTile {
     return half_of_pair<Element>(steps[slot / 4][slot / 2 % 2 * 2 + row], slot % 2);
   }
   FOVEATE_INLINE const auto& step(int index) const { return steps[index]; }
+};
+
+template <int kColumns>
+struct RegisterTile<float, kColumns> {
+  Accumulator<kColumns> exact;
+
+  FOVEATE_INLINE void round_from(const Accumulator<kColumns>& from) { exact = from; }
 };
 
 }  // namespace foveate

@@ -9,6 +9,7 @@ namespace foveate {
 struct ResultRow {
   i64 number;
   int head;
+  i64 split_row = number;  // Its place among the rows that splits leave.
 };
 
 // Returns what the row's output is to be multiplied by. With `write`, stores its statistics.
@@ -42,7 +43,7 @@ FOVEATE_INLINE void finish_rows(const Results& results, const OnlineSoftmax& sof
   float mine = 1;
   if (splits > 1) {
     float2* statistics = reinterpret_cast<float2*>(results.split_statistics);
-    if (write) statistics[row.number * splits + split] = {maximum, sum};
+    if (write) statistics[row.split_row * splits + split] = {maximum, sum};
   } else {
     mine = finish_row(results, row, maximum, sum, write);
   }
@@ -56,7 +57,7 @@ template <int kColumns, class Element>
 FOVEATE_INLINE void combine_splits(const Results& results, ResultRow row, int splits,
                                    int first_column, Element* to) {
   const float2* statistics =
-      reinterpret_cast<const float2*>(results.split_statistics) + row.number * splits;
+      reinterpret_cast<const float2*>(results.split_statistics) + row.split_row * splits;
   float maximum = kLowestFloat, sum = 0;
   for (int split = lane_index(); split < splits; split += kWarpSize) {
     maximum = fmaxf(maximum, statistics[split].x);
@@ -72,7 +73,8 @@ FOVEATE_INLINE void combine_splits(const Results& results, ResultRow row, int sp
     float parts[kAtOnce][kEach];
     FOVEATE_UNROLL for (int at = 0; at < kAtOnce; ++at) {
       const int split = min(first + at, splits - 1);
-      const float* part = results.split_out + (row.number * splits + split) * results.out.columns;
+      const float* part =
+          results.split_out + (row.split_row * splits + split) * results.out.columns;
       own[at] = statistics[split];
       FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
         parts[at][i] =

@@ -51,6 +51,14 @@ struct alignas(1024) SharedTile {
     start_copies(map, at, done, rows);
   }
 
+  // One box, for a caller that counts the bytes itself.
+  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
+                                   int first_row = 0) {
+    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      tma_load(slabs[slab][first_row], &map, slab * kSlabColumns, at, done);
+    }
+  }
+
   FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at) {
     FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       tma_prefetch(&map, slab * kSlabColumns, at);
@@ -79,18 +87,20 @@ struct alignas(1024) SharedTile {
   FOVEATE_INLINE void store_warp_rows(int first_row, const Accumulator<kWidth>& from,
                                       const TensorMap& map, Coordinates at) {
     static_assert(kWidth <= kColumns);
-    const auto write = [&] {
-      FOVEATE_UNROLL for (int step = 0; step < kWidth / 16; ++step) {
-        u32 packed[4];
-        from.template pack<Element>(step, packed);
-        store_matrices(lane_address(first_row, step), packed);
-      }
-    };
-    send_from_warp(write, [&] {
-      FOVEATE_UNROLL for (int slab = 0; slab < ceil_div(kWidth, kSlabColumns); ++slab) {
-        tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
-      }
-    });
+    if (lane_index() == 0) await_tma_stores();
+    __syncwarp();
+    FOVEATE_UNROLL for (int step = 0; step < kWidth / 16; ++step) {
+      u32 packed[4];
+      from.template pack<Element>(step, packed);
+      store_matrices(lane_address(first_row, step), packed);
+    }
+    fence_async_proxy();
+    __syncwarp();
+    if (lane_index() != 0) return;
+    FOVEATE_UNROLL for (int slab = 0; slab < ceil_div(kWidth, kSlabColumns); ++slab) {
+      tma_store(slabs[slab][first_row], &map, slab * kSlabColumns, at);
+    }
+    commit_tma_stores();
   }
 
   // Of the 16 bytes that start at column 8 `chunk`.
@@ -122,12 +132,6 @@ struct alignas(1024) SharedTile {
   }
 
  private:
-  FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
-                                   int first_row = 0) {
-    FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(slabs[slab][first_row], &map, slab * kSlabColumns, at, done);
-    }
-  }
   template <int kRunRows>
   FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
                                    const Columns<kRows, kRunRows>& rows) {

@@ -3,6 +3,7 @@
 
 #include "kernels/hw/warp.cuh"
 #include "kernels/params/backward.h"
+#include "kernels/params/paging.h"
 #include "kernels/params/repack.h"
 #include "kernels/utility/balance.cuh"
 
@@ -85,10 +86,18 @@ extern "C" __global__ void foveate_repack(const __grid_constant__ RepackParams p
     const i64 stream = row / sizes[2];
     const u16* from = params.from + stream / sizes[1] * strides[0] +
                       stream % sizes[1] * strides[1] + row % sizes[2] * strides[2];
-    for (int column = lane_index(); column < sizes[3]; column += kWarpSize) {
-      params.to[row * params.row_stride + column] = from[column * strides[3]];
+    for (int at = lane_index(); at < params.row_stride; at += kWarpSize) {
+      const int column = at / params.element_units;
+      params.to[row * params.row_stride + at] =
+          column < sizes[3] ? from[column * strides[3] + at % params.element_units] : 0;
     }
   }
+}
+
+// One lane to each segment.
+extern "C" __global__ void foveate_segment(const __grid_constant__ SegmentParams params) {
+  await_earlier_kernels();
+  params.write(warp_in_grid() * kWarpSize + lane_index(), warps_in_grid() * kWarpSize);
 }
 
 // One lane to each entry.

@@ -5,41 +5,51 @@
 
 namespace foveate {
 
-// A whole warp calls `visit(tile, whether it is partial)` for each kept tile of a row of a plan.
-// The last keys come first: under most masks they score highest, so the maximum settles early.
-template <class ReadWord, class Visit>
-FOVEATE_INLINE void for_each_kept_tile(int words, ReadWord read_word, Visit visit) {
-  for (int top = words - 1; top >= 0; top -= kWarpSize) {
-    const TileWord mine = top < lane_index() ? TileWord{} : read_word(top - lane_index());
-    for (u32 lanes = __ballot_sync(kAllLanes, mine.kept != 0); lanes != 0; lanes &= lanes - 1) {
-      const int lane = __ffs(lanes) - 1;
-      const u32 full = __shfl_sync(kAllLanes, mine.full, lane);
-      for (u32 kept = __shfl_sync(kAllLanes, mine.kept, lane); kept != 0;) {
-        const int bit = highest_bit(kept);
-        kept ^= 1U << bit;
-        visit((top - lane) * kTilesPerWord + bit, (full >> bit & 1) == 0);
-      }
-    }
-  }
-}
+// A whole warp goes through the kept tiles of a row of a plan, whose words `read_word(index)`
+// gives. The last keys come first: under most masks they score highest, so the maximum settles
+// early.
+class KeptTiles {
+ public:
+  struct Runs {
+    int start;  // In lane `run`, that run's, in ascending order. A missing run starts at the end.
+    bool any, partial;
+    bool ragged;  // Not every column is a key.
+  };
 
-// The plan's tiles are runs, and a step takes the next `runs` that are kept. This calls
-// `visit(start, partial, ragged)` for each step. Lane `run` gets that run's `start`, in ascending
-// order, and a missing run starts at `keys`. In a ragged step, not every column is a key.
-template <class ReadWord, class Visit>
-FOVEATE_INLINE void for_each_step(int words, ReadWord read_word, int runs, int run_keys, int keys,
-                                  Visit visit) {
-  int start = keys, gathered = 0;
-  bool partial = false, ragged = false;
-  for_each_kept_tile(words, read_word, [&](int run, bool run_is_partial) {
-    const int later = __shfl_up_sync(kAllLanes, start, 1);
-    start = runs == 1 || lane_index() == 0 ? run * run_keys : later;
-    partial |= run_is_partial, ragged |= keys - run * run_keys < run_keys;
-    if (runs > 1 && ++gathered < runs) return;
-    visit(start, partial, ragged);
-    start = keys, gathered = 0, partial = ragged = false;
-  });
-  if (gathered > 0) visit(start, partial, true);
-}
+  FOVEATE_INLINE explicit KeptTiles(int words = 0) : index_(words) {}
+
+  // The plan's tiles are runs, and a step takes the next `runs` that are kept.
+  template <class ReadWord>
+  FOVEATE_INLINE Runs next(ReadWord read_word, int runs, int run_keys, int keys) {
+    Runs step{keys};
+    int gathered = 0;
+#pragma unroll 1
+    for (; gathered < runs && find_word(read_word); ++gathered) {
+      const int bit = highest_bit(word_.kept), start = (index_ * kTilesPerWord + bit) * run_keys;
+      word_.kept ^= 1U << bit;
+      const int later = __shfl_up_sync(kAllLanes, step.start, 1);
+      step = {runs == 1 || lane_index() == 0 ? start : later, true,
+              step.partial || (word_.full >> bit & 1) == 0, step.ragged || keys - start < run_keys};
+    }
+    step.ragged |= gathered < runs;
+    return step;
+  }
+
+ private:
+  template <class ReadWord>
+  FOVEATE_INLINE bool find_word(ReadWord read_word) {
+    while (word_.kept == 0 && index_ > 0) {
+      const int own = index_ - 1 - lane_index();
+      const TileWord mine = own < 0 ? TileWord{} : read_word(own);
+      const int lane = __ffs(__ballot_sync(kAllLanes, mine.kept != 0) | 1U << 31) - 1;
+      word_ = {__shfl_sync(kAllLanes, mine.kept, lane), __shfl_sync(kAllLanes, mine.full, lane)};
+      index_ -= lane + 1;
+    }
+    return word_.kept != 0;
+  }
+
+  int index_;
+  TileWord word_{};  // What is left of it.
+};
 
 }  // namespace foveate

@@ -1,8 +1,7 @@
-// What the scheduler tells the loader.
+// A launch is made of tasks, and a task of steps.
 #pragma once
 
 #include "kernels/tile/columns.cuh"
-#include "kernels/tile/ring.cuh"
 
 namespace foveate {
 
@@ -30,44 +29,6 @@ struct alignas(8) TileStep : Step {
   TileColumns columns;
 
   FOVEATE_INLINE TileStep for_warp() const { return {{uniform(flags)}, columns}; }
-};
-
-template <class TileColumns>
-class StepQueue {
-  static constexpr int kLength = 4;
-  using Step = TileStep<TileColumns>;
-
- public:
-  using At = Cursor<kLength>;
-
-  FOVEATE_INLINE void init() { ring_.init(1); }
-
-  // A whole warp calls this. Lane `run` holds that run's `start`.
-  FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start) {
-    Barrier& queued = ring_.claim(at);
-    if (lane_index() < TileColumns::kRuns) steps_[at.stage].columns.starts[lane_index()] = start;
-    __syncwarp();
-    if (lane_index() == 0) {
-      tasks_[at.stage] = task;
-      steps_[at.stage].flags = flags;
-      queued.arrive();
-    }
-    __syncwarp();
-    at.advance();
-  }
-
-  FOVEATE_INLINE void pop(At& at, Task& task, Step& step) {
-    ring_.await(at);
-    task = tasks_[at.stage];
-    step = steps_[at.stage];
-    ring_.release(at);
-    at.advance();
-  }
-
- private:
-  Task tasks_[kLength];
-  Step steps_[kLength];
-  Ring<kLength> ring_;
 };
 
 }  // namespace foveate

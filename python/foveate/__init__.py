@@ -19,6 +19,7 @@ from foveate._deepseek.indexer import indexer_topk, topk
 from foveate._deepseek.loss import indexer_loss
 from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
 from foveate._explain import Explanation, Stats, explain, stats
+from foveate._paged import paged_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
 
@@ -44,6 +45,7 @@ __all__ = [
     "masks",
     "noop_mask",
     "or_masks",
+    "paged_attention",
     "plot_mask",
     "quantize_mla_cache",
     "scores",

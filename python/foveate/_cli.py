@@ -22,7 +22,7 @@ def _info(_: argparse.Namespace) -> None:
     print(f"CPU           {torch.get_num_threads()} threads; {instruction_sets}")
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        support = "supported" if (gpu.major, gpu.minor) == (9, 0) else "but Foveate needs 9.0"
+        support = "supported" if gpu.major >= 8 else "but Foveate needs 8.0 or later"
         print(f"GPU {index:<10}{gpu.name}, capability {gpu.major}.{gpu.minor}, {support}")
     if not torch.cuda.is_available():
         print("GPU           none")
@@ -49,6 +49,8 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("backward", "the backward pass"),
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
+        ("paged", "paged attention"),
+        ("portable", "the kernels for other GPUs, against FlashAttention 2"),
         ("tuned", "the default configurations against tuned ones"),
     ):
         subject.add_argument(

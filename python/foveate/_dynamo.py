@@ -16,12 +16,14 @@ from torch.nn.attention.flex_attention import noop_mask
 
 from foveate._attention import record_and_attend
 from foveate._block_mask import record_and_list
+from foveate._paged import record_and_attend_paged
 from foveate.distributed._operators import record_and_attend_across
 
 _NAME = "foveate_with_functions"
 _TARGETS: dict[str, Callable[..., Any]] = {
     "attend": record_and_attend,
     "list": record_and_list,
+    "paged": record_and_attend_paged,
     "across": record_and_attend_across,
 }
 

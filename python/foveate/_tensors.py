@@ -48,6 +48,10 @@ def describe(tensor: Tensor, name: str) -> Fields:
     return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
 
 
+def describe_optional(tensor: Tensor | None, name: str) -> Fields | None:
+    return None if tensor is None else describe(tensor, name)
+
+
 def context_of(tensor: Tensor, steering: _core.Steering | None = None) -> Fields:
     """The stream, threads and allocator for a call on this tensor's device."""
     scratch: list[Tensor] = []

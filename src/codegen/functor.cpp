@@ -60,7 +60,8 @@ u32 diagonal_reads(const Program& program) {
 
 class Emitter {
  public:
-  explicit Emitter(const Program& program) : program_(program), graph_(program.graph) {}
+  Emitter(const Program& program, bool exact)
+      : program_(program), graph_(program.graph), exact_(exact) {}
 
   std::string functor(std::string_view name, bool bounds) const {
     const Stages& stages = program_.stages;
@@ -165,13 +166,15 @@ class Emitter {
                              graph_[node.operands[0]].op == Op::kKey &&
                              graph_[node.operands[1]].op == Op::kConstant;
     if (divides_key) return concat("key.apply(", tag, ", ", variable(node.operands[1]), ")");
-    const char* function =
-        on_intervals ? "op::bound" : (node.approximate ? "op::approximate" : "op::apply");
+    const char* function = on_intervals
+                               ? "op::bound"
+                               : (node.approximate && !exact_ ? "op::approximate" : "op::apply");
     return concat(function, "(", tag, ", ", variables(node.operands), ")");
   }
 
   const Program& program_;
   const Graph& graph_;
+  bool exact_;
 };
 
 }  // namespace
@@ -196,8 +199,8 @@ std::string cuda_type(DType dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
-std::string emit_functor(const Program& program, std::string_view name, bool bounds) {
-  return Emitter(program).functor(name, bounds);
+std::string emit_functor(const Program& program, std::string_view name, bool bounds, bool exact) {
+  return Emitter(program, exact).functor(name, bounds);
 }
 
 }  // namespace foveate

@@ -9,8 +9,10 @@
 
 namespace foveate {
 
-// With `bounds`, the functor can also run on intervals, as the planner needs.
-std::string emit_functor(const Program& program, std::string_view name, bool bounds);
+// With `bounds`, the functor can also run on intervals, as the planner needs. With `exact`, it
+// uses no fast math.
+std::string emit_functor(const Program& program, std::string_view name, bool bounds,
+                         bool exact = false);
 
 std::string cuda_type(DType dtype);
 

@@ -94,6 +94,8 @@ class CpuBackend final : public Backend {
     cpu::write_bits(*kernels_, mask, bits, threads_);
   }
 
+  void write_segments(const SegmentParams& params) override { params.write(0, 1); }
+
   void prepare(const Attention& call) override {
     kernels_ = &best_kernels_for(call.query.dtype);
     if (call.config.empty()) return;

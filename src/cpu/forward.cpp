@@ -1,9 +1,11 @@
 #include "src/cpu/forward.h"
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 
 #include "src/cpu/forward_products.h"
+#include "src/cpu/page_tiles.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
 #include "src/cpu/pooling.h"
@@ -18,14 +20,15 @@ template <class Products>
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const OwnedPlan& plan,
-         int packed_heads, const auto&... for_products)
+         int packed_heads, const std::shared_ptr<PageTiles>& pages, const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         plan_(plan),
         packed_heads_(packed_heads),
         mask_(kernels, call.mask, plan.bits, packed_heads > 1),
         score_(kernels, call.score, packed_heads > 1),
-        products_(kernels, call, for_products...) {
+        pages_(pages),
+        products_(kernels, pages ? pages->call() : call, for_products...) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, packed_heads > 1);
     if (call.pools()) pooling_.emplace(kernels, call);
   }
@@ -37,10 +40,16 @@ class Worker {
     const i64 stream = task / tiling.query_tiles * packed_heads_;
     const int batch = static_cast<int>(stream / call_.shape.heads),
               head = static_cast<int>(stream % call_.shape.heads);
-    begin({batch, head, packed_heads_, query_tile * kTileQueries, tiling.queries_in(query_tile),
-           kernels_.lanes});
+    segment_ =
+        pages_ ? call_.paging.segments[batch] : Segment{batch, 0, tiling.queries, 0, tiling.keys};
+    const int first_query = query_tile * kTileQueries;
+    if (first_query >= segment_.queries) return;
+    begin({batch, head, packed_heads_, first_query,
+           std::min(kTileQueries, segment_.queries - first_query), kernels_.lanes});
     for_each_tile(plan_, batch, head, packed_heads_, query_tile,
-                  [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
+                  [&](int first_key, int keys, bool partial) {
+                    step(first_key, std::min(keys, segment_.keys - first_key), partial);
+                  });
     products_.end();
     for (int lane = 0; lane < rows_.count; ++lane) finish_row(lane);
     if (pooling_) pooling_->finish_task(rows_, softmax_);
@@ -48,16 +57,19 @@ class Worker {
 
  private:
   void begin(const TileRows& rows) {
-    rows_ = rows;
+    rows_ = in_tensors_ = rows;
+    in_tensors_.batch = segment_.request;
+    for (int lane = 0; lane < rows.width; ++lane) in_tensors_.queries[lane] += segment_.first_row;
     mask_.move_to(rows_);
     score_.move_to(rows_);
     reset(softmax_);
-    products_.begin(rows_);
+    products_.begin(in_tensors_);
     if (dropout_) dropout_->move_to(rows_);
   }
 
   void step(int first_key, int keys, bool partial) {
-    const KeyTile tile{rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
+    KeyTile tile{segment_.request, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
+    if (pages_) tile = pages_->fetch(tile);
     products_.score(tile, scores_.data());
     if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
@@ -74,18 +86,23 @@ class Worker {
     const FinishedRow finished = finish(softmax_, lane, call_.score.factor, call_.sinks, head);
     const AttentionResults& results = call_.results;
     const i64 row = (rows_.batch * call_.shape.heads + head) * call_.shape.queries + query;
-    if (results.lse != nullptr) results.lse[row] = finished.lse;
+    if (results.lse != nullptr) {
+      results.lse[pages_ ? call_.paging.lse_index(segment_.request, head, in_tensors_.queries[lane])
+                         : row] = finished.lse;
+    }
     if (results.max_scores != nullptr) results.max_scores[row] = finished.largest;
-    products_.write(rows_, lane, call_.kept_scale * finished.factor);
+    products_.write(in_tensors_, lane, call_.kept_scale * finished.factor);
   }
 
   const VectorKernels& kernels_;
   const Attention& call_;
   const Plan& plan_;
   int packed_heads_;
-  TileRows rows_;
+  Segment segment_{};
+  TileRows rows_, in_tensors_;  // As the functions see them, and where they lie.
   TileMask mask_;
   TileFunction score_;
+  std::shared_ptr<PageTiles> pages_;
   Products products_;
   std::optional<TileFunction> dropout_;
   std::optional<Pooling> pooling_;
@@ -101,14 +118,22 @@ void run_forward(const VectorKernels& kernels, const Attention& call, int thread
   const OwnedPlan plan = plan_for(kernels, call, threads);
   const int packed_heads = packable_heads(call, kTileQueries);
   const i64 tasks = call.shape.batches * call.shape.heads / packed_heads * plan.tiling.query_tiles;
+  const auto own_pages = [&] {
+    return call.paged() ? std::make_shared<PageTiles>(kernels, call) : nullptr;
+  };
   if (!uses_pairs(kernels, call.query.dtype)) {
-    return share_items(threads, tasks,
-                       [&] { return Worker<WideForward>(kernels, call, plan, packed_heads); });
+    return share_items(threads, tasks, [&] {
+      return Worker<WideForward>(kernels, call, plan, packed_heads, own_pages());
+    });
   }
   const TurnedTensor values(*kernels.pairs, call.value,
-                            count_steps(plan, call.shape) / packed_heads, threads);
-  share_items(threads, tasks,
-              [&] { return Worker<PairForward>(kernels, call, plan, packed_heads, values); });
+                            call.paged() ? 0 : count_steps(plan, call.shape) / packed_heads,
+                            threads);
+  share_items(threads, tasks, [&] {
+    const auto pages = own_pages();
+    return Worker<PairForward>(kernels, call, plan, packed_heads, pages,
+                               pages ? pages->turned_values() : values);
+  });
 }
 
 }  // namespace foveate::cpu

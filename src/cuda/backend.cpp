@@ -14,14 +14,6 @@
 namespace foveate::cuda {
 namespace {
 
-void check_support(const Attention& call) {
-  refuse_float32("query", call.query.dtype);
-  if (const int size = std::max(call.head_size(), call.value_size()); size > kLargestHeadSize) {
-    throw NotImplementedError(
-        concat("the head size is ", size, ", but on a GPU it must be at most ", kLargestHeadSize));
-  }
-}
-
 // A pin holds the forward pass's configuration, the backward pass's, or both with ";" between them.
 std::string_view pinned_for(const Attention& call, bool backward) {
   std::string_view found;
@@ -36,9 +28,9 @@ std::string_view pinned_for(const Attention& call, bool backward) {
   return found;
 }
 
-class HopperBackend final : public Backend {
+class CudaBackend final : public Backend {
  public:
-  HopperBackend(const Context& context, Target target)
+  CudaBackend(const Context& context, Target target)
       : queue_{context, std::move(target), jit::Stream(context.stream)} {
     if (queue_.target.device != kCpu) scope_.emplace(queue_.target.device);
   }
@@ -85,17 +77,18 @@ class HopperBackend final : public Backend {
     Planner(mask, bits.plan.tiling).write_bits(queue_, bits);
   }
 
+  void write_segments(const SegmentParams& params) override {
+    queue_.launch_utility(&UtilityModule::segment, params.count() / 32 + 1, params);
+  }
+
   void prepare(const Attention& call) override {
-    check_support(call);
     const Target& target = queue_.target;
     choice_ = tune::choose(
-        queue_.context, target.device, pinned_for(call, false), tuning_key(call),
+        queue_.context, target.device, pinned_for(call, false), tuning_key(call, target),
         [&](const tune::Config& config) {
           return name_of((module_ = forward_module(target, call, config))->shape);
         },
-        [&](const tune::Config& config) {
-          return alternatives_to(config, call, target.multiprocessors);
-        });
+        [&](const tune::Config& config) { return alternatives_to(config, call, target); });
   }
 
   void attend(const Attention& call) override {
@@ -105,9 +98,9 @@ class HopperBackend final : public Backend {
   Explanation describe(const Attention& call) override {
     const ForwardShape& shape = module_->shape;
     const Schedule schedule = schedule_for(queue_.target, call, shape, choice_.config);
-    return {.backend = "hopper",
+    return {.backend = path_of(call),
             .config = name_of(choice_.config),
-            .configs = feasible_kernels(call),
+            .configs = feasible_kernels(call, queue_.target),
             .tile_queries = shape.tile_queries(),
             .tile_keys = shape.run_keys,
             .packed_heads = schedule.packed_heads,
@@ -131,9 +124,9 @@ class HopperBackend final : public Backend {
 
   Explanation describe(const Attention& call, const Backward& backward) override {
     const BackwardModules modules = prepare(call, backward);
-    Explanation found{.backend = "hopper",
+    Explanation found{.backend = path_of(call),
                       .config = name_of(choice_.config),
-                      .configs = feasible_kernels(call, backward),
+                      .configs = feasible_kernels(call, backward, queue_.target),
                       .why_config = choice_.why};
     for (const auto& module : modules) {
       const BackwardShape& shape = module->shape;
@@ -147,7 +140,8 @@ class HopperBackend final : public Backend {
       // The queries' pass is the last.
       found.tile_queries = shape.tile_rows(), found.tile_keys = shape.run_columns;
       found.grid_line = shape.line;
-      found.registers = shape.consumer_registers();
+      found.registers =
+          shape.warps.portable() ? module->resources.registers : shape.consumer_registers();
       found.spilled_bytes = std::max(found.spilled_bytes, module->resources.spilled_bytes);
       found.shared_bytes = std::max(found.shared_bytes, shape.shared_bytes());
       found.serialized_matmuls |= module->resources.serialized_matmuls;
@@ -157,8 +151,11 @@ class HopperBackend final : public Backend {
   }
 
  private:
+  const char* path_of(const Attention& call) const {
+    return is_portable(call, queue_.target) ? "portable" : "hopper";
+  }
+
   BackwardModules prepare(const Attention& call, const Backward& backward) {
-    check_support(call);
     BackwardModules modules;
     const auto build = [&](const tune::Config& config) {
       if (config.splits > 1) {
@@ -172,9 +169,11 @@ class HopperBackend final : public Backend {
       }
       return name;
     };
-    choice_ = tune::choose(
-        queue_.context, queue_.target.device, pinned_for(call, true), tuning_key(call, backward),
-        build, [&](const tune::Config& config) { return alternatives_to(config, call, backward); });
+    choice_ = tune::choose(queue_.context, queue_.target.device, pinned_for(call, true),
+                           tuning_key(call, backward, queue_.target), build,
+                           [&](const tune::Config& config) {
+                             return alternatives_to(config, call, backward, queue_.target);
+                           });
     return modules;
   }
 
@@ -194,11 +193,11 @@ class HopperBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Context& context) {
-  return std::make_unique<HopperBackend>(context, target_of(context.device));
+  return std::make_unique<CudaBackend>(context, target_of(context.device));
 }
 
 std::unique_ptr<Backend> make_compiler(const Context& context, const std::string& arch) {
-  return std::make_unique<HopperBackend>(context, target_named(arch));
+  return std::make_unique<CudaBackend>(context, target_named(arch));
 }
 
 }  // namespace foveate::cuda

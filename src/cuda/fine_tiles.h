@@ -18,6 +18,11 @@ inline int run_for(i64 grain, int tile, int most_runs = 4) {
   return std::max({static_cast<int>(std::gcd<i64>(grain, tile)), kShortestRun, tile / most_runs});
 }
 
+// For a tile whose columns are keys.
+inline int run_for(const Grain& grain, int tile, int most_runs = 4) {
+  return run_for(grain.loose_ends ? kWarpgroupRows : grain.keys, tile, most_runs);
+}
+
 // The lines of a grid of `rows` that can be cut into patches, or 0.
 inline int line_for(const Grain& grain, i64 rows) {
   constexpr i64 kFewestLines = 4, kMostRows = 1 << 27;  // The last patches' padding fits an int.

@@ -15,6 +15,23 @@ PoolingParams begin_pooling(const Queue& queue, const Attention& call, const For
           static_cast<int>(cells)};
 }
 
+void set_tensors(const Queue& queue, const Attention& call, const ForwardShape& shape,
+                 const Schedule& schedule, ForwardParams& params) {
+  const bool portable = shape.warps.portable();
+  const TensorView query = addressable(queue, call.query, portable),
+                   key = addressable(queue, call.key, portable),
+                   value = addressable(queue, call.value, portable);
+  params.query_rows = rows_of(query), params.key_rows = rows_of(key);
+  params.value_rows = rows_of(value);
+  if (portable) return;
+  const int key_rows = call.paged() ? kPieceRows : shape.run_keys;
+  params.query = tensor_map(query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
+                            schedule.packed_heads);
+  params.key = tensor_map(key, key_rows), params.value = tensor_map(value, key_rows);
+  if (call.paged()) params.value_row = tensor_map(value, 1);
+  if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
+}
+
 }  // namespace
 
 Schedule schedule_for(const Target& target, const Attention& call, const ForwardShape& shape,
@@ -28,12 +45,8 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
   const ForwardShape& shape = module.shape;
   ForwardParams params{};
   const Schedule schedule = schedule_for(queue.target, call, shape, config);
-  params.query = tensor_map(addressable(queue, call.query),
-                            shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
-                            schedule.packed_heads);
-  params.key = tensor_map(addressable(queue, call.key), shape.run_keys);
-  params.value = tensor_map(addressable(queue, call.value), shape.run_keys);
-  if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
+  set_tensors(queue, call, shape, schedule, params);
+  params.paging = call.paging;
   params.results = {rows_of(call.results.out),
                     call.results.lse,
                     call.results.max_scores,
@@ -45,10 +58,10 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
   queue.add_splits(params.results, call.rows(), schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
-  const ReadyWalk ready =
-      ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
-                         shape.run_keys, queue.target.multiprocessors * shape.blocks_per_sm,
-                         call.pools() ? 0 : config.tiles, call.mask_bits, false});
+  const ReadyWalk ready = ready_walk(
+      queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys, shape.run_keys,
+              queue.target.multiprocessors * shape.blocks_per_sm,
+              call.pools() ? 0 : tiles_per_block(config, shape.warps), call.mask_bits, false});
   params.walk = ready.walk;
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
   queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),

@@ -19,9 +19,11 @@ struct Launch {
 
   Launch(const Queue& queue, const Gather& call, GatherJob job, KeySums sums = KeySums::kFloat,
          bool has_output = true)
-      : queue(queue), shape{job, call.columns(), int{call.quantized}, sums} {
+      : queue(queue),
+        shape(gather_shape(queue.target, call.q.dtype, call.heads_per_group(),
+                           {job, call.columns(), int{call.quantized}, sums})) {
     choose(call, has_output);
-    const int head_blocks = ceil_div(call.heads_per_group(), kTaskHeads);
+    const int head_blocks = ceil_div(call.heads_per_group(), shape.task_heads());
     const i64 tasks = call.queries() * call.groups * (shape.sums_heads() ? 1 : head_blocks);
     if (tasks * head_blocks > std::numeric_limits<int>::max()) {
       throw ValueError(
@@ -34,7 +36,8 @@ struct Launch {
                        1,
                        call.selection.slots,
                        static_cast<u32>(tasks)};
-    if (tasks > 0) params.query = tensor_map(call.q, params.schedule.heads_in_tile());
+    if (tasks > 0) params.query = map_of(call.q);
+    params.query_rows = rows_of(call.q);
     params.selection = call.selection;
     params.keys = call.keys;
     params.scale = call.scale;
@@ -45,11 +48,11 @@ struct Launch {
   void choose(const Gather& call, bool has_output) {
     const auto build = [&](const tune::Config& wanted) {
       module = gather_module(queue.target, call.q.dtype, shape, wanted);
-      return concat(kTaskHeads, "x", kStepSlots);
+      return concat(shape.task_heads(), "x", shape.step_slots());
     };
     const auto alternatives = [&](const tune::Config&) {
       tune::Alternatives others{.knobs = {.tiles = {1, 4}}};
-      const i64 tasks = ceil_div<i64>(call.rows(), kTaskHeads);
+      const i64 tasks = ceil_div<i64>(call.rows(), shape.task_heads());
       for (int splits = 1;
            shape.job == GatherJob::kAttend && has_output && splits * tasks <= 8 * i64{workers()} &&
            splits <= std::min(call.selection.slots / kStepSlots, 256);
@@ -63,10 +66,16 @@ struct Launch {
                  .config;
   }
 
+  TensorMap map_of(const TensorView& heads) const {
+    return shape.warps.portable() ? TensorMap{}
+                                  : tensor_map(heads, params.schedule.heads_in_tile());
+  }
+
   int workers() const { return queue.target.multiprocessors * shape.blocks_per_sm(); }
 
   void run() const {
-    const u32 blocks = count_blocks(params.schedule.tasks, workers(), config.tiles);
+    const u32 blocks =
+        count_blocks(params.schedule.tasks, workers(), tiles_per_block(config, shape.warps));
     if (blocks > 0) queue.stream.launch(module.kernel, blocks, &params);
   }
 
@@ -136,7 +145,7 @@ void launch_differentiate(const Queue& queue, const Gather& call,
                                                         call.key_rows(), true)
                                      : SharedSums{nullptr, nullptr, call.key_rows()};
   if (gradients.of_attention() && call.rows() > 0) {
-    params.d_out = tensor_map(gradients.d_out, params.schedule.heads_in_tile());
+    params.d_out = first.map_of(gradients.d_out);
     params.out_rows = rows_of(gradients.out);
     params.d_out_rows = rows_of(gradients.d_out);
     params.row_inputs = gradients.rows;

@@ -21,11 +21,10 @@ TensorView in_two_bytes(TensorView tensor) {
   return tensor;
 }
 
-TensorMap key_map(const TensorView& k, int rows) {
-  TensorView pages = k;
-  pages.sizes = {1, k.sizes[0], k.sizes[1], k.sizes[2]};
-  pages.strides = {0, k.strides[0], k.strides[1], 1};
-  return tensor_map(in_two_bytes(pages), rows);
+TensorView with_four_axes(TensorView k) {
+  k.sizes = {1, k.sizes[0], k.sizes[1], k.sizes[2]};
+  k.strides = {0, k.strides[0], k.strides[1], 1};
+  return k;
 }
 
 // Long enough to pay for fetching the queries, and short enough for the workers to end together.
@@ -45,7 +44,8 @@ struct ChosenIndexer {
 // A kernel is named for its heads and keys, such as "384x128".
 ChosenIndexer choose_indexer(const Queue& queue, const Indexing& call) {
   const TensorView& q = call.q;
-  const IndexerShape tallest = indexer_shape(q.sizes[1], q.sizes[2], q.sizes[3] * size_of(q.dtype));
+  const IndexerShape tallest =
+      indexer_shape(queue.target, q.dtype, q.sizes[1], q.sizes[2], q.sizes[3]);
   const auto name = [](int warpgroups) {
     return concat(warpgroups * IndexerShape::kGroupHeads, "x", IndexerShape::kStageKeys);
   };
@@ -66,9 +66,9 @@ ChosenIndexer choose_indexer(const Queue& queue, const Indexing& call) {
     }
     return others;
   };
-  chosen.config =
-      tune::choose(queue.context, queue.target.device, {}, tuning_key(call), build, alternatives)
-          .config;
+  chosen.config = tune::choose(queue.context, queue.target.device, {},
+                               tuning_key(call, queue.target), build, alternatives)
+                      .config;
   return chosen;
 }
 
@@ -120,14 +120,19 @@ void launch_indexer(const Queue& queue, const Indexing& call) {
                     IndexerShape::kStageKeys);
   params.segment_keys = segment_keys_for(chunk, keys, workers, config.splits);
   params.segments = ceil_div<u32>(keys, params.segment_keys);
-  params.query = tensor_map(in_two_bytes(q), shape.heads, shape.group_queries());
-  if (keys > 0) params.key = key_map(call.k, params.piece_keys);
+  params.query_rows = rows_of(q), params.key_rows = rows_of(with_four_axes(call.k));
+  if (!shape.warps.portable()) {
+    params.query = tensor_map(in_two_bytes(q), shape.heads, shape.group_queries());
+    if (keys > 0) params.key = tensor_map(in_two_bytes(with_four_axes(call.k)), params.piece_keys);
+  }
   for (i64 first = 0; first < tiles; first += chunk) {
     params.scores.first_tile = static_cast<u32>(first);
     params.scores.tiles = static_cast<u32>(std::min(chunk, tiles - first));
     const i64 tasks = i64{params.scores.tiles} * params.segments;
     if (tasks > 0) {
-      queue.stream.launch(module.kernel, count_blocks(tasks, workers, config.tiles), &params);
+      queue.stream.launch(module.kernel,
+                          count_blocks(tasks, workers, tiles_per_block(config, shape.warps)),
+                          &params);
     }
     launch_select(
         queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk, call.chosen});

@@ -20,6 +20,11 @@ inline std::string instance(std::string_view prelude, const std::string& definit
                 "\n}  // namespace foveate::instance\n\n#include \"", kernels, "\"\n");
 }
 
+inline std::string source_of(const WarpGrid& warps) {
+  return concat("{", warps.down, ", ", warps.strips, ", ", warps.slices, ", ", warps.element_bytes,
+                "}");
+}
+
 template <class... Parts>
 std::string key_of(const Target& target, const Parts&... parts) {
   std::string key = target.arch;
@@ -40,7 +45,10 @@ inline void check_registers(const jit::Resources& resources, int threads, int bl
 inline jit::Kernel kernel_of(const Target& target, const jit::Binary& binary, const char* name,
                              int threads, int shared_bytes = 0) {
   if (target.device == kCpu) return {};
-  return jit::find_kernel(jit::module_of(binary, target.device), name, threads, shared_bytes);
+  jit::Kernel kernel =
+      jit::find_kernel(jit::module_of(binary, target.device), name, threads, shared_bytes);
+  kernel.starts_early = jit::device_info(target.device).major >= 9;
+  return kernel;
 }
 
 }  // namespace foveate::cuda

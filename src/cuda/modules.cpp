@@ -20,9 +20,9 @@ std::string planner_source(const Program& mask) {
 }
 
 std::string functors(const BoundFunction& mask, const BoundFunction& score,
-                     const std::optional<BoundFunction>& dropout) {
+                     const std::optional<BoundFunction>& dropout, DType dtype) {
   return concat(emit_functor(*mask.program, "Mask", false), "\n",
-                emit_functor(*score.program, "Score", false), "\n",
+                emit_functor(*score.program, "Score", false, dtype == DType::kFloat32), "\n",
                 dropout ? emit_functor(*dropout->program, "Dropout", false)
                         : "using Dropout = Mask;  // Unused.\n");
 }
@@ -38,9 +38,11 @@ std::string backward_source(const Attention& call, const Backward& backward,
              ",\n    .stages = ", shape.stages, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ",\n    .plain_score = ", shape.plain_score,
              ", .drops = ", shape.drops, ", .exact_sums = ", shape.exact_sums,
-             ", .aligned_output = ", shape.aligned_output, "};\n\n",
-             functors(side.mask, side.score, side.dropout));
-  return instance("kernels/params/backward.h", definitions, "kernels/backward/kernel.cuh");
+             ", .aligned_output = ", shape.aligned_output, ", .warps = ", source_of(shape.warps),
+             "};\n\n", functors(side.mask, side.score, side.dropout, call.query.dtype));
+  return instance(
+      "kernels/params/backward.h", definitions,
+      shape.warps.portable() ? "kernels/portable/backward.cuh" : "kernels/backward/kernel.cuh");
 }
 
 std::string forward_source(const Attention& call, const ForwardShape& shape) {
@@ -52,22 +54,25 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
              ", .drops = ", shape.drops, ",\n    .run_keys = ", shape.run_keys,
-             ", .pooled_keys = ", shape.pooled_keys, ", .line = ", shape.line, "};\n\n",
-             functors(call.mask, call.score, call.dropout));
-  return instance("kernels/params/forward.h", definitions, "kernels/forward/kernel.cuh");
+             ", .pooled_keys = ", shape.pooled_keys, ", .line = ", shape.line,
+             ", .page_size = ", shape.page_size, ", .warps = ", source_of(shape.warps), "};\n\n",
+             functors(call.mask, call.score, call.dropout, call.query.dtype));
+  return instance(
+      "kernels/params/forward.h", definitions,
+      shape.warps.portable() ? "kernels/portable/forward.cuh" : "kernels/forward/kernel.cuh");
 }
 
 // Compiles shapes until one barely spills, and fills in the module's shape, source and resources.
 template <class Module, class Shape, class SourceOf>
 const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes,
-                                const tune::Config& config, const char* kernel, SourceOf source_of,
+                                const tune::Config& config, const char* kernel, SourceOf source_for,
                                 Module& best) {
   // A few spills outside the main loop cost less than a smaller tile.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
   const jit::Binary* binary = nullptr;
   for (std::size_t attempt = 0; attempt < std::min(shapes.size(), kAttempts); ++attempt) {
-    const std::string source = source_of(shapes[attempt]);
+    const std::string source = source_for(shapes[attempt]);
     const jit::Binary& compiled = jit::compile(source, target.arch, config.compiler_flags());
     const jit::Resources resources = jit::resources_of(compiled, kernel);
     if (binary == nullptr || resources.spilled_bytes < best.resources.spilled_bytes) {
@@ -104,7 +109,9 @@ std::shared_ptr<const BackwardModule> build_backward(const Target& target, const
   const jit::Binary& binary = compile_best(
       target, shapes, config, "foveate_backward",
       [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
-  check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm());
+  if (!module->shape.warps.portable()) {
+    check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm());
+  }
   std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
   if (target.device != kCpu) scope.emplace(target.device);
   module->kernel = kernel_of(target, binary, "foveate_backward", module->shape.threads(),
@@ -137,23 +144,24 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kUtilityWarps * 32);
     };
-    return std::make_shared<UtilityModule>(UtilityModule{
-        kernel("foveate_tabulate"), kernel("foveate_transpose"), kernel("foveate_list"),
-        kernel("foveate_repack"), kernel("foveate_total"), kernel("foveate_balance")});
+    return std::make_shared<UtilityModule>(
+        UtilityModule{kernel("foveate_tabulate"), kernel("foveate_transpose"),
+                      kernel("foveate_list"), kernel("foveate_repack"), kernel("foveate_total"),
+                      kernel("foveate_balance"), kernel("foveate_segment")});
   });
 }
 
 std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call,
                                                     const tune::Config& config) {
   static auto& modules = *new LruCache<ForwardModule>(kModulesKept);
-  const std::vector<ForwardShape> shapes = shapes_to_try(call, config, target.multiprocessors);
+  const std::vector<ForwardShape> shapes = shapes_to_try(call, config, target);
   const ForwardShape& first = shapes.front();
-  const std::string key =
-      key_of(target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
-             first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-             first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output,
-             first.run_keys, first.pooled_keys, first.line, config.max_registers,
-             config.register_usage, call.dropout ? call.dropout->program->id : 0);
+  const std::string key = key_of(
+      target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
+      first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
+      first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, first.run_keys,
+      first.pooled_keys, first.line, first.page_size, first.warps, config.max_registers,
+      config.register_usage, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,
@@ -177,7 +185,7 @@ std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target
                                                                     const tune::Config& config) {
   using Modules = std::vector<std::shared_ptr<const BackwardModule>>;
   static auto& cache = *new LruCache<Modules>(kModulesKept);
-  const auto passes = passes_to_try(call, backward, config);
+  const auto passes = passes_to_try(call, backward, config, target);
   std::string key = key_of(target, config.max_registers, config.register_usage);
   for (const std::vector<BackwardShape>& shapes : passes) {
     const Backward::Side& side = backward.side(shapes.at(0).by_key());

@@ -18,7 +18,7 @@ struct PlannerModule {
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 
 struct UtilityModule {
-  jit::Kernel tabulate, transpose, list, repack, total, balance;
+  jit::Kernel tabulate, transpose, list, repack, total, balance, segment;
 };
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);

@@ -13,6 +13,11 @@ inline u32 count_blocks(i64 tasks, int workers, int tiles_per_block) {
                                               : std::min<i64>(tasks, workers));
 }
 
+// The portable kernels leave it to the hardware to deal out the tasks.
+inline int tiles_per_block(const tune::Config& config, const WarpGrid& warps) {
+  return config.tiles == 0 && warps.portable() ? 1 : config.tiles;
+}
+
 struct Queue {
   const Context& context;
   Target target;

@@ -6,25 +6,22 @@
 namespace foveate::cuda {
 namespace {
 
-class HopperSparseBackend final : public SparseBackend {
+class CudaSparseBackend final : public SparseBackend {
  public:
-  explicit HopperSparseBackend(const Context& context)
+  explicit CudaSparseBackend(const Context& context)
       : queue_{context, target_of(context.device), jit::Stream(context.stream)},
         scope_(context.device) {}
 
   void attend(const Gather& call, const SparseResults& results) override {
-    refuse_float32("q", call.q.dtype);
     launch_attend(queue_, call, results);
   }
 
   void sum_heads(const Gather& call, GatherJob job, const float* per_row,
                  float* per_slot) override {
-    refuse_float32(job == GatherJob::kSumScores ? "index_q" : "q", call.q.dtype);
     launch_sum_heads(queue_, call, job, per_row, per_slot);
   }
 
   void differentiate(const Gather& call, const GatherGradients& gradients) override {
-    refuse_float32("q", call.q.dtype);
     launch_differentiate(queue_, call, gradients);
   }
 
@@ -33,10 +30,7 @@ class HopperSparseBackend final : public SparseBackend {
                          ceil_div<i64>(params.rows, kQuantizeThreads / 32), &params);
   }
 
-  void index(const Indexing& call) override {
-    refuse_float32("q", call.q.dtype);
-    launch_indexer(queue_, call);
-  }
+  void index(const Indexing& call) override { launch_indexer(queue_, call); }
 
   void select(const SelectParams& params) override { launch_select(queue_, params); }
 
@@ -48,7 +42,7 @@ class HopperSparseBackend final : public SparseBackend {
 }  // namespace
 
 std::unique_ptr<SparseBackend> make_sparse_backend(const Context& context) {
-  return std::make_unique<HopperSparseBackend>(context);
+  return std::make_unique<CudaSparseBackend>(context);
 }
 
 }  // namespace foveate::cuda

@@ -42,14 +42,16 @@ SparseModule gather_module(const Target& target, DType dtype, const GatherShape&
                            const tune::Config& config) {
   return module_for(
       target, key_of(target, dtype, shape),
-      {"foveate_gather", shape.threads(), shape.shared_bytes(), true, shape.warpgroups() == 2},
+      {"foveate_gather", shape.threads(), shape.shared_bytes(), true, shape.trades_registers()},
       config, [&] {
         return instance(
             "kernels/params/gather.h",
             concat(element(cuda_type(dtype)), "constexpr GatherShape kShape{.job = GatherJob{",
-                   static_cast<int>(shape.job), "}, .columns = ", shape.columns, ", .quantized = ",
-                   shape.quantized, ", .sums = KeySums{", static_cast<int>(shape.sums), "}};\n"),
-            "kernels/gather/kernel.cuh");
+                   static_cast<int>(shape.job), "}, .columns = ", shape.columns,
+                   ", .quantized = ", shape.quantized, ", .sums = KeySums{",
+                   static_cast<int>(shape.sums), "}, .warps = ", source_of(shape.warps),
+                   ", .portable_stages = ", shape.portable_stages, "};\n"),
+            shape.warps.portable() ? "kernels/portable/gather.cuh" : "kernels/gather/kernel.cuh");
       });
 }
 
@@ -58,11 +60,15 @@ SparseModule indexer_module(const Target& target, DType dtype, const IndexerShap
   return module_for(
       target, key_of(target, dtype, shape),
       {"foveate_index", shape.threads(), shape.shared_bytes()}, config, [&] {
-        return instance("kernels/params/indexer.h",
-                        concat(element(dtype == DType::kFloat8E4M3 ? "E4M3Pair" : cuda_type(dtype)),
-                               "constexpr IndexerShape kShape{.warpgroups = ", shape.warpgroups,
-                               ", .heads = ", shape.heads, ", .columns = ", shape.columns, "};\n"),
-                        "kernels/indexer/scores.cuh");
+        return instance(
+            "kernels/params/indexer.h",
+            concat(
+                element(dtype == DType::kFloat8E4M3 && !shape.warps.portable() ? "E4M3Pair"
+                                                                               : cuda_type(dtype)),
+                "constexpr IndexerShape kShape{.warpgroups = ", shape.warpgroups,
+                ", .heads = ", shape.heads, ", .columns = ", shape.columns,
+                ", .warps = ", source_of(shape.warps), "};\n"),
+            shape.warps.portable() ? "kernels/portable/indexer.cuh" : "kernels/indexer/scores.cuh");
       });
 }
 
@@ -84,39 +90,64 @@ SparseModule quantize_module(const Target& target, DType dtype) {
                     });
 }
 
-IndexerShape indexer_shape(i64 queries, i64 heads, i64 row_bytes) {
-  IndexerShape shape{3, static_cast<int>(std::bit_ceil(std::max<u64>(heads, 8))),
-                     static_cast<int>(round_up<i64>(row_bytes / 2, 16))};
+GatherShape gather_shape(const Target& target, DType dtype, i64 heads, GatherShape shape) {
+  if (!target.needs_portable(dtype)) return shape;
+  // More heads read each key less often. A second stage matters less.
+  for (int strips = heads > kWarpRows && !shape.sums_heads() ? 2 : 1; strips > 0; --strips) {
+    for (shape.portable_stages = 2; shape.portable_stages > 0; --shape.portable_stages) {
+      shape.warps = {strips, 1, 4, size_of(dtype)};
+      if (shape.shared_bytes() <= target.shared_bytes) return shape;
+    }
+  }
+  throw std::logic_error("no configuration fits");
+}
+
+IndexerShape indexer_shape(const Target& target, DType dtype, i64 queries, i64 heads, i64 size) {
+  const auto padded_heads = static_cast<int>(std::bit_ceil(std::max<u64>(heads, 8)));
+  const auto padded = [](i64 columns) { return static_cast<int>(round_up<i64>(columns, 16)); };
+  if (target.needs_portable(dtype)) {
+    return {1, padded_heads, padded(size), {4, 1, 1, std::max(size_of(dtype), 2)}};
+  }
+  IndexerShape shape{3, padded_heads, padded(size * size_of(dtype) / 2)};
   if (queries <= shape.group_queries() || shape.stages() < 2) shape.warpgroups = 1;
   return shape;
 }
 
-std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch) {
+std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,
+                                                             const std::vector<std::string>& only) {
   const Target target = target_named(arch);
   constexpr int kHeads = 64, kIndexSize = 128;
+  using Compile = std::function<SparseModule()>;
   const auto gather = [&](GatherJob job, int columns, KeySums sums = KeySums::kFloat,
-                          int quantized = 0) {
-    return gather_module(target, DType::kBFloat16, {job, columns, quantized, sums}).resources;
+                          int quantized = 0, DType dtype = DType::kBFloat16) -> Compile {
+    const GatherShape shape = gather_shape(target, dtype, kHeads, {job, columns, quantized, sums});
+    return [&, dtype, shape] { return gather_module(target, dtype, shape); };
   };
-  const auto indexer = [&](DType dtype, int queries) {
-    return indexer_module(target, dtype,
-                          indexer_shape(queries, kHeads, i64{kIndexSize} * size_of(dtype)))
-        .resources;
+  const auto indexer = [&](DType dtype, int queries) -> Compile {
+    const IndexerShape shape = indexer_shape(target, dtype, queries, kHeads, kIndexSize);
+    return [&, dtype, shape] { return indexer_module(target, dtype, shape); };
   };
   using enum GatherJob;
-  return {{"prefill", gather(kAttend, kMlaKeySize)},
-          {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, 1)},
-          {"backward", gather(kDifferentiate, kMlaKeySize)},
-          {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
-          {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},
-          {"mean weights", gather(kSumWeights, kMlaKeySize)},
-          {"index scores", gather(kSumScores, kIndexSize)},
-          {"index scores, backward", gather(kDifferentiateScores, kIndexSize)},
-          {"indexer, e4m3", indexer(DType::kFloat8E4M3, 4096)},
-          {"indexer, bf16 decode", indexer(DType::kBFloat16, 1)},
-          {"select", select_module(target).resources},
-          {"select, short rows", short_select_module(target).resources},
-          {"quantize", quantize_module(target, DType::kBFloat16).resources}};
+  const std::map<std::string, Compile> kernels{
+      {"prefill", gather(kAttend, kMlaKeySize)},
+      {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, 1)},
+      {"backward", gather(kDifferentiate, kMlaKeySize)},
+      {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
+      {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},
+      {"backward, fp32", gather(kDifferentiate, kMlaKeySize, KeySums::kFloat, 0, DType::kFloat32)},
+      {"mean weights", gather(kSumWeights, kMlaKeySize)},
+      {"index scores", gather(kSumScores, kIndexSize)},
+      {"index scores, backward", gather(kDifferentiateScores, kIndexSize)},
+      {"indexer, e4m3", indexer(DType::kFloat8E4M3, 4096)},
+      {"indexer, bf16 decode", indexer(DType::kBFloat16, 1)},
+      {"select", [&] { return select_module(target); }},
+      {"select, short rows", [&] { return short_select_module(target); }},
+      {"quantize", [&] { return quantize_module(target, DType::kBFloat16); }}};
+  std::map<std::string, jit::Resources> found;
+  for (const auto& [name, compile] : kernels) {
+    if (only.empty() || std::ranges::count(only, name) > 0) found[name] = compile().resources;
+  }
+  return found;
 }
 
 }  // namespace foveate::cuda

@@ -21,10 +21,14 @@ SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 
-// The narrowest that holds these, with one warpgroup for decoding or three for more queries.
-IndexerShape indexer_shape(i64 queries, i64 heads, i64 row_bytes);
+// Adds the warps and stages, if it is to run on the portable path.
+GatherShape gather_shape(const Target& target, DType dtype, i64 heads, GatherShape shape);
+// The narrowest that holds these. On Hopper, with one warpgroup for decoding or three for more
+// queries.
+IndexerShape indexer_shape(const Target& target, DType dtype, i64 queries, i64 heads, i64 size);
 
-// Compiles one kernel of each kind, in the shapes of DeepSeek V3.2, and names them.
-std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch);
+// Compiles one kernel of each kind, or `only` some, in the shapes of DeepSeek V3.2, and names them.
+std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,
+                                                             const std::vector<std::string>& only);
 
 }  // namespace foveate::cuda

@@ -13,12 +13,14 @@ struct Target {
   int device;
   int multiprocessors;
   i64 cache_bytes;
+  int shared_bytes;  // The most that a block can have.
+  bool hopper;       // Whether Hopper's own kernels may run. They take no fp32.
+
+  bool needs_portable(DType dtype) const { return !hopper || dtype == DType::kFloat32; }
 };
 
-// These two throw unless it is a Hopper.
+// These two throw for what is older than sm_80. Both heed FOVEATE_PORTABLE.
 Target target_of(int device);
 Target target_named(const std::string& arch);
-
-void refuse_float32(const char* name, DType dtype);
 
 }  // namespace foveate::cuda

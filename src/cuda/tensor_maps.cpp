@@ -1,11 +1,11 @@
 #include "src/cuda/tensor_maps.h"
 
+#include "src/common/dtype.h"
 #include "src/jit/driver.h"
 
 namespace foveate::cuda {
 namespace {
 
-constexpr int kElementBytes = 2;
 constexpr int kAlignment = 16;
 
 }  // namespace
@@ -13,7 +13,7 @@ constexpr int kAlignment = 16;
 bool tma_can_address(const TensorView& tensor) {
   constexpr i64 kStrideLimit = i64{1} << 40;
   for (int axis = 0; axis < 3; ++axis) {
-    const i64 bytes = tensor.strides[axis] * kElementBytes;
+    const i64 bytes = tensor.strides[axis] * size_of(tensor.dtype);
     if (tensor.sizes[axis] > 1 && (bytes % kAlignment != 0 || bytes < 0 || bytes >= kStrideLimit)) {
       return false;
     }
@@ -23,7 +23,7 @@ bool tma_can_address(const TensorView& tensor) {
 }
 
 bool tma_can_store(const TensorView& tensor) {
-  return tma_can_address(tensor) && tensor.sizes[3] * kElementBytes % kAlignment == 0;
+  return tma_can_address(tensor) && tensor.sizes[3] * size_of(tensor.dtype) % kAlignment == 0;
 }
 
 TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
@@ -32,7 +32,7 @@ TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
   for (int axis = 0; axis < 4; ++axis) tiled.sizes[3 - axis] = tensor.sizes[axis];
   for (int axis = 0; axis < 3; ++axis) {
     tiled.byte_strides[2 - axis] =
-        tensor.sizes[axis] > 1 ? tensor.strides[axis] * kElementBytes : kAlignment;
+        tensor.sizes[axis] > 1 ? tensor.strides[axis] * i64{sizeof(u16)} : kAlignment;
   }
   TensorMap map;
   jit::encode_tensor_map(&map, tiled);
@@ -40,15 +40,18 @@ TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
 }
 
 Repacking repacking_of(const TensorView& tensor) {
-  const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / kElementBytes);
+  const int units = size_of(tensor.dtype) / 2;
+  const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / size_of(tensor.dtype));
   Repacking repacking{
-      {static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride}, tensor, 1};
+      {static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride * units, units},
+      tensor,
+      1};
   repacking.copy.data = nullptr;
   repacking.copy.strides[3] = 1;
   for (int axis = 3; axis >= 0; --axis) {
     const bool broadcast = axis < 3 && tensor.strides[axis] == 0;
     repacking.params.sizes[axis] = broadcast ? 1 : tensor.sizes[axis];
-    repacking.params.strides[axis] = tensor.strides[axis];
+    repacking.params.strides[axis] = tensor.strides[axis] * units;
     if (axis == 3) continue;
     repacking.copy.strides[axis] = broadcast ? 0 : repacking.rows * row_stride;
     repacking.rows *= repacking.params.sizes[axis];

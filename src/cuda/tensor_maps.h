@@ -1,9 +1,8 @@
-// Tensors of four axes and 16-bit elements, as TMA sees them.
+// Tensors of four axes, as TMA sees them. `cp.async` needs what its stores do.
 #pragma once
 
-#include "foveate/tensor.h"
-#include "kernels/params/forward.h"
 #include "kernels/params/repack.h"
+#include "src/plan/work.h"
 
 namespace foveate::cuda {
 
@@ -11,13 +10,7 @@ bool tma_can_address(const TensorView& tensor);
 // Whether its rows also end at multiples of 16 bytes.
 bool tma_can_store(const TensorView& tensor);
 
-inline StridedRows rows_of(const TensorView& tensor) {
-  return {tensor.data,
-          {tensor.strides[0], tensor.strides[1], tensor.strides[2]},
-          static_cast<int>(tensor.sizes[3])};
-}
-
-// For copies of `heads` heads of `rows` rows of one slab.
+// For copies of `heads` heads of `rows` rows of one slab of 16-bit elements.
 TensorMap tensor_map(const TensorView& tensor, int rows, int heads = 1);
 
 // How to copy a tensor so that TMA can address it. A broadcast axis is copied once.

@@ -3,6 +3,7 @@
 #include "src/codegen/functor.h"
 #include "src/common/dtype.h"
 #include "src/common/lru_cache.h"
+#include "src/cuda/configs.h"
 #include "src/cuda/instances.h"
 
 namespace foveate::cuda {
@@ -21,28 +22,32 @@ std::string graph_of(const Program& mask, const Program& score) {
   });
 }
 
-std::string start_of(std::string_view pass, const Attention& call, const BoundFunction& score) {
-  return concat(pass, call.dropout ? "+dropout " : " ", name_of(call.query.dtype),
-                " size=", call.head_size(), "/", call.value_size(),
-                " heads=", bucket_of(call.shape.batches * call.shape.heads),
-                " sharing=", call.heads_per_key_head(), " queries=", bucket_of(call.shape.queries),
-                " keys=", bucket_of(call.shape.keys),
-                " graph=", graph_of(*call.mask.program, *score.program), " kept=");
+const char* path_mark(bool portable) { return portable ? "+portable " : " "; }
+
+std::string start_of(std::string_view pass, const Attention& call, const BoundFunction& score,
+                     const Target& target) {
+  return concat(
+      pass, call.dropout ? "+dropout" : "", call.paged() ? concat("+pages/", call.page_size()) : "",
+      path_mark(is_portable(call, target)), name_of(call.query.dtype), " size=", call.head_size(),
+      "/", call.value_size(), " heads=", bucket_of(call.shape.batches * call.shape.heads),
+      " sharing=", call.heads_per_key_head(), " queries=", bucket_of(call.shape.queries),
+      " keys=", bucket_of(call.shape.keys), " graph=", graph_of(*call.mask.program, *score.program),
+      " kept=");
 }
 
 }  // namespace
 
-tune::Key tuning_key(const Attention& call) {
+tune::Key tuning_key(const Attention& call, const Target& target) {
   return {[&] {
             return start_of(
                 call.pools() ? concat("targets/", call.results.pooled_block) : "forward", call,
-                call.score);
+                call.score, target);
           },
           [&] { return call.kept_share(); }};
 }
 
-tune::Key tuning_key(const Attention& call, const Backward& backward) {
-  return {[&] { return start_of("backward", call, backward.by_query.score); },
+tune::Key tuning_key(const Attention& call, const Backward& backward, const Target& target) {
+  return {[&] { return start_of("backward", call, backward.by_query.score, target); },
           [&] { return call.kept_share(); }};
 }
 
@@ -50,21 +55,22 @@ tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_outp
   return {[&call, &shape, has_output] {
     constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                      "index_scores", "index_scores_backward"};
-    return concat(kJobs[static_cast<int>(shape.job)], has_output ? "" : "_lse",
-                  call.quantized ? "+fp8 " : " ", name_of(call.q.dtype), " size=", call.columns(),
-                  " heads=", call.heads_per_group(),
-                  " queries=", bucket_of(call.queries() * call.groups),
-                  " topk=", bucket_of(call.selection.slots),
-                  " keys=", bucket_of(call.selection.horizon.keys));
+    return concat(
+        kJobs[static_cast<int>(shape.job)], has_output ? "" : "_lse", call.quantized ? "+fp8" : "",
+        path_mark(shape.warps.portable()), name_of(call.q.dtype), " size=", call.columns(),
+        " heads=", call.heads_per_group(), " queries=", bucket_of(call.queries() * call.groups),
+        " topk=", bucket_of(call.selection.slots),
+        " keys=", bucket_of(call.selection.horizon.keys));
   }};
 }
 
-tune::Key tuning_key(const Indexing& call) {
+tune::Key tuning_key(const Indexing& call, const Target& target) {
   return {[&] {
     const auto& sizes = call.q.sizes;
-    return concat(call.pages.table == nullptr ? "indexer " : "indexer+pages ",
-                  name_of(call.q.dtype), " size=", sizes[3], " heads=", sizes[2],
-                  " batches=", bucket_of(sizes[0]), " queries=", bucket_of(sizes[1]),
+    return concat(call.pages.table == nullptr ? "indexer" : "indexer+pages",
+                  path_mark(target.needs_portable(call.q.dtype)), name_of(call.q.dtype),
+                  " size=", sizes[3], " heads=", sizes[2], " batches=", bucket_of(sizes[0]),
+                  " queries=", bucket_of(sizes[1]),
                   " keys=", bucket_of(call.candidates.horizon.keys));
   }};
 }

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "src/codegen/functor.h"
-#include "src/cuda/configs.h"
 #include "src/cuda/planner.h"
 #include "src/cuda/stream_memory.h"
 #include "src/cuda/tensor_maps.h"
@@ -14,7 +13,7 @@ namespace {
 
 // TMA takes no empty tensor, so one row of zeros stands in. It lies past the end and is masked.
 TensorView zero_row_like(const Queue& queue, TensorView tensor) {
-  tensor.data = queue.zeros<u16>(kLargestHeadSize);
+  tensor.data = queue.zeros<float>(tensor.sizes[3] + 8);
   tensor.sizes[2] = 1;
   tensor.strides = {0, 0, 0, 1};
   return tensor;
@@ -54,9 +53,9 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
 
 }  // namespace
 
-TensorView addressable(const Queue& queue, const TensorView& tensor) {
+TensorView addressable(const Queue& queue, const TensorView& tensor, bool portable) {
   if (tensor.sizes[2] == 0) return zero_row_like(queue, tensor);
-  if (tma_can_address(tensor)) return tensor;
+  if (portable ? tma_can_store(tensor) : tma_can_address(tensor)) return tensor;
   Repacking repacking = repacking_of(tensor);
   repacking.copy.data = repacking.params.to =
       queue.allocate<u16>(repacking.rows * repacking.params.row_stride);

@@ -1,4 +1,4 @@
-// Readies what a persistent kernel needs: addressable tensors, a ticket counter and a plan.
+// Readies what a kernel needs: addressable tensors, a ticket counter and a plan.
 #pragma once
 
 #include <mutex>
@@ -7,8 +7,8 @@
 
 namespace foveate::cuda {
 
-// The tensor itself, or a copy that TMA can address.
-TensorView addressable(const Queue& queue, const TensorView& tensor);
+// The tensor itself, or a copy that TMA or the portable path can address.
+TensorView addressable(const Queue& queue, const TensorView& tensor, bool portable);
 
 struct WalkRequest {
   const BoundFunction& mask;

@@ -1,5 +1,7 @@
 #include "src/expr/grain.h"
 
+#include <algorithm>
+
 namespace foveate {
 namespace {
 
@@ -10,6 +12,28 @@ i64 divisor_of(const Graph& graph, const Node& node, Op op, Dependence axis) {
   const bool matches = node.op == op && (node.dependence & kOnBoth) == axis &&
                        graph[node.operands[1]].op == Op::kConstant && !is_real(node.dtype);
   return matches ? greater<i64>(graph[node.operands[1]].value, 0) : 0;
+}
+
+// Whether a conjunction gives a row's keys two ends, neither of them the diagonal. `abs(x) < n` and
+// `f(q) == g(kv)` give both, and another comparison one.
+bool has_loose_ends(const Graph& graph, int result) {
+  const auto on_both = [&](int index) { return (graph[index].dependence & kOnBoth) == kOnBoth; };
+  const auto is_position = [&](int index) { return graph[index].operands.empty(); };
+  int ends = 0;
+  for (const int index :
+       graph.needed_by({&result, 1}, [](const Node& node) { return node.op != Op::kAnd; })) {
+    const Node& node = graph[index];
+    if (node.op == Op::kAnd || !on_both(index)) continue;
+    const bool orders = node.op == Op::kLess || node.op == Op::kLessEqual;
+    if (orders && !std::ranges::all_of(node.operands, is_position)) {
+      ends += graph[node.operands[0]].op == Op::kAbs ? 2 : 1;
+    } else if (node.op == Op::kEqual && std::ranges::none_of(node.operands, on_both)) {
+      ends += 2;
+    } else {
+      return false;
+    }
+  }
+  return ends >= 2;
 }
 
 }  // namespace
@@ -37,7 +61,7 @@ Grain grain_of(const Graph& graph, int result) {
     }
     if (table.queries > 0 || table.keys > 0) return table;
   }
-  if (key_line == 0) return {};
+  if (key_line == 0) return {.loose_ends = has_loose_ends(graph, result)};
   return {kShortestLine, kShortestLine, true, query_line == key_line ? key_line : 0};
 }
 

@@ -11,7 +11,11 @@ struct Grain {
   bool of_grid = false;  // It comes from `kv % n`, where no table bounds the size of the plan.
   i64 line = 0;          // That n, if `q % n` occurs too.
 
-  Grain transposed() const { return {keys, queries, of_grid, line}; }
+  // A row's keys both start and end anywhere, as in a window to both sides or a document that is
+  // not causal. Tiles that start near them then take fewer steps.
+  bool loose_ends = false;
+
+  Grain transposed() const { return {keys, queries, of_grid, line, loose_ends}; }
 };
 
 Grain grain_of(const Graph& graph, int result);

@@ -11,7 +11,13 @@ namespace foveate::jit {
 namespace {
 
 // These mirror cuda.h.
-enum DeviceAttribute { kMultiprocessors = 16, kCacheBytes = 38, kMajor = 75, kMinor = 76 };
+enum DeviceAttribute {
+  kMultiprocessors = 16,
+  kCacheBytes = 38,
+  kMajor = 75,
+  kMinor = 76,
+  kSharedBytes = 97
+};
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2,
@@ -94,7 +100,7 @@ DeviceInfo query_device(int ordinal) {
     return value;
   };
   DeviceInfo info{attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors),
-                  attribute(kCacheBytes)};
+                  attribute(kSharedBytes), attribute(kCacheBytes)};
   driver().retain_context(&info.context, device);
   return info;
 }
@@ -155,7 +161,7 @@ void Stream::launch_with(const Kernel& kernel, i64 blocks, const void** argument
                             static_cast<u32>(kernel.shared_bytes),
                             handle_,
                             &overlap,
-                            1};
+                            kernel.starts_early ? 1U : 0U};
   driver().launch(&config, kernel.function, arguments, nullptr);
 }
 

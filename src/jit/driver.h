@@ -11,7 +11,7 @@ namespace foveate::jit {
 
 struct DeviceInfo {
   int major = 0, minor = 0;
-  int multiprocessors = 0;
+  int multiprocessors = 0, shared_bytes = 0;
   i64 cache_bytes = 0;
   void* context = nullptr;  // The primary one, which PyTorch uses too.
 };
@@ -32,6 +32,7 @@ class DeviceScope {
 struct Kernel {
   void* function = nullptr;
   int threads = 0, shared_bytes = 0;
+  bool starts_early = false;  // From sm_90 on.
 };
 
 // Modules are never unloaded: a CUDA graph may still name their kernels.
@@ -45,7 +46,8 @@ class Stream {
  public:
   explicit Stream(void* handle) : handle_(handle) {}
 
-  // The kernel may begin before the one ahead of it ends: it must call `await_earlier_kernels`.
+  // A kernel that starts early begins before the one ahead of it ends: it must call
+  // `await_earlier_kernels`.
   template <class... Arguments>
   void launch(const Kernel& kernel, i64 blocks, const Arguments*... arguments) const {
     const void* pointers[] = {arguments...};

@@ -6,16 +6,13 @@
 namespace foveate {
 namespace {
 
-constexpr i64 kLargestHeadSize = 512;
-
 void check_input(std::string_view name, const TensorView& tensor, const TensorView& query) {
   check_float(name, tensor.dtype);
   check_dtype(name, tensor.dtype, query.dtype, ", like query");
   check_device(name, tensor, query.device);
   check_shape(tensor.rank == 4, name, tensor,
               "must have 4 axes: [batch, heads, length, head size]");
-  check_shape(tensor.sizes[3] >= 1 && tensor.sizes[3] <= kLargestHeadSize, name, tensor,
-              "its head size must be from 1 to ", kLargestHeadSize);
+  check_head_size(name, tensor);
   check_sizes(name, tensor);
 }
 

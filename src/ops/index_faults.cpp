@@ -77,16 +77,13 @@ void search_for_faults(Backend& backend, FunctionInUse used, Role role, MaskShap
   for (const Access& access : used.bound.unsure) {
     if ((dependence_of(used.bound, access) & kOnScore) != 0) continue;
     Function fault = fault_of(used.function, access);
-    if (where != nullptr) {
-      const int kept = fault.add_function(where->function) + where->function.result;
-      fault.result = fault.add(Op::kAnd, fault.result, kept);
-    }
+    if (where != nullptr) fault = conjunction(fault, where->function);
     const BoundFunction bound = bind(fault, Role::kMask, shape);
     const std::vector<TileWord> words =
         backend.classify(bound, shared_tiling(bound, shape, {kTile, 0}, kTile));
     if (std::ranges::any_of(words, [](TileWord word) { return word.kept != 0; })) {
       report(used.function, role, access,
-             where != nullptr ? ", at a pair that the mask keeps" : "");
+             role == Role::kScore ? ", at a pair that the mask keeps" : "");
     }
   }
 }

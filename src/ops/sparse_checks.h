@@ -9,13 +9,6 @@ namespace foveate {
 
 constexpr int kLargestIndexSize = 256;
 
-inline void check_axes(std::string_view name, const TensorView& tensor, int device, int rank,
-                       std::string_view axes) {
-  check_device(name, tensor, device);
-  check_shape(tensor.rank == rank, name, tensor, "must have ", rank, " axes: ", axes);
-  check_sizes(name, tensor);
-}
-
 inline void check_rows(std::string_view name, const TensorView& tensor) {
   constexpr int kAlignment = 16;
   const int last = tensor.rank - 1, size = size_of(tensor.dtype);

@@ -57,6 +57,19 @@ inline void check_sizes(std::string_view name, const TensorView& tensor) {
               "each size must be at most 2^31 - 1");
 }
 
+inline void check_axes(std::string_view name, const TensorView& tensor, int device, int rank,
+                       std::string_view axes) {
+  check_device(name, tensor, device);
+  check_shape(tensor.rank == rank, name, tensor, "must have ", rank, " axes: ", axes);
+  check_sizes(name, tensor);
+}
+
+inline void check_head_size(std::string_view name, const TensorView& tensor) {
+  constexpr i64 kLargest = 512;
+  check_shape(tensor.sizes[3] >= 1 && tensor.sizes[3] <= kLargest, name, tensor,
+              "its head size must be from 1 to ", kLargest);
+}
+
 inline void check_scale(std::string_view name, std::optional<double> scale) {
   if (!scale || std::isfinite(static_cast<float>(*scale))) return;
   throw ValueError(concat(name, " is ", *scale, " but must be finite"));

@@ -28,6 +28,7 @@ class Backend {
                            std::span<ListParams> lists) = 0;
 
   virtual void write_bits(const BoundFunction& mask, const MaskBits& bits) = 0;
+  virtual void write_segments(const SegmentParams& params) = 0;
 
   // Throws if this back end cannot run the call, and readies its kernels.
   virtual void prepare(const Attention& call) = 0;

@@ -92,6 +92,12 @@ TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape) {
   return params;
 }
 
+Function conjunction(Function first, const Function& second) {
+  const int other = first.add_function(second) + second.result;
+  first.result = first.add(Op::kAnd, first.result, other);
+  return first;
+}
+
 Function with_block_table(const Function& mask, const TabulateParams& table, int device) {
   const Tiling& blocks = table.tiling;
   Function joined = mask;

@@ -28,6 +28,8 @@ TileCounts count_tiles(std::span<const TileWord> words, const Tiling& tiling, Ma
 // How to turn checked lists into a table with a BlockClass for each block. `table` is left null.
 TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape);
 
+Function conjunction(Function first, const Function& second);
+
 // The mask that the lists in `table` and their function describe together.
 Function with_block_table(const Function& mask, const TabulateParams& table, int device);
 

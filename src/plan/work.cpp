@@ -97,6 +97,7 @@ Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int wor
   if (tile.packs_and_splits() && !call.pools()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
+    if (call.batch_invariant) wishes.splits = 1;
     schedule.splits = wishes.splits > 0
                           ? wishes.splits
                           : choose_splits(count_tasks(schedule),

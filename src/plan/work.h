@@ -10,6 +10,12 @@
 
 namespace foveate {
 
+inline StridedRows rows_of(const TensorView& tensor) {
+  return {tensor.data,
+          {tensor.strides[0], tensor.strides[1], tensor.strides[2]},
+          static_cast<int>(tensor.sizes[3])};
+}
+
 // A checked call with at least one row. Key and value have the query's batch size.
 struct Attention {
   TensorView query, key, value;
@@ -23,7 +29,12 @@ struct Attention {
   float kept_scale = 1;
   std::function<std::string()> kept_share{};  // Roughly, for the tuner. It takes microseconds.
   MaskBits mask_bits{};
+  // With these, `shape` counts segments, and key and value are [pages, heads, page size, size].
+  Paging paging{};
+  bool batch_invariant = false;  // Nothing that changes a sum's order may follow from the batch.
 
+  bool paged() const { return paging.pages.size > 0; }
+  int page_size() const { return static_cast<int>(paging.pages.size); }
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   bool pools() const { return results.block_maxima != nullptr; }

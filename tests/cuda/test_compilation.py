@@ -87,7 +87,7 @@ def test_only_a_relative_bias_is_summed_along_diagonals(index, on_diagonals):
 
 
 def test_sparse_kernels_neither_spill_nor_serialise():
-    reports = foveate._core.compile_sparse_kernels("sm_90a")
+    reports = foveate._core.compile_sparse_kernels("sm_90a", [])
     assert {"prefill", "decode", "backward", "indexer, e4m3", "select"} <= set(reports)
     assert reports == dict.fromkeys(reports, (0, False))
 
@@ -152,12 +152,39 @@ def test_tiles_line_up_with_scattered_blocks():
         ((4, 16, 16, 8192, 8192, 128), "128x128-s2-regs", "dqkv-128x64-s3"),
         ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
         ((64, 16, 16, 256, 256, 128), "128x128-s2-regs", "dkv-128x32-s4 + dq-128x32-s4"),
-        ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s2"),
+        ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s3"),
     ],
 )
 def test_the_rules_follow_the_shape(sizes, forward, backward):
     configs = [explain(*sizes, mask_mod=masks.causal, backward=b).config for b in (False, True)]
     assert configs == [forward, backward]
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "steps"),
+    [
+        (masks.sliding_window(300, causal=False), 6),
+        (lambda b, h, q, kv: (q - kv).abs() <= 64, 2),
+        (masks.documents((torch.arange(4096) + 192) // 384, causal=False), 6),
+    ],
+)
+def test_tiles_start_near_where_a_rows_keys_start(mask_mod, steps):
+    """On the grid of 128, each of these would take a step more."""
+    report = explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod)
+    assert report.tile == (128, 64)
+    assert report.partial_tiles + report.full_tiles <= 2 * steps * 64 * 32
+
+
+def test_a_causal_rows_keys_end_on_the_grid():
+    for mask_mod in (masks.sliding_window(300), masks.documents(torch.arange(4096) // 384)):
+        assert explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod).tile == (128, 128)
+
+
+def test_a_pin_may_have_fewer_stages_than_fit():
+    pin = {"config": "dqkv-128x128-s2"}
+    assert (
+        explain(4, 16, 16, 999, 999, 64, backward=True, kernel_options=pin).config == pin["config"]
+    )
 
 
 def test_tiles_on_a_grid_are_patches():

@@ -176,7 +176,7 @@ def test_autocast(device):
 def test_explain_counts_tiles(device):
     report = foveate.explain(*make_qkv(device, 9, 8, 1024), mask_mod=masks.causal)
     rows, columns = (-(-1024 // size) for size in report.tile)
-    assert report.backend == {"cpu": "cpu", "cuda": "hopper"}[device]
+    assert report.backend in {"cpu": ["cpu"], "cuda": ["hopper", "portable"]}[device]
     assert report.config in report.configs
     assert report.config in str(report)
     assert report.full_tiles + report.partial_tiles + report.empty_tiles == 72 * rows * columns

@@ -128,10 +128,6 @@ def test_indices_that_only_values_prove_wrong(device, monkeypatch):
 @pytest.mark.gpu
 def test_what_the_gpu_refuses():
     q, k, v = make_qkv("cuda")
-    with pytest.raises(NotImplementedError, match=r"torch\.float32"):
-        foveate.flex_attention(q.float(), k.float(), v.float())
-    with pytest.raises(NotImplementedError, match="at most 256"):
-        foveate.flex_attention(*make_qkv("cuda", E=320))
     with pytest.raises(ValueError, match="key is on cpu but must be on cuda:0"):
         foveate.flex_attention(q, k.cpu(), v)
     with pytest.raises(ValueError, match="a tensor that mask_mod reads is on cpu"):

@@ -27,8 +27,10 @@ def test_shape(device, name, exact):
         check_sparse(q, kv, indices, q_offset=(kv.shape[1] - q.shape[1]) * 3 // 4)
 
 
-def test_fp32():
-    check_sparse(*make_sparse("cpu", H=20, G=2, dtype=torch.float32), causal=False)
+@pytest.mark.parametrize("exact", [False, True])
+def test_fp32(device, exact):
+    with deterministic(exact):
+        check_sparse(*make_sparse(device, H=40, G=2, dtype=torch.float32), causal=False)
 
 
 @settings(max_examples=15)

@@ -59,7 +59,7 @@ def test_deterministic_pinned_and_captured_calls_are_not_tuned():
     with foveate.autotune():
         with deterministic():
             check(qkv)
-        check(qkv, config="64x64-s2-regs-b2")
+        check(qkv, config=foveate.explain(*qkv).configs[-1])
         with pytest.warns(UserWarning, match="captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             foveate.flex_attention(*qkv)
     assert results.stored() == []

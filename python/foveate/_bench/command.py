@@ -13,7 +13,17 @@ from rich.console import Console
 from rich.progress import track
 
 from foveate import _core
-from foveate._bench import blocks, deepseek, latency, memory, report, throughput, tuned
+from foveate._bench import (
+    blocks,
+    deepseek,
+    latency,
+    memory,
+    paged,
+    portable,
+    report,
+    throughput,
+    tuned,
+)
 from foveate._bench.workloads import backward_workloads, workloads
 
 
@@ -59,6 +69,8 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "paged": _Subject("Paged attention", paged.workloads, None, True),
+    "portable": _Subject("The portable path", portable.workloads, None),
     "tuned": _Subject("Defaults and tuned", tuned.workloads, None),
 }
 
@@ -102,7 +114,7 @@ def run(options: Namespace) -> None:
     elif whole and options.subject == "tuned":
         seconds = results["tuning_seconds"] = latency.first_call_seconds(tuned=True)
         console.print(f"Tuning both passes of a call with an empty cache: {seconds:.1f} s")
-    elif whole:
+    elif whole and options.subject == "forward":
         host = results["host_seconds"] = latency.host_seconds(options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
         console.print(

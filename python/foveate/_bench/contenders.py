@@ -23,6 +23,13 @@ FLEX = "FlexAttention"
 Contender = Callable[[], Any]
 
 
+def sdpa(backend: SDPBackend, workload: Workload, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For a dense or causal workload."""
+    causal, grouped = workload.mask_mod is not None, workload.q_heads != workload.kv_heads
+    with sdpa_kernel(backend):
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+
 def contenders(
     workload: Workload, inputs: Sequence[Tensor], with_peers: bool
 ) -> dict[str, Contender]:
@@ -58,14 +65,11 @@ def contenders(
         q, k, v, score_mod, blocks, enable_gqa=grouped, kernel_options=hints
     )
 
-    def sdpa() -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
-            return scaled_dot_product_attention(
-                q, k, v, is_causal=mask_mod is not None, enable_gqa=grouped
-            )
-
     if score_mod is None and mask_mod in (None, foveate.masks.causal):
-        calls["cuDNN" if q.is_cuda else "SDPA"] = sdpa
+        backend = SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION
+        calls["cuDNN" if q.is_cuda else "SDPA"] = functools.partial(
+            sdpa, backend, workload, q, k, v
+        )
     return calls
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveate._arguments import integer
-from foveate._tensors import Fields, check_tensor, describe
+from foveate._tensors import Fields, check_tensor, describe, describe_optional
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
 ALIGNMENT = 16  # Of rows, in bytes.
@@ -26,10 +26,6 @@ def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
         check_tensor(q_offset, "q_offset")
         return Causality(bool(causal), 0, q_offset)
     return Causality(bool(causal), integer(q_offset, "q_offset"), None)
-
-
-def describe_optional(tensor: Tensor | None, name: str) -> Fields | None:
-    return None if tensor is None else describe(tensor, name)
 
 
 def describe_rows(tensor: Tensor, name: str) -> Fields:

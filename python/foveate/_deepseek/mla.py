@@ -5,6 +5,7 @@ from torch import Tensor
 
 from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer, real
+from foveate._buffers import check_buffer, refuse_aliases
 from foveate._deepseek import calls, mla_operators
 from foveate._deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
 from foveate._dispatch import dispatch, is_observed
@@ -88,41 +89,6 @@ def sparse_mla(
     return out if d_v == LATENT_SIZE else out[..., :d_v].contiguous(), lse
 
 
-def _check_buffer(
-    buffer: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, q: Tensor
-) -> None:
-    if buffer is None:
-        return
-    check_tensor(buffer, name)
-    if buffer.dtype != dtype:
-        raise TypeError(f"{name} is {buffer.dtype} but must be {dtype}")
-    if buffer.shape != shape:
-        raise ValueError(f"{name} has shape {list(buffer.shape)} but must have shape {list(shape)}")
-    if buffer.device != q.device:
-        raise ValueError(f"{name} is on {buffer.device} but must be on {q.device}")
-    if not buffer.is_contiguous():
-        raise ValueError(f"{name} has strides {list(buffer.stride())} but must be contiguous")
-
-
-def _bytes_of(tensor: Tensor) -> range:
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(
-        tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize if tensor.numel() else 0
-    )
-
-
-def _refuse_aliases(inputs: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
-    taken = {name: _bytes_of(tensor) for name, tensor in inputs.items()}
-    for name, buffer in buffers.items():
-        own = _bytes_of(buffer)
-        for other, its in taken.items():
-            if max(own.start, its.start) < min(own.stop, its.stop):
-                raise ValueError(f"{name} aliases {other}, but must have memory of its own")
-        taken[name] = own
-
-
 @torch.no_grad()
 def sparse_mla_fwd(
     q: Tensor,
@@ -146,12 +112,12 @@ def sparse_mla_fwd(
     if q.shape[3] != KEY_SIZE:
         raise ValueError(f"q has shape {list(q.shape)} but its last size must be {KEY_SIZE}")
     rows, causality = q.shape[:3], Causality(True, 0, None)
-    _check_buffer(out, "out", (*rows, LATENT_SIZE), q.dtype, q)
-    _check_buffer(lse, "lse", rows, torch.float32, q)
+    check_buffer(out, "out", (*rows, LATENT_SIZE), q.dtype, q)
+    check_buffer(lse, "lse", rows, torch.float32, q)
     if not torch.compiler.is_compiling() and not is_observed((q, kv, indices, out, lse)):
         out = q.new_empty((*rows, LATENT_SIZE)) if out is None else out
         lse = calls.floats(q, *rows) if lse is None else lse
-        _refuse_aliases({"q": q, "kv": kv, "indices": indices}, {"out": out, "lse": lse})
+        refuse_aliases({"q": q, "kv": kv, "indices": indices}, {"out": out, "lse": lse})
         if out.data_ptr() % calls.ALIGNMENT == 0:
             scale = None if sm_scale is None else real(sm_scale, "sm_scale")
             arguments = calls.describe_gather(q, kv, indices, causality, scale=scale)

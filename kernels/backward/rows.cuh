@@ -1,0 +1,164 @@
+// What a warp does for its 16 rows, between the matmuls and after them. Both paths share it.
+#pragma once
+
+#include "kernels/backward/captured.cuh"
+#include "kernels/backward/parts.cuh"
+
+namespace foveate {
+
+template <class Element, BackwardShape kShape, class Mask, class Score, class Dropout>
+struct BackwardRows {
+  static constexpr int kColumns = kShape.tile_columns;
+  using Tile = Accumulator<kColumns>;
+  using TileColumns = Columns<kColumns, kShape.run_columns>;
+  using Shares = CapturedShares<Score, kColumns, kShape.exact_sums != 0>;
+
+  const BackwardParams& params;
+  const Mask& mask;
+  const Score& score;
+  const Dropout& dropout;
+  int first_row;              // In the tile.
+  bool sums_captured = true;  // Of the warps with the same rows, one does.
+
+  // A step's arithmetic. It leaves the weights in `scores`, and the scores' gradients in
+  // `d_weights`.
+  struct Pairs {
+    const BackwardRows& self;
+    TileColumns columns;
+    const RowTerms (&row_terms)[kThreadRows];
+    const ColumnTerms<kColumns>& column_terms;
+    bool partial;
+    KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
+
+    // Here lse is in base 2.
+    FOVEATE_INLINE void weigh_plain(Tile& scores) const {
+      if (partial) kept.apply(scores);
+      const float scale = self.params.factor * kLog2E;
+      scores.for_each([&](float& value, int row, int slot) {
+        value = approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)));
+      });
+    }
+
+    FOVEATE_INLINE void differentiate_plain(Tile& weights, Tile& d_weights) const {
+      d_weights.for_each([&](float& value, int row, int slot) {
+        value = d_score(weights.at(row, slot), value, row, slot);
+      });
+    }
+
+    FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
+                                                const OnRows<Score>& on, Shares& shares) const {
+      typename Shares::Diagonals diagonals;
+      update_pairs<Score::kUnroll>(
+          scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
+            const auto derived = on.evaluate(self.score, row, columns.key(slot), value);
+            value =
+                kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
+            const float d = d_score(value, gradient, row, slot);
+            if constexpr (kShape.makes_d_query()) {
+              shares.add(self.params.captured, diagonals, row, slot, self.sums_captured ? d : 0,
+                         derived);
+            }
+            gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
+          });
+      if constexpr (kShape.makes_d_query()) {
+        shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
+      }
+    }
+
+    FOVEATE_INLINE static float of_column(const float* values, int slot) {
+      const float2 two = *reinterpret_cast<const float2*>(values + column_in_tile(slot & ~1));
+      return slot % 2 == 0 ? two.x : two.y;
+    }
+    FOVEATE_INLINE float lse(int row, int slot) const {
+      return kShape.by_key() ? of_column(column_terms.lse, slot) : row_terms[row].lse;
+    }
+    FOVEATE_INLINE float delta(int row, int slot) const {
+      return kShape.by_key() ? of_column(column_terms.delta, slot) : row_terms[row].delta;
+    }
+    FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
+      const bool dropped = kShape.drops && !undropped.has(row, slot);
+      if constexpr (kShape.drops) d_weight = dropped ? 0 : d_weight * self.params.kept_scale;
+      const float result = weight * (d_weight - delta(row, slot));
+      if (dropped) weight = 0;
+      return result;
+    }
+  };
+
+  // It evaluates the masks, which needs no scores.
+  FOVEATE_INLINE Pairs pairs_of(const Task& task, const TileStep<TileColumns>& step,
+                                const RowTerms (&row_terms)[kThreadRows],
+                                const ColumnTerms<kColumns>& column_terms) const {
+    const int columns = params.walk.schedule.keys;
+    Pairs pairs{*this, step.columns, row_terms, column_terms,
+                step.is(Step::kStoredBits | Step::kEvaluateMask)};
+    if (step.is(Step::kStoredBits)) {
+      pairs.kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
+                      2 * first_row + lane_index());
+    } else if (step.is(Step::kEvaluateMask)) {
+      pairs.kept.evaluate(mask, on_rows(mask, task), step.columns, columns);
+    }
+    if constexpr (kShape.drops) {
+      pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns, columns);
+    }
+    if (kShape.pass == Pass::kAll && !is_real(row_of(task, kShape.tile_rows() - 1))) {
+      // Keys past the end would reach the query's gradient.
+      pairs.partial = true;
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        if (!is_real(position(task, row).query)) pairs.kept.rows[row] = 0;
+      }
+    }
+    return pairs;
+  }
+
+  FOVEATE_INLINE void load_terms(const Task& task, RowTerms (&terms)[kThreadRows]) const {
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const i64 index = terms_at(
+          params, task, lesser<u32>(position(task, row).query, params.walk.schedule.queries));
+      terms[row] = {params.terms.lse[index], params.terms.delta[index]};
+    }
+  }
+
+  template <class Functor>
+  FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
+    return OnRows<Functor>::at(functor, [&](int row) { return position(task, row); });
+  }
+
+  // Scales and stores a gradient's columns from `first_column` on. Where the shape stages its
+  // output, `send(place of the first row)` does the last.
+  template <bool kOfValue, int kWidth, class Send>
+  FOVEATE_INLINE void store(const Task& task, Accumulator<kWidth>& gradient, int first_column,
+                            Send send) const {
+    const float factor = kOfValue ? params.kept_scale : params.factor;
+    gradient.scale_rows({factor, factor});
+    if (task.split != Task::kWhole) {
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        float* part = Parts<Element, kShape>::row(params, task.split, first_row + row_in_warp(row));
+        gradient.template store_row<true, 0>(
+            row, part + (kOfValue ? kShape.d_value_column() : 0) + first_column, kWidth);
+      }
+      return;
+    }
+    Coordinates at = coordinates_of<kShape.by_key()>(params, task, row_of(task, first_row));
+    if (params.walk.schedule.member_batches > 1) at.batch = 0;
+    if constexpr (kShape.stages_output()) return send(at);
+    const StridedRows& to = kOfValue ? params.d_value : d_products_of<kShape>(params);
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const int index = position(task, row).query;
+      if (!is_real(index)) continue;
+      gradient
+          .template store_row<kShape.aligned_output != 0, kShape.warps.slices <= 1 ? 16 : kWidth>(
+              row, to.row<Element>(at.batch, at.head, index) + first_column,
+              to.columns - first_column);
+    }
+  }
+
+  FOVEATE_INLINE static int row_of(const Task& task, u32 in_tile) {
+    return kShape.order().query_of(task.first_query + in_tile);
+  }
+  FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
+    return {task.batch, task.first_head, row_of(task, first_row + row_in_warp(row))};
+  }
+  FOVEATE_INLINE bool is_real(u32 row) const { return row < params.walk.schedule.queries; }
+};
+
+}  // namespace foveate

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "kernels/base.h"
+
+namespace foveate {
+
+struct KeyPlace {
+  int page, row;  // The page is -1 if there is none.
+};
+
+// Without a table, each batch is one page.
+struct Pages {
+  const int* table;
+  i64 strides[2];
+  u32 size, count;
+
+  FOVEATE_INLINE KeyPlace place(int batch, u32 key) const {
+    if (table == nullptr) return {batch, static_cast<int>(key)};
+    const u32 page = table[batch * strides[0] + key / size * strides[1]];
+    return {page < count ? static_cast<int>(page) : -1, static_cast<int>(key % size)};
+  }
+  FOVEATE_INLINE int slot(int batch, u32 key) const {
+    const KeyPlace at = place(batch, key);
+    return static_cast<int>(at.page * size + at.row);
+  }
+};
+
+}  // namespace foveate

@@ -1,0 +1,95 @@
+// Paged attention cuts each request's queries into segments, which the loop takes for batches.
+#pragma once
+
+#include "kernels/params/pages.h"
+#include "kernels/params/rows.h"
+
+namespace foveate {
+
+struct Segment {
+  int request;
+  int first_row, queries;  // In the query tensor. An unused segment has no queries.
+  int first_position, keys;
+};
+
+struct Paging {
+  const Segment* segments;
+  Pages pages;
+  i64 lse_strides[3];  // [request][head][row]
+
+  FOVEATE_INLINE i64 lse_index(int request, int head, int row) const {
+    return request * lse_strides[0] + head * lse_strides[1] + row * lse_strides[2];
+  }
+};
+
+// Whatever their tensors hold, all rows and keys lie within bounds.
+struct Requests {
+  const int *lengths, *starts;  // Without `starts`, each request has `rows` rows of its own.
+  i64 length_stride, start_stride;
+  int count, rows, capacity;
+  int most_queries;
+
+  FOVEATE_INLINE int start(int request) const {
+    return starts == nullptr ? 0 : lesser(greater(starts[request * start_stride], 0), rows);
+  }
+  FOVEATE_INLINE Segment whole(int request) const {
+    const int first = start(request), end = starts == nullptr ? rows : start(request + 1);
+    const int queries = greater(end - first, 0),
+              keys = lesser(greater(lengths[request * length_stride], 0), capacity);
+    return {request, first, queries, keys - queries, keys};
+  }
+};
+
+// Short requests are one segment each, and have a launch to themselves. In the other, a request's
+// segments start at a place that follows from its first row, so no sum over requests is needed.
+struct SegmentParams {
+  Requests requests;
+  Segment* segments;
+  int longest_short, segment_rows;
+  bool of_short;
+
+  // Packed rows that no request has get zeros, and lse -inf.
+  StridedRows out;
+  int heads, element_bytes;
+  float* lse;
+
+  FOVEATE_INLINE i64 first_segment_of(i64 request) const {
+    if (of_short) return request;
+    if (requests.starts == nullptr) return request * ceil_div(requests.rows, segment_rows);
+    return request +
+           (request < requests.count ? requests.start(static_cast<int>(request)) : requests.rows) /
+               segment_rows;
+  }
+  FOVEATE_INLINE i64 count() const { return first_segment_of(requests.count); }
+
+  // A request's last queries come first: under most masks they have the most keys.
+  FOVEATE_INLINE Segment segment(i64 index) const {
+    int request = 0;
+    for (int end = requests.count; end - request > 1;) {
+      const int middle = request + (end - request) / 2;
+      (first_segment_of(middle) <= index ? request : end) = middle;
+    }
+    const Segment all = requests.whole(request);
+    const i64 pieces = ceil_div(all.queries, segment_rows),
+              piece = pieces - 1 - (index - first_segment_of(request));
+    if ((all.queries <= longest_short) != of_short || piece < 0 || piece >= pieces) return {};
+    const auto skipped = static_cast<int>(piece * segment_rows);
+    return {request, all.first_row + skipped, lesser(segment_rows, all.queries - skipped),
+            all.first_position + skipped, all.keys};
+  }
+
+  // Takes the items `first`, `first + step`, ...
+  FOVEATE_INLINE void write(i64 first, i64 step) const {
+    for (i64 index = first; index < count(); index += step) segments[index] = segment(index);
+    if (requests.starts == nullptr || !of_short) return;
+    const i64 used = requests.start(requests.count), bytes = i64{out.columns} * element_bytes;
+    for (i64 at = used * heads + first; at < i64{requests.rows} * heads; at += step) {
+      u8* row = static_cast<u8*>(out.data) +
+                (at % heads * out.strides[1] + at / heads * out.strides[2]) * element_bytes;
+      for (i64 i = 0; i < bytes; ++i) row[i] = 0;
+      if (lse != nullptr) lse[at] = -infinity();
+    }
+  }
+};
+
+}  // namespace foveate

@@ -1,0 +1,109 @@
+// From a ticket to a task, and from its row of the plan to its steps. A whole warp does this.
+#pragma once
+
+#include "kernels/params/walk.h"
+#include "kernels/walk/kept_tiles.cuh"
+#include "kernels/walk/steps.cuh"
+
+namespace foveate {
+
+template <WalkShape kShape>
+class TaskWalk {
+ public:
+  using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
+
+  // A step whose runs are spread over the lanes.
+  struct Move : Step {
+    int start;
+
+    FOVEATE_INLINE TileStep<TileColumns> for_all_lanes() const {
+      TileStep<TileColumns> step{{uniform(flags)}};
+      FOVEATE_UNROLL for (int run = 0; run < TileColumns::kRuns; ++run) {
+        step.columns.starts[run] = __shfl_sync(kAllLanes, start, run);
+      }
+      return step;
+    }
+  };
+
+  FOVEATE_INLINE TaskWalk(const Walk& walk, u32 ticket) : walk_(walk) {
+    const Schedule& schedule = walk.schedule;
+    const u32 heads_per_stream = kShape.has_members ? schedule.member_heads : packed_heads();
+    if constexpr (kShape.may_have_list) {
+      const Assignment assigned = walk.assignment(ticket, heads_per_stream);
+      task_ = {assigned.batch, assigned.first_head, assigned.piece.tile * kShape.tile_queries,
+               assigned.piece.splits > 1 ? assigned.part : Task::kWhole};
+      others_to_pass_ = assigned.piece.split, listed_splits_ = assigned.piece.splits;
+    } else {
+      const u32 splits = kShape.packs_and_splits ? schedule.splits : 1;
+      const Place place = schedule.place(ticket / splits, schedule.query_tiles, heads_per_stream);
+      others_to_pass_ = ticket % splits;
+      task_ = {place.batch, place.first_head, walk.tile_at(place) * kShape.tile_queries,
+               others_to_pass_};
+    }
+    members_left_ = schedule.member_batches * schedule.member_heads;
+    begin_row();
+  }
+
+  // A task list has entries that stand for nothing.
+  FOVEATE_INLINE bool exists() const { return !kShape.may_have_list || listed_splits_ > 0; }
+
+  // With the batch and head of the latest step.
+  FOVEATE_INLINE const Task& task() const { return task_; }
+
+  // kStop follows the last. A task without tiles takes one step past the last key, which yields its
+  // zeros.
+  FOVEATE_INLINE Move next() {
+    const Schedule& schedule = walk_.schedule;
+    const auto read_word = [&](int index) {
+      return walk_.plan.word(task_.batch, task_.first_head, packed_heads(), query_tile(), index);
+    };
+    const int first = first_;
+    first_ = 0;
+    for (;;) {
+      const auto runs = tiles_.next(read_word, TileColumns::kRuns, kShape.run_keys, schedule.keys);
+      if (!runs.any) {
+        if (!kShape.has_members || --members_left_ <= 0) {
+          return {{first != 0 ? first | Step::kEvaluateMask : Step::kStop}, schedule.keys};
+        }
+        if (++task_.first_head % schedule.member_heads == 0) {
+          task_.first_head -= schedule.member_heads, ++task_.batch;
+        }
+        begin_row();
+        continue;
+      }
+      int masking = runs.partial || runs.ragged ? Step::kEvaluateMask : 0;
+      if (runs.partial && slot_ < slots_end_) {
+        masking = Step::kStoredBits | slot_++ << Step::kFlagBits;
+      }
+      if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
+        if (others_to_pass_-- > 0) continue;  // Splits take the steps in turn.
+        others_to_pass_ = (kShape.may_have_list ? listed_splits_ : schedule.splits) - 1;
+      }
+      return {{first | masking}, runs.start};
+    }
+  }
+
+ private:
+  FOVEATE_INLINE void begin_row() {
+    const Tiling& tiling = walk_.plan.tiling;
+    const int stored = walk_.stored_bits.tiles_per_row;
+    tiles_ = KeptTiles(tiling.words_per_row());
+    slot_ = (tiling.first_row(task_.batch, task_.first_head) + query_tile()) * stored;
+    slots_end_ = slot_ + stored;
+  }
+
+  FOVEATE_INLINE int query_tile() const {
+    return static_cast<u32>(task_.first_query) / kShape.tile_queries;
+  }
+  FOVEATE_INLINE int packed_heads() const {
+    return kShape.packs_and_splits ? walk_.schedule.packed_heads : 1;
+  }
+
+  const Walk& walk_;
+  Task task_;
+  KeptTiles tiles_;
+  int first_ = Step::kFirstOfTask;
+  int slot_, slots_end_, members_left_, listed_splits_, others_to_pass_;
+};
+
+}  // namespace foveate

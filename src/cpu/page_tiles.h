@@ -1,0 +1,56 @@
+// Brings a paged cache's rows together, one tile at a time, for products that take a dense tensor.
+#pragma once
+
+#include <cstring>
+
+#include "src/cpu/pair_tiles.h"
+#include "src/plan/work.h"
+
+namespace foveate::cpu {
+
+class PageTiles {
+ public:
+  PageTiles(const VectorKernels& kernels, const Attention& paged)
+      : paged_(paged), call_(paged), keys_(bytes_for(paged.key)), values_(bytes_for(paged.value)) {
+    call_.key = tile_like(paged.key, keys_), call_.value = tile_like(paged.value, values_);
+    if (uses_pairs(kernels, paged.query.dtype)) turned_.emplace(*kernels.pairs, call_.value, 0, 1);
+  }
+
+  // Its key and value are the tile.
+  const Attention& call() const { return call_; }
+  const TurnedTensor& turned_values() const { return turned_.value(); }
+
+  // `keys.batch` is the request. It returns where they lie in `call()`.
+  KeyTile fetch(KeyTile keys) const {
+    for (int row = 0; row < keys.count; ++row) {
+      const KeyPlace at = paged_.paging.pages.place(keys.batch, keys.first + row);
+      copy_row(paged_.key, at, keys.head, call_.key, row);
+      copy_row(paged_.value, at, keys.head, call_.value, row);
+    }
+    return {0, 0, 0, keys.count};
+  }
+
+ private:
+  static std::size_t bytes_for(const TensorView& cache) {
+    return kTileKeys * cache.sizes[3] * size_of(cache.dtype);
+  }
+  static TensorView tile_like(const TensorView& cache, const Buffer<std::byte>& memory) {
+    return dense_view(memory.data(), cache.dtype, kCpu, {1, 1, kTileKeys, cache.sizes[3]});
+  }
+  static void copy_row(const TensorView& cache, KeyPlace at, int head, const TensorView& tile,
+                       int row) {
+    const auto* from = row_of<std::byte>(cache, at.page, head, at.row);
+    auto* to = row_of<std::byte>(tile, 0, 0, row);
+    const i64 bytes = size_of(cache.dtype), run = cache.strides[3] == 1 ? cache.sizes[3] : 1;
+    for (i64 column = 0; column < cache.sizes[3]; column += run) {
+      std::memcpy(to + column * bytes, from + column * cache.strides[3] * bytes, run * bytes);
+    }
+  }
+
+  const Attention& paged_;
+  Attention call_;
+  Buffer<std::byte> keys_, values_;
+  std::optional<TurnedTensor> turned_;
+};
+
+}  // namespace foveate::cpu

@@ -1,0 +1,212 @@
+#include "src/ops/bound_call.h"
+
+#include <cmath>
+
+#include "src/expr/dropout.h"
+#include "src/ops/index_faults.h"
+#include "src/ops/kept_share.h"
+#include "src/ops/tensor_checks.h"
+#include "src/tune/choice.h"
+
+namespace foveate {
+namespace {
+
+const Function& keep_all() {
+  static const Function function{
+      {{static_cast<i64>(Op::kConstant), {1, static_cast<i64>(DType::kBool)}}}, 0, {}, {}};
+  return function;
+}
+
+const Function& plain_score() {
+  static const Function function{{{static_cast<i64>(Op::kScore), {}}}, 0, {}, {}};
+  return function;
+}
+
+TensorView with_batches(TensorView tensor, i64 batches) {
+  if (tensor.sizes[0] != batches) tensor.sizes[0] = batches, tensor.strides[0] = 0;
+  return tensor;
+}
+
+Function transposed(Function function) {
+  constexpr auto kQuery = static_cast<i64>(Op::kQuery), kKey = static_cast<i64>(Op::kKey);
+  for (Instruction& instruction : function.code) {
+    if (instruction.op == kQuery || instruction.op == kKey) {
+      instruction.op = kQuery + kKey - instruction.op;
+    }
+  }
+  return function;
+}
+
+Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
+  // Past this many pairs, fine tiles would take more than 32 MiB to plan.
+  constexpr double kMostPairs = 0x1p37;
+  const auto mask =
+      arguments.block_mask
+          ? analyse(arguments.mask_mod ? *arguments.mask_mod : keep_all(), Role::kMask)
+          : call.mask.analysis;
+  const Tiling pairs = shared_tiling(call.mask, call.shape, {1, 0}, 1);
+  const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
+  const Grain own =
+      (mask->grain.of_grid || mask->grain.loose_ends) && too_large ? Grain{} : mask->grain;
+  if (!arguments.block_mask || own.queries > 0) return own;
+  // Lists of large blocks mostly just repeat what their function says.
+  const Grain listed{arguments.block_mask->block_queries, arguments.block_mask->block_keys};
+  const bool lists_alone = (mask->typed.graph[mask->result].dependence & kOnQuery) == 0;
+  return lists_alone || std::min(listed.queries, listed.keys) <= kWarpgroupRows ? listed : own;
+}
+
+}  // namespace
+
+BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments,
+                     const AttentionResults& results, MaskShape shape, const Segments* segments)
+    : context_(context),
+      scale_(static_cast<float>(arguments.scale.value_or(1 / std::sqrt(arguments.query.sizes[3])))),
+      mask_(&keep_all()),
+      score_(&plain_score()) {
+  // Without keys there is no pair to evaluate, and what the functions read may be empty too.
+  if (shape.keys > 0) choose_functions(arguments, shape);
+  call_ = {arguments.query,
+           with_batches(arguments.key, shape.batches),
+           with_batches(arguments.value, shape.batches),
+           results,
+           sinks_of(arguments.sinks),
+           shape,
+           bind(*mask_, Role::kMask, shape),
+           bind(*score_, Role::kScore, shape, scale_),
+           {},
+           arguments.config};
+  if (segments == nullptr) {
+    call_.grain = grain_of(arguments, call_);
+  } else {
+    call_.key = arguments.key, call_.value = arguments.value;
+    call_.paging = segments->paging, call_.batch_invariant = segments->batch_invariant;
+    real_pairs_ = &segments->real_pairs;
+  }
+  call_.kept_share = [this, &arguments] {
+    if (!table_ || !arguments.mask_mod) return kept_share_of(call_.mask, call_.shape);
+    // Lists mostly follow their function, unless that keeps everything.
+    const BoundFunction own = bind(*arguments.mask_mod, Role::kMask, call_.shape);
+    return kept_share_of(own.always_true ? call_.mask : own, call_.shape);
+  };
+  if (const auto& bits = arguments.mask_bits) {
+    call_.mask_bits = mask_bits_in(bits->data, bits->sizes[0], call_.mask, shape);
+  }
+  if (arguments.dropout) {
+    const double kept = 1 - arguments.dropout->probability;
+    dropout_ = dropout_mask(*arguments.dropout);
+    call_.dropout = bind(dropout_, Role::kMask, shape);
+    call_.kept_scale = kept == 0 ? 0 : static_cast<float>(1 / kept);
+  }
+  const FunctionInUse mask{*mask_, call_.mask};
+  refuse_proven_faults(mask, Role::kMask, shape);
+  refuse_proven_faults({*score_, call_.score}, Role::kScore, shape, &mask);
+}
+
+void BoundCall::attend(Backend& backend) const {
+  backend.prepare(call_);
+  if (tune::is_survey(context_)) return;
+  tabulate(backend);
+  if ((!call_.mask.unsure.empty() || !call_.score.unsure.empty()) && backend.checks_values()) {
+    const FunctionInUse mask{*mask_, call_.mask};
+    if (real_pairs_ == nullptr) {
+      search_for_faults(backend, mask, Role::kMask, call_.shape);
+    } else {
+      const BoundFunction bound = bind(*real_pairs_, Role::kMask, call_.shape);
+      const FunctionInUse real{*real_pairs_, bound};
+      search_for_faults(backend, mask, Role::kMask, call_.shape, &real);
+    }
+    search_for_faults(backend, {*score_, call_.score}, Role::kScore, call_.shape, &mask);
+    search_for_score_faults(backend, context_, *score_, call_, scale_);
+    backend.prepare(call_);
+  }
+  backend.attend(call_);
+}
+
+void BoundCall::write_mask_bits(Backend& backend) const {
+  if (!call_.mask_bits.given()) return;
+  tabulate(backend);
+  backend.write_bits(call_.mask, call_.mask_bits);
+}
+
+void BoundCall::differentiate(Backend& backend, const AttentionGradients& gradients,
+                              i64 captured_count) const {
+  if (!tune::is_survey(context_)) tabulate(backend);
+  backend.differentiate(call_, backward_of(gradients, captured_count));
+}
+
+Explanation BoundCall::describe(Backend& target) const {
+  target.prepare(call_);
+  return target.describe(call_);
+}
+
+Explanation BoundCall::explain(Backend& backend, Backend& target,
+                               const AttentionGradients* gradients, i64 captured_count) const {
+  if (gradients == nullptr) target.prepare(call_);
+  if (tune::is_survey(context_)) {
+    if (gradients != nullptr) {
+      target.differentiate(call_, backward_of(*gradients, captured_count));
+    }
+    return {};
+  }
+  Explanation explanation = gradients == nullptr
+                                ? target.describe(call_)
+                                : target.describe(call_, backward_of(*gradients, captured_count));
+  const auto is_wide = [](const BoundFunction& bound) {
+    return bound.program->offset_type == DType::kInt64;
+  };
+  explanation.wide_integers = is_wide(call_.mask) || is_wide(call_.score);
+  const Tiling tiling =
+      shared_tiling(call_.mask, call_.shape, {explanation.tile_queries, explanation.grid_line},
+                    explanation.tile_keys);
+  if (call_.masked()) {
+    tabulate(backend);
+    explanation.tiles = count_tiles(backend.classify(call_.mask, tiling), tiling, call_.shape);
+  } else {
+    explanation.tiles.full =
+        call_.shape.batches * call_.shape.heads * tiling.query_tiles * tiling.key_tiles;
+  }
+  return explanation;
+}
+
+Backward BoundCall::backward_of(const AttentionGradients& gradients, i64 captured_count) const {
+  const bool plain = call_.score.is_plain_score() && score_->trainable.empty();
+  const Role role = plain ? Role::kScore : Role::kDerived;
+  const MaskShape& shape = call_.shape;
+  const MaskShape swapped{shape.batches, shape.heads, shape.keys, shape.queries};
+  Backward::Side by_key{swapped,
+                        bind(transposed(*mask_), Role::kMask, swapped),
+                        bind(transposed(*score_), role, swapped, scale_),
+                        {}};
+  if (call_.dropout) by_key.dropout = bind(transposed(dropout_), Role::kMask, swapped);
+  return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout},
+          by_key,
+          plain,
+          gradients.out,
+          gradients.query,
+          gradients.key,
+          gradients.value,
+          {call_.results.lse, gradients.lse, gradients.sinks, call_.sinks},
+          gradients.captured,
+          captured_count,
+          gradients.deterministic};
+}
+
+void BoundCall::choose_functions(const AttentionArguments& arguments, MaskShape shape) {
+  if (arguments.score_mod) score_ = &*arguments.score_mod;
+  if (arguments.mask_mod) mask_ = &*arguments.mask_mod;
+  if (!arguments.block_mask) return;
+  TabulateParams& table = table_.emplace(tabulation_of(*arguments.block_mask, shape));
+  table.table = static_cast<u8*>(context_.allocate(table.tiling.rows() * table.tiling.key_tiles));
+  joined_ = with_block_table(*mask_, table, context_.device);
+  mask_ = &joined_;
+}
+
+void BoundCall::tabulate(Backend& backend) const {
+  if (!table_ || backend.tabulate(*table_)) return;
+  throw ValueError(
+      concat("block_mask has an entry out of range: each count must be from 0 to its list's width, "
+             "and each listed index from 0 to ",
+             table_->tiling.key_tiles - 1));
+}
+
+}  // namespace foveate

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+
+#include "src/plan/backend.h"
+
+namespace foveate {
+
+// What a paged call adds.
+struct Segments {
+  Paging paging;
+  bool batch_invariant;
+  Function real_pairs;  // The mask's first term.
+};
+
+// Checked arguments with at least one row, bound to their functions. It refers to all it is given.
+class BoundCall {
+ public:
+  BoundCall(const Context& context, const AttentionArguments& arguments,
+            const AttentionResults& results, MaskShape shape, const Segments* segments = nullptr);
+  BoundCall(const BoundCall&) = delete;
+  BoundCall& operator=(const BoundCall&) = delete;
+
+  void attend(Backend& backend) const;
+  void write_mask_bits(Backend& backend) const;
+  void differentiate(Backend& backend, const AttentionGradients& gradients,
+                     i64 captured_count) const;
+  Explanation describe(Backend& target) const;
+  // `backend` counts the tiles that `target` would use.
+  Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients,
+                      i64 captured_count) const;
+
+ private:
+  Backward backward_of(const AttentionGradients& gradients, i64 captured_count) const;
+  void choose_functions(const AttentionArguments& arguments, MaskShape shape);
+  void tabulate(Backend& backend) const;
+
+  const Context& context_;
+  float scale_;
+  const Function *mask_, *score_, *real_pairs_ = nullptr;
+  std::optional<TabulateParams> table_;
+  Function joined_, dropout_;
+  Attention call_{};
+};
+
+}  // namespace foveate

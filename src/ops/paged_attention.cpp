@@ -1,0 +1,103 @@
+#include "foveate/paged_attention.h"
+
+#include "src/ops/backends.h"
+#include "src/ops/bound_call.h"
+#include "src/ops/paged_checks.h"
+#include "src/ops/tensor_checks.h"
+#include "src/plan/segments.h"
+#include "src/tune/choice.h"
+
+namespace foveate {
+namespace {
+
+// [request, head, row, size]. Packed rows are the same for every request.
+TensorView by_request(TensorView rows, i64 requests) {
+  if (rows.rank == 4) return rows;
+  rows.rank = 4;
+  rows.sizes = {std::max<i64>(requests, 1), rows.sizes[1], rows.sizes[0], rows.sizes[2]};
+  rows.strides = {0, rows.strides[1], rows.strides[0], rows.strides[2]};
+  return rows;
+}
+
+// [page, head, row, size]
+TensorView by_page(TensorView cache) {
+  std::swap(cache.sizes[1], cache.sizes[2]), std::swap(cache.strides[1], cache.strides[2]);
+  if (cache.sizes[0] == 0) cache.sizes[0] = 1, cache.sizes[2] = 0;
+  return cache;
+}
+
+std::vector<SegmentParams> launches_of(const PagedArguments& paged, const Requests& requests) {
+  return launches_for(requests, paged.query.sizes[1] / paged.key_cache.sizes[2],
+                      paged.deterministic);
+}
+
+// Calls `use(call)` for the launch as a call of the ordinary loop.
+template <class Use>
+auto with_call(const Context& context, const PagedArguments& paged, const SegmentParams& launch,
+               const AttentionResults& results, Use use) {
+  const Requests& requests = launch.requests;
+  const TensorView& table = paged.block_table;
+  const i64 heads = paged.query.sizes[1];
+  const Pages pages{static_cast<const int*>(table.data),
+                    {table.strides[0], table.strides[1]},
+                    static_cast<u32>(paged.key_cache.sizes[1]),
+                    static_cast<u32>(paged.key_cache.sizes[0])};
+  const Segments segments{
+      requests.starts != nullptr
+          ? Paging{launch.segments, pages, {0, 1, heads}}
+          : Paging{launch.segments, pages, {heads * requests.rows, requests.rows, 1}},
+      paged.deterministic, real_pairs_of(launch, table, pages)};
+  AttentionArguments arguments{by_request(paged.query, requests.count),
+                               by_page(paged.key_cache),
+                               by_page(paged.value_cache),
+                               {},
+                               segments.real_pairs,
+                               {},
+                               paged.sinks,
+                               paged.scale,
+                               true,
+                               {}};
+  if (paged.score_mod) arguments.score_mod = in_segments(*paged.score_mod, launch, context.device);
+  if (paged.mask_mod) {
+    arguments.mask_mod =
+        conjunction(segments.real_pairs, in_segments(*paged.mask_mod, launch, context.device));
+  }
+  const MaskShape shape{launch.count(), heads, launch.segment_rows, requests.capacity};
+  return use(BoundCall(context, arguments, results, shape, &segments));
+}
+
+}  // namespace
+
+void paged_attention(const Context& context, const PagedArguments& arguments, const TensorView& out,
+                     float* lse) {
+  const Requests requests = check_paged(context, arguments);
+  check_paged_output(arguments, out);
+  if (is_empty(out)) return;
+  const auto backend = backend_for(context);
+  const bool runs = !tune::is_survey(context);
+  if (runs && backend->checks_values()) check_paged_values(*backend, arguments, requests);
+  const TensorView rows = by_request(out, requests.count);
+  for (SegmentParams& launch : launches_of(arguments, requests)) {
+    launch.segments =
+        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
+    launch.out = rows_of(rows), launch.lse = lse;
+    launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
+    if (runs) backend->write_segments(launch);
+    if (requests.count == 0) return;
+    with_call(context, arguments, launch, {rows, lse},
+              [&](const BoundCall& call) { call.attend(*backend); });
+  }
+}
+
+Explanation explain(const Context& context, const PagedArguments& arguments,
+                    const std::string& arch) {
+  const Requests requests = check_paged(context, arguments);
+  if (is_empty(arguments.query) || requests.count == 0) return {.backend = "none"};
+  const auto backend = arch.empty() ? backend_for(context) : cuda::make_compiler(context, arch);
+  const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
+                                    {1, 1, 1, arguments.value_cache.sizes[3]});
+  return with_call(context, arguments, launches_of(arguments, requests).back(), {out},
+                   [&](const BoundCall& call) { return call.describe(*backend); });
+}
+
+}  // namespace foveate

@@ -1,0 +1,108 @@
+#include "src/plan/segments.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "kernels/params/walk.h"
+
+namespace foveate {
+namespace {
+
+// Writes the start of a function, in which the batch is a segment.
+class SegmentReader {
+ public:
+  SegmentReader(Function& to, const SegmentParams& launch, int device) : to_(to), launch_(launch) {
+    const TensorView table = dense_view(launch.segments, DType::kInt32, device,
+                                        {launch.count(), sizeof(Segment) / sizeof(int)});
+    const int tensor = to.add_tensor(table);
+    segment_ = to.add(Op::kSubscript, tensor, to.add(Op::kBatch));
+  }
+
+  int queries() const { return field(offsetof(Segment, queries)); }
+  int keys() const { return field(offsetof(Segment, keys)); }
+
+  // The outer clamps change nothing. They show that 32 bits suffice for what follows.
+  int request() const {
+    return widened(field(offsetof(Segment, request)), 0, launch_.requests.count - 1);
+  }
+  int query_position() const {
+    const int row =
+        to_.add(Op::kCast, held_below(Op::kQuery, queries()), static_cast<i64>(DType::kInt32));
+    return widened(to_.add(Op::kAdd, row, field(offsetof(Segment, first_position))),
+                   -launch_.requests.rows, launch_.requests.capacity);
+  }
+  int key_position() const { return held_below(Op::kKey, keys()); }
+
+ private:
+  int field(std::size_t offset) const {
+    return to_.add(Op::kSubscript, segment_,
+                   to_.add_constant(static_cast<i64>(offset / sizeof(int))));
+  }
+  int held_below(Op position, int count) const {
+    const int one = to_.add_constant(1);
+    const int last = to_.add(Op::kSubtract, to_.add(Op::kMaximum, count, one), one);
+    return to_.add(Op::kMinimum, to_.add(position), last);
+  }
+  int widened(int value, i64 least, i64 most) const {
+    value = to_.add(Op::kCast, value, static_cast<i64>(DType::kInt64));
+    value = to_.add(Op::kMaximum, value, to_.add_integer(least));
+    return to_.add(Op::kMinimum, value, to_.add_integer(most));
+  }
+
+  Function& to_;
+  const SegmentParams& launch_;
+  int segment_;
+};
+
+}  // namespace
+
+std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_key_head,
+                                        bool batch_invariant) {
+  // A short request has one low tile for all the heads that share their keys.
+  int longest_short = static_cast<int>(std::max<i64>(1, kWarpgroupRows / heads_per_key_head));
+  const bool packed = requests.starts != nullptr;
+  if (!batch_invariant) {
+    longest_short = std::clamp(requests.most_queries, 1, packed ? longest_short : kWarpgroupRows);
+  }
+  std::vector<SegmentParams> launches;
+  const auto add = [&](int rows, bool of_short) {
+    launches.push_back({requests, nullptr, longest_short, rows, of_short, {}, 0, 0, nullptr});
+  };
+  if (packed || requests.most_queries <= longest_short) add(longest_short, true);
+  if (requests.most_queries > longest_short) add(2 * kWarpgroupRows, false);
+  return launches;
+}
+
+Function real_pairs_of(const SegmentParams& launch, const TensorView& table, const Pages& pages) {
+  Function real;
+  const SegmentReader segment(real, launch, table.device);
+  const int key = real.add(Op::kKey), query = real.add(Op::kQuery), request = segment.request();
+  const int entry = real.add(Op::kFloorDivide, key, real.add_constant(pages.size));
+  const int page =
+      real.add(Op::kSubscript, real.add(Op::kSubscript, real.add_tensor(table), request), entry);
+  real.result = real.add(Op::kLess, key, segment.keys());
+  real.result = real.add(Op::kAnd, real.result, real.add(Op::kLess, real.add_constant(-1), page));
+  real.result =
+      real.add(Op::kAnd, real.result, real.add(Op::kLess, page, real.add_integer(pages.count)));
+  real.result = real.add(Op::kAnd, real.result, real.add(Op::kLess, query, segment.queries()));
+  return real;
+}
+
+Function in_segments(const Function& function, const SegmentParams& launch, int device) {
+  Function moved;
+  const SegmentReader segment(moved, launch, device);
+  const std::pair<Op, int> inputs[] = {{Op::kBatch, segment.request()},
+                                       {Op::kQuery, segment.query_position()},
+                                       {Op::kKey, segment.key_position()}};
+  const int first = moved.add_function(function);
+  for (std::size_t index = first; index < moved.code.size(); ++index) {
+    for (const auto& [input, value] : inputs) {
+      if (moved.code[index].op != static_cast<i64>(input)) continue;
+      moved.code[index] = {static_cast<i64>(Op::kCast), {value, static_cast<i64>(DType::kInt64)}};
+    }
+  }
+  moved.result = first + function.result;
+  return moved;
+}
+
+}  // namespace foveate

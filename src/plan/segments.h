@@ -1,0 +1,21 @@
+// The host's side of paged attention: its launches, and its functions in terms of segments.
+#pragma once
+
+#include <vector>
+
+#include "foveate/function.h"
+#include "kernels/params/paging.h"
+
+namespace foveate {
+
+// One for the short requests, one for the long ones, or both. Their pointers are left null.
+std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_key_head,
+                                        bool batch_invariant);
+
+// The pairs that exist: the query is one of its segment's, and the key on a page of its request.
+Function real_pairs_of(const SegmentParams& launch, const TensorView& table, const Pages& pages);
+
+// `function` of a request and positions. For padding it sees the nearest that exist.
+Function in_segments(const Function& function, const SegmentParams& launch, int device);
+
+}  // namespace foveate

@@ -1,0 +1,120 @@
+"""The kernels for sm_80 and later. Set FOVEATE_PORTABLE to run all other GPU tests on them too."""
+
+import pytest
+import torch
+
+import foveate
+from foveate import masks
+from reference import check, check_gradients, deterministic, make_qkv
+from sparse_reference import check_sparse, make_sparse
+
+gpu = pytest.mark.gpu
+KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_100": 227, "sm_120": 99}
+ragged_rows = lambda b, h, q, kv: (kv <= q - 100) & (q - kv < 130 + 100 * b)
+
+
+@pytest.fixture(params=["1", "sm_86"])
+def forced(request, monkeypatch):
+    monkeypatch.setenv("FOVEATE_PORTABLE", request.param)
+
+
+def explain(arch, E, dtype, backward):
+    q = torch.empty(E, dtype=dtype).expand(4, 16, 4096, E)
+    return foveate.explain(q, q, q, mask_mod=masks.causal, arch=arch, backward=backward)
+
+
+@pytest.mark.parametrize("arch", KIB)
+def test_it_compiles_for_each_architecture(arch):
+    for backward in (False, True):
+        report = explain(arch, 128, torch.bfloat16, backward)
+        assert report.backend == "portable"
+        assert report.shared_bytes <= KIB[arch] * 1024
+        assert report.spilled_bytes <= 128
+    some = [] if arch == "sm_86" else ["decode", "backward", "indexer, e4m3"]
+    reports = foveate._core.compile_sparse_kernels(arch, some)
+    assert len(reports) >= 3
+    assert max(spilled for spilled, _ in reports.values()) <= 128
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_widest_heads_fit_the_smallest_cards(dtype):
+    for backward in (False, True):
+        assert explain("sm_86", 512, dtype, backward).shared_bytes <= 99 * 1024
+
+
+def test_the_setting(monkeypatch):
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
+    for value, backend in (("0", "hopper"), ("1", "portable")):
+        monkeypatch.setenv("FOVEATE_PORTABLE", value)
+        assert foveate.explain(q, q, q, arch="sm_90a").backend == backend
+    monkeypatch.setenv("FOVEATE_PORTABLE", "yes")
+    with pytest.raises(
+        ValueError, match='FOVEATE_PORTABLE is "yes" but must be one of 0, 1, sm_80'
+    ):
+        foveate.explain(q, q, q, arch="sm_90a")
+
+
+@gpu
+@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("backward", [False, True])
+def test_every_configuration(monkeypatch, share, backward):
+    monkeypatch.setenv("FOVEATE_PORTABLE", "1")
+    qkv = make_qkv("cuda", 3, 8, 400, 350, 96, Hkv=4)
+    for config in foveate.explain(*qkv, enable_gqa=True, backward=backward).configs[share::4]:
+        if backward:
+            leaves = [t.detach().requires_grad_() for t in qkv]
+            found, expected = (
+                torch.autograd.grad(
+                    foveate.flex_attention(
+                        *leaves, enable_gqa=True, mask_mod=ragged_rows, kernel_options={"config": c}
+                    ),
+                    leaves,
+                    qkv[0],
+                )
+                for c in (config, None)
+            )
+            torch.testing.assert_close(found, expected, atol=0.04, rtol=0.02)
+        else:
+            check(qkv, mask_mod=ragged_rows, config=config)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("dtype", "E", "Ev"),
+    [
+        (torch.bfloat16, 128, 128),
+        (torch.float16, 31, 72),
+        (torch.bfloat16, 512, 512),
+        (torch.float16, 300, 40),
+        (torch.float32, 64, 64),
+        (torch.float32, 33, 270),
+        (torch.float32, 512, 512),
+    ],
+    ids=str,
+)
+def test_dtypes_and_head_sizes(forced, dtype, E, Ev):
+    qkv = make_qkv("cuda", 2, 24, 300, 270, E, Hkv=6, Ev=Ev, dtype=dtype)
+    check(qkv, mask_mod=ragged_rows, max_scores=True)
+    check_gradients(qkv, mask_mod=ragged_rows)
+
+
+@gpu
+def test_fp32_keeps_its_accuracy_over_long_sums_and_in_functions():
+    q, k, v = make_qkv("cuda", 1, 2, 40, 30000, dtype=torch.float32)
+    table = torch.randn(2, 19, device="cuda")
+    make_score = lambda t: lambda s, b, h, q, kv: 5 * (s / 5).tanh() + t[h, (q - kv) % 19].sin()
+    check([q, k, v + 3], make_score(table))
+    check_gradients([q, k, v, table], make_score)
+
+
+@gpu
+def test_a_learned_bias_on_wide_heads():
+    inputs = [*make_qkv("cuda", E=320), torch.randn(2, 400, device="cuda")]
+    check_gradients(inputs, lambda t: lambda s, b, h, q, kv: s + t[h, q - kv + 200], masks.causal)
+
+
+@gpu
+@pytest.mark.parametrize("exact", [False, True])
+def test_sparse_mla(forced, exact):
+    with deterministic(exact):
+        check_sparse(*make_sparse("cuda", B=2, H=70, topk=129), q_offset=100)

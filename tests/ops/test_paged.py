@@ -1,0 +1,278 @@
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import foveate
+from foveate import masks
+from reference import INF, assert_close, attention, deterministic
+
+
+class Batch:
+    """Requests of (queries, keys), on shuffled pages. All that is unused holds NaN or nonsense."""
+
+    def __init__(self, device, sizes, page=16, H=8, Hkv=2, E=64, Ev=None, dtype=torch.bfloat16):
+        self.sizes, self.page = sizes, page
+        most = max(-(-keys // page) for _, keys in sizes) + 1
+        pages = len(sizes) * most
+        self.table = torch.randperm(pages, device=device).int().view(-1, most)
+        self.caches = [
+            torch.full((pages, page, Hkv, size), torch.nan, device=device, dtype=dtype)
+            for size in (E, Ev or E)
+        ]
+        for request, (_, keys) in enumerate(sizes):
+            for cache in self.caches:
+                cache[self.slots(request)] = torch.randn(keys, *cache.shape[2:]).to(cache)
+            self.table[request, -(-keys // page) :] = 2**31 - 1 if request % 2 else -9
+        self.ends = list(accumulate((queries for queries, _ in sizes), initial=0))
+        self.query = torch.randn(self.ends[-1], H, E, device=device).to(dtype)
+        self.starts, self.lengths = (
+            torch.tensor(values, dtype=torch.int32, device=device)
+            for values in (self.ends, [keys for _, keys in sizes])
+        )
+
+    def slots(self, request):
+        at = torch.arange(self.sizes[request][1], device=self.table.device)
+        return self.table[request, at // self.page].long(), at % self.page
+
+    def rows(self, request):
+        return slice(self.ends[request], self.ends[request + 1])
+
+    def attend(self, packed=True, **options):
+        rest = *self.caches, self.table, self.lengths
+        attend = partial(foveate.paged_attention, return_lse=True, **options)
+        if packed:
+            return attend(self.query, *rest, cu_seqlens_q=self.starts)
+        results = attend(self.query.unflatten(0, (len(self.sizes), -1)).transpose(1, 2), *rest)
+        return [t.transpose(1, 2).flatten(0, 1) for t in results]
+
+    def expected(self, request, dtype, score_mod=None, mask_mod=None, **options):
+        queries, keys = self.sizes[request]
+        q = self.query[self.rows(request)]
+        if keys == 0:
+            out = q.new_zeros(*q.shape[:2], self.caches[1].shape[3])
+            return out.to(dtype), torch.full(q.shape[:2], -INF).to(q.device, dtype)
+        qkv = q, *[cache[self.slots(request)] for cache in self.caches]
+        move = lambda f: (
+            f and (lambda *a: f(*a[:-4], a[-4] + request, a[-3], a[-2] + keys - queries, a[-1]))
+        )
+        results = attention(
+            *[t.transpose(0, 1)[None].to(dtype) for t in qkv],
+            move(score_mod),
+            move(mask_mod),
+            **options,
+        )
+        return [t[0].transpose(0, 1) for t in results[:2]]
+
+    def check(self, packed=True, **options):
+        results, dtype = self.attend(packed, **options), self.query.dtype
+        for request in (r for r, (queries, _) in enumerate(self.sizes) if queries):
+            exact, plain = (self.expected(request, t, **options) for t in (torch.float64, dtype))
+            for found, *references in zip(results, exact, plain, strict=True):
+                assert_close(found[self.rows(request)], *references, dtype)
+
+
+MIXED = [(1, 700), (300, 333), (0, 50), (1, 0), (3, 16), (129, 129), (17, 2100), (1, 1)]
+
+
+@pytest.mark.parametrize("page", [1, 7, 16, 48, 256])
+def test_prefill_and_decode_in_one_batch(device, page):
+    Batch(device, MIXED, page).check(mask_mod=masks.causal)
+
+
+@pytest.mark.parametrize("queries", [1, 5, 64, 65, 200])
+def test_one_length_for_all(device, queries):
+    Batch(device, [(queries, keys) for keys in (3000, 259, 0, 31)], E=128).check(packed=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"H": 7, "Hkv": 7, "E": 31},
+        {"H": 96, "Hkv": 1, "E": 192, "Ev": 128, "dtype": torch.float16},
+        {"H": 2, "E": 512},
+        {"H": 6, "dtype": torch.float32},
+    ],
+    ids=str,
+)
+def test_heads_and_dtypes(device, options):
+    Batch(device, MIXED[:5], **options).check(mask_mod=masks.causal)
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 3) | st.integers(0, 270), st.integers(0, 400)),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_any_lengths(device, sizes):
+    Batch(device, sizes).check(mask_mod=masks.causal)
+
+
+def test_functions_see_requests_and_positions(device):
+    sizes = [(2, 90), (70, 70), (1, 100)]
+    bias, window = torch.randn(8, 100, device=device), torch.tensor([30, 9, 77], device=device)
+    ids = torch.arange(100, device=device) // 60  # As long as the requests, not as the table.
+    Batch(device, sizes, page=64).check(
+        score_mod=lambda s, b, h, q, kv: s + bias[h, q - kv],
+        mask_mod=lambda b, h, q, kv: (kv <= q) & (q - kv < window[b]) & (ids[q] == ids[kv]),
+        sinks=torch.randn(8, device=device),
+        scale=0.2,
+    )
+
+
+def test_shared_prefixes_and_one_buffer_for_both_caches(device):
+    batch = Batch(device, [(1, 200), (40, 170), (1, 96)])
+    batch.table[1:, :6] = batch.table[0, :6]
+    batch.caches = (
+        torch.stack(batch.caches, 1).transpose(2, 3).contiguous().transpose(2, 3).unbind(1)
+    )
+    batch.check(mask_mod=masks.causal)
+
+
+@pytest.mark.parametrize("page", [16, 7])
+def test_a_request_does_not_depend_on_its_batch(device, page):
+    batch = Batch(device, [(1, 5000), (20, 900), (400, 2000), (3, 77), *[(1, 300)] * 40], page)
+    with deterministic():
+        together = batch.attend(mask_mod=masks.causal)[0]
+        for request in range(4):
+            pages = -(-batch.sizes[request][1] // page)
+            alone = foveate.paged_attention(
+                batch.query[batch.rows(request)].transpose(0, 1)[None],
+                *batch.caches,
+                batch.table[request, None, :pages],
+                batch.lengths[request, None],
+                mask_mod=masks.causal,
+            )
+            assert torch.equal(alone[0].transpose(0, 1), together[batch.rows(request)])
+
+
+def test_out_and_rows_of_padding(device):
+    batch = Batch(device, [(1, 70), (1, 33)])
+    expected = batch.attend()[0]
+    batch.query = torch.cat([batch.query, torch.full_like(batch.query, torch.nan)])
+    buffer = torch.full_like(batch.query, torch.nan)
+    out, lse = batch.attend(out=buffer, max_query_len=1)
+    assert out is buffer
+    torch.testing.assert_close(out[:2], expected)
+    assert not out[2:].any()
+    assert (lse[2:] == -INF).all()
+    with pytest.raises(ValueError, match="out aliases query"):
+        batch.attend(out=batch.query)
+
+
+def test_nothing_to_attend_to(device):
+    batch = Batch(device, [(1, 0), (70, 0)])
+    batch.caches = [cache[:0] for cache in batch.caches]
+    batch.check()
+    batch.table, batch.lengths, batch.starts = batch.table[:0], batch.lengths[:0], batch.starts[:1]
+    assert not batch.attend()[0].any()
+
+
+DAMAGE = {
+    r"block_table\[0, 1\] is 1000000": lambda batch: batch.table[0, 1].fill_(10**6),
+    r"block_table\[1, 0\] is -1": lambda batch: batch.table[1, 0].fill_(-1),
+    r"seq_lens\[1\] is 2147483647": lambda batch: batch.lengths[1].fill_(2**31 - 1),
+    r"seq_lens\[0\] is -5": lambda batch: batch.lengths[0].fill_(-5),
+    r"cu_seqlens_q\[1\] is 9999": lambda batch: batch.starts[1].fill_(9999),
+    r"cu_seqlens_q\[2\] is -4": lambda batch: batch.starts[2].fill_(-4),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_bad_values_are_reported_or_stay_in_bounds(device, message, monkeypatch):
+    batch = Batch(device, [(1, 64), (90, 96)])
+    DAMAGE[message](batch)
+    if device == "cuda":
+        assert batch.attend()[0][:1].isfinite().all()
+        monkeypatch.setenv("FOVEATE_DEBUG", "1")
+    with pytest.raises(ValueError, match=message):
+        batch.attend()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", [16, 7])
+def test_the_gpu_skips_a_bad_page(page):
+    batch = Batch("cuda", [(1, 64), (90, 96)], page)
+    expected = batch.attend(mask_mod=lambda b, h, q, kv: kv // page != 1)
+    batch.table[:, 1] = 10**6
+    torch.testing.assert_close(batch.attend(), expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"block_table": torch.zeros(2, 3).long()}, TypeError, "block_table is torch.int64"),
+        ({"seq_lens": torch.zeros(3).int()}, ValueError, r"seq_lens has shape \[3\]"),
+        ({"seq_lens": [1, 1]}, TypeError, "seq_lens is list"),
+        ({"value_cache": torch.zeros(4, 8, 2, 16)}, ValueError, "key_cache's pages, page size"),
+        ({"key_cache": torch.zeros(4, 16, 2, 16).half()}, TypeError, "key_cache is torch.float16"),
+        ({"query": torch.zeros(2, 3, 1, 16)}, ValueError, "divisible by"),
+        ({"cu_seqlens_q": torch.zeros(3).int()}, ValueError, r"3 axes: \[tokens"),
+        ({"max_query_len": 0}, ValueError, "max_query_len is 0"),
+        ({"out": torch.zeros(2, 4, 1, 8)}, ValueError, "out has shape"),
+        ({"mask_mod": lambda b, h, q, kv: q - kv}, TypeError, "must return torch.bool"),
+        ({"mask_mod": masks.documents(torch.zeros(8))}, IndexError, "mask_mod reads"),
+    ],
+)
+def test_bad_input(change, error, message):
+    good = {
+        "query": torch.zeros(2, 4, 1, 16),
+        "key_cache": torch.zeros(4, 16, 2, 16),
+        "value_cache": torch.zeros(4, 16, 2, 16),
+        "block_table": torch.zeros(2, 3).int(),
+        "seq_lens": torch.tensor([9, 2]).int(),
+    }
+    with pytest.raises(error, match=message):
+        foveate.paged_attention(**good | change)
+
+
+def test_compiled_and_not_differentiable(device):
+    batch = Batch(device, MIXED[:3])
+    window, buffer = torch.tensor(50, device=device), torch.empty_like(batch.query)
+    attend = lambda: batch.attend(mask_mod=lambda b, h, q, kv: q - kv < window, out=buffer)
+    expected = [t.clone() for t in attend()]
+    buffer.zero_()
+    assert all(
+        map(torch.equal, torch.compile(attend, fullgraph=True, backend="aot_eager")(), expected)
+    )
+    assert torch.equal(buffer, expected[0])
+    batch.query.requires_grad_()
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        batch.attend()[0].sum().backward()
+
+
+@pytest.mark.gpu
+def test_a_replay_sees_other_lengths_and_pages():
+    batch = Batch("cuda", [(1, 700), (200, 333), (30, 90)])
+    batch.attend(mask_mod=masks.causal)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = batch.attend(mask_mod=masks.causal)
+    batch.starts[1:3] = torch.tensor([150, 151])
+    batch.lengths.copy_(batch.lengths.flip(0) - 5)
+    batch.table.copy_(batch.table.flip(0))
+    graph.replay()
+    assert all(map(torch.equal, captured, batch.attend(mask_mod=masks.causal)))
+
+
+@pytest.mark.parametrize(
+    ("arch", "queries", "page", "backend"),
+    [("sm_90a", 1, 16, "hopper"), ("sm_90a", 300, 256, "hopper"), ("sm_90a", 1, 7, "portable")],
+)
+def test_the_kernels_compile(arch, queries, page, backend):
+    batch = Batch("cpu", [(queries, 300)] * 20, page, E=128)
+    query = batch.query.unflatten(0, (20, -1)).transpose(1, 2)
+    inputs = foveate._paged.Inputs(query, *batch.caches, batch.table, batch.lengths, *[None] * 4)
+    arguments = inputs.describe(None, foveate._record.record_mask(masks.causal, query.device))
+    report = foveate._core.explain_paged(foveate._tensors.context_of(query), arguments, arch)
+    assert (report["backend"], report["serialized_matmuls"], report["spilled_bytes"]) == (
+        backend,
+        False,
+        0,
+    )
+    assert "<i64>" not in report["source"]
