@@ -21,9 +21,9 @@ struct BackwardStorage {
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
   struct NoTile {};
-  Choose<kShape.stages_output(), SharedTile<Element, kShape.tile_rows(), kShape.staging_columns()>,
-         NoTile>
-      staging;
+  [[no_unique_address]] Choose<kShape.stages_output(),
+                               SharedTile<Element, kShape.tile_rows(), kShape.staging_columns()>,
+                               NoTile> staging;
   Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.tile_rows(), kShape.tile_columns>,
          NoTile>
       d_scores[2];

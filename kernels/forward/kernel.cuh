@@ -35,6 +35,8 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
       grow_registers<lesser(kShape.consumer_registers(), 248)>();
     }
     run_consumer(params, mask, score, dropout, storage, warp - 4);
+    // The other blocks still arrive on this one's barriers.
+    if constexpr (kShape.cluster > 1) sync_cluster();
   }
 }
 

@@ -12,7 +12,10 @@ template <ForwardShape kShape, bool kOfValues>
 FOVEATE_INLINE void load_step(const ForwardParams& params, auto& tile, Coordinates at,
                               const auto& keys, Barrier& done) {
   const TensorMap& map = kOfValues ? params.value : params.key;
-  if constexpr (kShape.page_size == 0) {
+  if constexpr (kShape.cluster > 1) {
+    at.row = keys.starts[0];
+    tile.template load_together<kShape.cluster>(map, at, done, rank_in_cluster() + kOfValues);
+  } else if constexpr (kShape.page_size == 0) {
     tile.load(map, at, done, keys);
   } else {
     Pages pages = params.paging.pages;

@@ -30,7 +30,7 @@ struct ForwardStorage {
   TileStep<TileColumns> first_step, next_steps[kShape.stages];
 
   Ring<kShape.query_stages()> query_ring;
-  Ring<kShape.stages> key_ring, value_ring;
+  Ring<kShape.stages, kShape.cluster> key_ring, value_ring;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
@@ -46,7 +46,7 @@ struct ForwardStorage {
       for (QueryTile& tile : query) tile.clear();
     }
     fence_async_proxy();
-    __syncthreads();
+    kShape.cluster > 1 ? sync_cluster() : __syncthreads();
   }
 };
 

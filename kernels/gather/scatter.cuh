@@ -73,7 +73,7 @@ class Scatter {
         two = {low * unit, static_cast<int>((both - low) >> 32) * unit};
       }
       Element* to = static_cast<Element*>(params.d_keys) + number * kShape.columns + column;
-      if (column < kShape.columns) *reinterpret_cast<u32*>(to) = pack_pair<Element>(two.x, two.y);
+      if (column < kShape.columns) store_pair(to, two.x, two.y);
     }
   }
 

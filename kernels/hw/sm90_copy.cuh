@@ -16,6 +16,18 @@ FOVEATE_INLINE void tma_load(void* to, const void* map, int column, Coordinates 
       : "memory");
 }
 
+// To the same place in each block of the cluster, where it counts on that block's barrier.
+template <int kCluster>
+FOVEATE_INLINE void tma_multicast(void* to, const void* map, int column, Coordinates at,
+                                  Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+      "l"(map), "r"(done.address()), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch),
+      "h"(u16{(1 << kCluster) - 1})
+      : "memory");
+}
+
 // Addresses and size are multiples of 16.
 FOVEATE_INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& done) {
   asm volatile(

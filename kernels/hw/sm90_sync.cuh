@@ -17,6 +17,17 @@ FOVEATE_INLINE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+FOVEATE_INLINE u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Of all the cluster's threads that have not ended.
+FOVEATE_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 class Barrier {
  public:
   FOVEATE_INLINE void init(int arrivals) {
@@ -24,6 +35,14 @@ class Barrier {
   }
   FOVEATE_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  // On its twin in the cluster's block of that rank.
+  FOVEATE_INLINE void arrive_in(u32 rank) {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
   // Once this thread's `start_copy` calls are done.
   FOVEATE_INLINE void arrive_after_copies() {

@@ -21,6 +21,8 @@ struct ForwardShape {
   int line;         // See RowOrder.
   int page_size;    // Or 0.
   WarpGrid warps;   // With these, `warpgroups`, `stages` and `query_in_registers` are 0.
+  int cluster =
+      1;  // Thread blocks with neighbouring queries, which each load part of a tile for all.
 
   constexpr int tile_queries() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_queries(), line}; }
@@ -30,7 +32,7 @@ struct ForwardShape {
   // A low tile can hold several heads, and its task a share of the keys.
   constexpr bool packs_and_splits() const { return tile_queries() <= kWarpgroupRows; }
   constexpr WalkShape walk() const {
-    return {tile_queries(), tile_keys, run_keys, packs_and_splits(), false, false};
+    return {tile_queries(), tile_keys, run_keys, packs_and_splits(), false, false, cluster};
   }
 
   constexpr int producer_registers() const {

@@ -42,6 +42,7 @@ struct WarpGrid {
 struct WalkShape {
   int tile_queries, tile_keys, run_keys;
   bool packs_and_splits, has_members, may_have_list;
+  int cluster = 1;
 };
 
 struct alignas(64) TensorMap {

@@ -57,15 +57,20 @@ FOVEATE_INLINE void load_columns(const BackwardParams& params, ColumnTiles& tile
 FOVEATE_INLINE void add_to_query(const BackwardParams& params, const auto& storage,
                                  const Task& task, const Rows::TileColumns& columns, int warp) {
   using Sums = QuerySums<kShape>;
-  constexpr int kStrips = kColumns / kWarpRows;
+  constexpr int kWarps = kThreads / kWarpSize, kStrips = kColumns / kWarpRows;
+  // Two at once share their loads of the keys.
+  constexpr int kAtOnce =
+      sizeof(Element) == 2 && kStrips > 1 && kStrips * kShape.slabs() >= 2 * kWarps ? 2 : 1;
 #pragma unroll 1
-  for (int index = warp; index < kStrips * kShape.slabs(); index += kThreads / kWarpSize) {
+  for (int index = warp * kAtOnce; index < kStrips * kShape.slabs(); index += kWarps * kAtOnce) {
     const int first = index % kStrips * kWarpRows, slab = index / kStrips;
-    Sums::Patch patch;
-    patch.clear();
-    add_transposed_times<kRows>(patch, storage.d_scores, first, storage.row_products,
-                                slab * kSlabColumns);
-    Sums::add(params, Sums::place(params, task, columns.key_in(first), slab), patch);
+    Sums::Patch patches[kAtOnce] = {};
+    add_transposed_times<kRows, kAtOnce>(patches, storage.d_scores, first, storage.row_products,
+                                         slab * kSlabColumns);
+    FOVEATE_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      Sums::add(params, Sums::place(params, task, columns.key_in(first + i * kWarpRows), slab),
+                patches[i]);
+    }
   }
 }
 

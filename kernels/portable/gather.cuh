@@ -88,10 +88,10 @@ FOVEATE_INLINE void add_to_keys(const auto& steps, const int* keys) {
     Accumulator<kSlabColumns> patch;
     patch.clear();
     const int column = slab * kSlabColumns;
-    add_transposed_times<Steps::kHeads>(patch, storage.pairs[0], first, storage.query, column);
+    add_transposed_times<Steps::kHeads>(&patch, storage.pairs[0], first, storage.query, column);
     if constexpr (Steps::kHasValues) {
       if (column < kLatentSize) {
-        add_transposed_times<Steps::kHeads>(patch, storage.pairs[1], first, storage.d_out, column);
+        add_transposed_times<Steps::kHeads>(&patch, storage.pairs[1], first, storage.d_out, column);
       }
     }
     scatter.add(patch, slab);

@@ -98,11 +98,14 @@ FOVEATE_INLINE void add_times(Accumulator<kColumns>* sums, const RegisterTile<El
 
 // sums += a[..., a_column...]^T b[..., b_column...], over kDepth rows. Past b's last columns, those
 // repeat.
-template <int kDepth, class A, class B, int kColumns>
-FOVEATE_INLINE void add_transposed_times(Accumulator<kColumns>& sums, const A& a, int a_column,
+template <int kDepth, int kStrips = 1, class A, class B, int kColumns>
+FOVEATE_INLINE void add_transposed_times(Accumulator<kColumns>* sums, const A& a, int a_column,
                                          const B& b, int b_column) {
-  add_products<kDepth, 1, B::kStepsUnrolled>(
-      &sums, [&](int, int depth) { return a.template square<false, true>(depth, a_column); },
+  add_products<kDepth, kStrips, B::kStepsUnrolled>(
+      sums,
+      [&](int strip, int depth) {
+        return a.template square<false, true>(depth, a_column + 16 * strip);
+      },
       [&](int column, int depth) {
         const int own = b_column + column;
         return b.template square<true, true>(

@@ -22,6 +22,7 @@ FOVEATE_INLINE int slots_before(int column) {
 
 template <class Element>
 FOVEATE_INLINE u32 pack_pair(float low, float high) {
+  static_assert(sizeof(Element) == 2);
   u32 pair;
   if constexpr (kSame<Element, Half>) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

@@ -14,13 +14,14 @@ struct Cursor {
   }
 };
 
-template <int kStages>
+// In a cluster, a stage is free once the readers of all blocks have released theirs.
+template <int kStages, int kCluster = 1>
 class Ring {
  public:
   FOVEATE_INLINE void init(int readers, int writers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled_[stage].init(writers);
-      freed_[stage].init(readers);
+      freed_[stage].init(readers * kCluster);
     }
   }
 
@@ -33,7 +34,8 @@ class Ring {
   FOVEATE_INLINE void await(Cursor<kStages> at) { filled_[at.stage].wait(at.lap); }
   FOVEATE_INLINE void release(Cursor<kStages> at) { freed_[at.stage].arrive(); }
   FOVEATE_INLINE void release_for_warp(Cursor<kStages> at) {
-    if (lane_index() == 0) release(at);
+    if (lane_index() >= kCluster) return;
+    kCluster == 1 ? release(at) : freed_[at.stage].arrive_in(lane_index());
   }
 
  private:

@@ -51,6 +51,16 @@ struct alignas(1024) SharedTile {
     start_copies(map, at, done, rows);
   }
 
+  // Every block of the cluster calls this, each with another `share`.
+  template <int kCluster>
+  FOVEATE_INLINE void load_together(const TensorMap& map, Coordinates at, Barrier& done,
+                                    u32 share) {
+    done.arrive_expecting(sizeof slabs);
+    for (u32 slab = share % kCluster; slab < kSlabs; slab += kCluster) {
+      tma_multicast<kCluster>(slabs[slab], &map, slab * kSlabColumns, at, done);
+    }
+  }
+
   // One box, for a caller that counts the bytes itself.
   FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
                                    int first_row = 0) {

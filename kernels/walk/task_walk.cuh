@@ -33,6 +33,10 @@ class TaskWalk {
       task_ = {assigned.batch, assigned.first_head, assigned.piece.tile * kShape.tile_queries,
                assigned.piece.splits > 1 ? assigned.part : Task::kWhole};
       others_to_pass_ = assigned.piece.split, listed_splits_ = assigned.piece.splits;
+    } else if constexpr (kShape.cluster > 1) {
+      const Place place = schedule.place(ticket / kShape.cluster, schedule.query_tiles, 1);
+      const int tile = place.rank * kShape.cluster + ticket % kShape.cluster;
+      task_ = {place.batch, place.first_head, tile * kShape.tile_queries, 0};
     } else {
       const u32 splits = kShape.packs_and_splits ? schedule.splits : 1;
       const Place place = schedule.place(ticket / splits, schedule.query_tiles, heads_per_stream);
@@ -72,8 +76,9 @@ class TaskWalk {
         continue;
       }
       int masking = runs.partial || runs.ragged ? Step::kEvaluateMask : 0;
-      if (runs.partial && slot_ < slots_end_) {
-        masking = Step::kStoredBits | slot_++ << Step::kFlagBits;
+      if (const int stored = walk_.stored_bits.tiles_per_row; runs.partial && slot_ < stored) {
+        const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
+        masking = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
       }
       if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
         if (others_to_pass_-- > 0) continue;  // Splits take the steps in turn.
@@ -85,11 +90,8 @@ class TaskWalk {
 
  private:
   FOVEATE_INLINE void begin_row() {
-    const Tiling& tiling = walk_.plan.tiling;
-    const int stored = walk_.stored_bits.tiles_per_row;
-    tiles_ = KeptTiles(tiling.words_per_row());
-    slot_ = (tiling.first_row(task_.batch, task_.first_head) + query_tile()) * stored;
-    slots_end_ = slot_ + stored;
+    tiles_ = KeptTiles(walk_.plan.tiling.words_per_row());
+    slot_ = 0;
   }
 
   FOVEATE_INLINE int query_tile() const {
@@ -103,7 +105,7 @@ class TaskWalk {
   Task task_;
   KeptTiles tiles_;
   int first_ = Step::kFirstOfTask;
-  int slot_, slots_end_, members_left_, listed_splits_, others_to_pass_;
+  int slot_, members_left_, listed_splits_, others_to_pass_;
 };
 
 }  // namespace foveate

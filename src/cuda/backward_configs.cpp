@@ -188,7 +188,13 @@ std::vector<BackwardShape> hopper_shapes_by_rule(const Problem& problem, Pass pa
 
 // The largest tiles first. Launches are joined only if that leaves them 32 columns.
 std::vector<BackwardShape> portable_shapes_by_rule(const Problem& problem, Pass pass) {
-  const int tallest = has_fine_rows(problem, pass) ? kWarpgroupRows : 2 * kWarpgroupRows;
+  // Where two low blocks share a multiprocessor, one works while the other waits at a barrier.
+  const BackwardShape low = shape_for(problem, pass, kWarpgroupRows, kWarpgroupRows, 2);
+  const bool in_pairs =
+      fits(low, problem.target) &&
+      portable_blocks_per_sm(problem.target, low.threads(), low.shared_bytes()) > 1;
+  const int tallest =
+      in_pairs || has_fine_rows(problem, pass) ? kWarpgroupRows : 2 * kWarpgroupRows;
   std::vector<BackwardShape> shapes = all_shapes(problem, pass);
   std::erase_if(shapes, [&](const BackwardShape& shape) {
     return shape.tile_rows() > tallest || shape.tile_columns > kWarpgroupRows ||

@@ -58,14 +58,18 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
   queue.add_splits(params.results, call.rows(), schedule.splits);
   params.exponent_scale = call.score.factor * kLog2E;
 
-  const ReadyWalk ready = ready_walk(
-      queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys, shape.run_keys,
-              queue.target.multiprocessors * shape.blocks_per_sm,
-              call.pools() ? 0 : tiles_per_block(config, shape.warps), call.mask_bits, false});
+  const int workers = queue.target.multiprocessors * shape.blocks_per_sm;
+  int tiles = call.pools() ? 0 : tiles_per_block(config, shape.warps);
+  // A cluster's blocks must keep to neighbouring tasks, so they draw none.
+  if (shape.cluster > 1 && tiles == 0)
+    tiles = static_cast<int>(ceil_div<i64>(schedule.tasks, workers));
+  const ReadyWalk ready =
+      ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
+                         shape.run_keys, workers, tiles, call.mask_bits, false});
   params.walk = ready.walk;
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
-  queue.stream.launch(module.forward, ready.blocks, &params, call.mask.words.data(),
-                      call.score.words.data(),
+  queue.stream.launch(module.forward, round_up<i64>(ready.blocks, shape.cluster), &params,
+                      call.mask.words.data(), call.score.words.data(),
                       (call.dropout ? *call.dropout : call.mask).words.data());
   if (schedule.splits > 1) {
     queue.stream.launch(module.combine, ceil_div<i64>(call.rows(), kCombineThreads / 32), &params);

@@ -13,6 +13,7 @@ struct Layout {
   bool query_in_registers;
   int blocks_per_sm;
   int warps = 0, strips = 0;
+  int cluster = 1;
 };
 
 constexpr Layout portable(int warps, int strips, int keys) {
@@ -53,7 +54,8 @@ ForwardShape shape_for(const Attention& call, const Target& target, Layout layou
                      0,
                      0,
                      call.page_size(),
-                     warps};
+                     warps,
+                     layout.cluster};
   if (call.pools()) {
     shape.pooled_keys =
         static_cast<int>(std::gcd<i64>(call.results.pooled_block, layout.tile_keys));
@@ -96,6 +98,8 @@ std::vector<Layout> all_layouts(bool of_portable_path) {
       for (const int stages : {2, 3}) {
         for (const bool in_registers : {true, false}) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
+          if (warpgroups > 1 && keys > 64)
+            layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 0, 0, 2});
         }
       }
     }
@@ -103,12 +107,17 @@ std::vector<Layout> all_layouts(bool of_portable_path) {
   return layouts;
 }
 
+bool shares_all_tiles(const Attention& call) {
+  return !call.masked() && !call.pools() && !call.paged();
+}
+
 std::vector<ForwardShape> those_that_fit(const Attention& call, const Target& target,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
   for (const Layout layout : layouts) {
     const ForwardShape shape = shape_for(call, target, layout);
-    if (fits(shape, target)) shapes.push_back(shape);
+    if (fits(shape, target) && (shape.cluster == 1 || shares_all_tiles(call)))
+      shapes.push_back(shape);
   }
   return shapes;
 }
@@ -153,7 +162,8 @@ std::string name_of(const ForwardShape& shape) {
   }
   return to_string(shape.tile_queries()) + "x" + to_string(shape.tile_keys) + "-s" +
          to_string(shape.stages) + (shape.query_in_registers ? "-regs" : "-smem") +
-         (shape.blocks_per_sm > 1 ? "-b" + to_string(shape.blocks_per_sm) : "");
+         (shape.blocks_per_sm > 1 ? "-b" + to_string(shape.blocks_per_sm) : "") +
+         (shape.cluster > 1 ? "-c" + to_string(shape.cluster) : "");
 }
 
 std::vector<std::string> feasible_kernels(const Attention& call, const Target& target) {

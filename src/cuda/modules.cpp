@@ -55,7 +55,8 @@ std::string forward_source(const Attention& call, const ForwardShape& shape) {
              ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
              ", .drops = ", shape.drops, ",\n    .run_keys = ", shape.run_keys,
              ", .pooled_keys = ", shape.pooled_keys, ", .line = ", shape.line,
-             ", .page_size = ", shape.page_size, ", .warps = ", source_of(shape.warps), "};\n\n",
+             ", .page_size = ", shape.page_size, ", .warps = ", source_of(shape.warps),
+             ", .cluster = ", shape.cluster, "};\n\n",
              functors(call.mask, call.score, call.dropout, call.query.dtype));
   return instance(
       "kernels/params/forward.h", definitions,
@@ -97,6 +98,7 @@ std::shared_ptr<const ForwardModule> build_forward(const Target& target, const A
   }
   module->forward = kernel_of(target, binary, "foveate_forward", module->shape.threads(),
                               module->shape.shared_bytes());
+  module->forward.cluster = module->shape.cluster;
   module->combine = kernel_of(target, binary, "foveate_combine", kCombineThreads);
   return module;
 }
@@ -160,8 +162,8 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
       target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
       first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
       first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, first.run_keys,
-      first.pooled_keys, first.line, first.page_size, first.warps, config.max_registers,
-      config.register_usage, call.dropout ? call.dropout->program->id : 0);
+      first.pooled_keys, first.line, first.page_size, first.warps, first.cluster,
+      config.max_registers, config.register_usage, call.dropout ? call.dropout->program->id : 0);
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,

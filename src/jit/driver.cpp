@@ -19,7 +19,7 @@ enum DeviceAttribute {
   kSharedBytes = 97
 };
 constexpr int kMaxDynamicSharedBytes = 8;
-constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
 constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2,
               kFillZeros = 0;
 
@@ -155,13 +155,14 @@ void Stream::launch_with(const Kernel& kernel, i64 blocks, const void** argument
     throw ValueError(
         concat("this call needs ", blocks, " thread blocks but must need fewer than 2^31"));
   }
-  const LaunchAttribute overlap{kProgrammaticStreamSerialization, {1}};
+  const LaunchAttribute attributes[] = {{kProgrammaticStreamSerialization, {1}},
+                                        {kClusterDimension, {kernel.cluster, 1, 1}}};
   const LaunchConfig config{{static_cast<u32>(blocks), 1, 1},
                             {static_cast<u32>(kernel.threads), 1, 1},
                             static_cast<u32>(kernel.shared_bytes),
                             handle_,
-                            &overlap,
-                            kernel.starts_early ? 1U : 0U};
+                            attributes,
+                            kernel.cluster > 1 ? 2U : (kernel.starts_early ? 1U : 0U)};
   driver().launch(&config, kernel.function, arguments, nullptr);
 }
 

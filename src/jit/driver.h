@@ -32,7 +32,8 @@ class DeviceScope {
 struct Kernel {
   void* function = nullptr;
   int threads = 0, shared_bytes = 0;
-  bool starts_early = false;  // From sm_90 on.
+  bool starts_early = false;  // These two are for sm_90 and later.
+  int cluster = 1;
 };
 
 // Modules are never unloaded: a CUDA graph may still name their kernels.

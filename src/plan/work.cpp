@@ -68,8 +68,8 @@ Schedule numbered(const Attention& call, MaskShape shape, RowOrder order) {
   return schedule;
 }
 
-u32 count_tasks(const Schedule& schedule) {
-  const i64 tasks = count_streams(schedule) * schedule.ranks() * schedule.splits;
+u32 count_tasks(const Schedule& schedule, int cluster = 1) {
+  const i64 tasks = count_streams(schedule) * schedule.ranks() * schedule.splits * cluster;
   if (tasks > std::numeric_limits<int>::max()) {
     throw ValueError(
         concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
@@ -94,6 +94,7 @@ int packable_heads(const Attention& call, int rows) {
 Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
                         i64 cache_bytes, ScheduleWishes wishes) {
   Schedule schedule = numbered(call, call.shape, tile.order());
+  schedule.query_tiles = ceil_div(schedule.query_tiles, tile.cluster);
   if (tile.packs_and_splits() && !call.pools()) {
     schedule.packed_heads = packable_heads(call, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
@@ -103,7 +104,7 @@ Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int wor
                           : choose_splits(count_tasks(schedule),
                                           ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
   }
-  schedule.tasks = count_tasks(schedule);
+  schedule.tasks = count_tasks(schedule, tile.cluster);
   group_streams(call, call.shape.batches * call.key.sizes[1],
                 schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes,
                 wishes.key_heads_per_group, schedule);

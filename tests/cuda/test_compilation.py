@@ -115,6 +115,20 @@ def test_head_sizes(E, L):
     assert (report.splits > 1) == (L == 1)
 
 
+@pytest.mark.parametrize("E", [31, 127])
+def test_backward_layouts_without_a_staged_output(E):
+    assert explain(1, 2, 2, 300, 300, E, backward=True).config.startswith("dqkv")
+
+
+@pytest.mark.parametrize("mask_mod", [None, masks.causal])
+def test_clusters_are_for_calls_without_a_mask(mask_mod):
+    configs = explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod).configs
+    assert ("128x128-s2-regs-c2" in configs) == (mask_mod is None)
+    if mask_mod is None:
+        report = explain(1, 1, 1, 300, 300, 128, kernel_options={"config": "128x128-s2-regs-c2"})
+        assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_functions(seed):
     score_mod, mask_mod = build(draw_score(seed), "cpu"), build(draw_mask(seed), "cpu")

@@ -14,8 +14,17 @@ def test_every_configuration(E, share):
     qkv = make_qkv("cuda", 6, 8, 700, 650, E, Hkv=4)
     # Rows with no tile, with one and with many, under more tasks than there are thread blocks.
     mask_mod = lambda b, h, q, kv: (kv <= q - 200) & (q - kv < 230 + 100 * b)
-    for config in foveate.explain(*qkv, enable_gqa=True).configs[share::4]:
+    for config in foveate.explain(*qkv, enable_gqa=True, mask_mod=mask_mod).configs[share::4]:
         check(qkv, mask_mod=mask_mod, config=config)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("E", "length"), [(64, 700), (128, 1), (128, 600), (192, 500)])
+def test_clusters_take_any_number_of_tiles(E, length):
+    qkv = make_qkv("cuda", 7, 10, length, 650, E, Hkv=5)
+    configs = [c for c in foveate.explain(*qkv, enable_gqa=True).configs if c.endswith("-c2")]
+    for config in (configs[0], f"{configs[-1]},tiles=3"):
+        check(qkv, config=config)
 
 
 @pytest.mark.parametrize("tasks", [65535, 65536, 65537])

@@ -158,13 +158,13 @@ def reference_loss(index_q, index_k, weights, indices, q, kv, **rules):
     return (targets.xlogy(targets) - targets * log_chances).sum(-1)
 
 
-def make_loss(device, H=16, Hi=8, Di=128, S=20):
-    q, kv, indices = make_sparse(device, 2, S, H=H)
+def make_loss(device, H=16, Hi=8, Di=128, S=20, dtype=torch.bfloat16):
+    q, kv, indices = make_sparse(device, 2, S, H=H, dtype=dtype)
     index_q, index_k, weights = (
         torch.randn(shape, device=device) for shape in [(2, S, Hi, Di), (2, 150, Di), (2, S, Hi)]
     )
     return (
-        [index_q.bfloat16(), index_k.bfloat16(), weights / (Hi * Di) ** 0.5],
+        [index_q.to(dtype), index_k.to(dtype), weights / (Hi * Di) ** 0.5],
         indices[:, :, 0],
         q,
         kv,
@@ -186,6 +186,7 @@ def check_loss(inputs, indices, q, kv, **rules):
         ({"Hi": 70, "Di": 37}, False),
         ({"Di": 256}, False),
         ({"S": 210}, True),
+        ({"Di": 37, "dtype": torch.float32}, False),
     ],
     ids=str,
 )

@@ -93,6 +93,7 @@ def pinned(config, **options):
     return lambda *qkv: foveate.flex_attention(*qkv, **options)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("tasks", [7, 65535, 65538])
 def test_tiles_per_block(tasks):
     qkv = make_qkv("cuda", tasks, 1, 9, 20, 64)
@@ -102,6 +103,7 @@ def test_tiles_per_block(tasks):
         check_both_passes(pinned(config, mask_mod=mask_mod), qkv, mask_mod=mask_mod)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     "settings", ["splits=5", "splits=40,tiles=3", "group=1", "group=7,usage=2"]
 )

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
@@ -20,6 +21,7 @@ _COLOURS = {
     "dense causal": "#8c8c8c",
     "without pages": "#8c8c8c",
     "PyTorch": "#e69f00",
+    "FlashAttention 3": "#009e73",
 }
 
 
@@ -57,11 +59,8 @@ def table(rows: Sequence[Row], title: str, with_times: bool = False) -> Table:
     return result
 
 
-def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:
-    rows = [row for row in rows if row.unit == rows[0].unit]
+def draw(axes: Axes, rows: Sequence[Row], title: str) -> None:
     names = [name for name in _contenders(rows) if name in _COLOURS]
-    figure = Figure(figsize=(max(5, 0.8 * len(rows)), 4), layout="constrained")
-    axes = figure.subplots()
     width = 0.84 / len(names)
     for place, name in enumerate(names):
         timed = {
@@ -81,4 +80,10 @@ def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.margins(x=0.01, y=0.16)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(names), loc="upper right")
+
+
+def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:
+    rows = [row for row in rows if row.unit == rows[0].unit]
+    figure = Figure(figsize=(max(5, 0.8 * len(rows)), 4), layout="constrained")
+    draw(figure.subplots(), rows, title)
     figure.savefig(path, dpi=130)
