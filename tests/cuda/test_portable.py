@@ -42,6 +42,11 @@ def test_the_widest_heads_fit_the_smallest_cards(dtype):
         assert explain("sm_86", 512, dtype, backward).shared_bytes <= 99 * 1024
 
 
+def test_backward_takes_low_tiles_where_two_blocks_fit():
+    configs = [explain(arch, 128, torch.bfloat16, True).config for arch in ("sm_80", "sm_100")]
+    assert configs == ["dqkv-128x64-w8-s2", "dqkv-64x64-w4-s2"]
+
+
 def test_the_setting(monkeypatch):
     q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
     for value, backend in (("0", "hopper"), ("1", "portable")):

@@ -88,6 +88,18 @@ def test_the_deepseek_kernels_are_tuned(part, launches, caplog):
     assert not caplog.messages
 
 
+def test_both_launches_of_paged_attention_are_tuned(caplog):
+    ints = lambda values: torch.tensor(values, dtype=torch.int32, device="cuda")
+    q, cache = (torch.randn(s, device="cuda").bfloat16() for s in [(301, 4, 256), (90, 16, 2, 256)])
+    inputs = q, cache, cache, ints(range(90)).view(2, 45), ints([700, 333])
+    run = lambda: foveate.paged_attention(*inputs, cu_seqlens_q=ints([0, 1, 301]))
+    expected = run()
+    with foveate.autotune():
+        assert trials.agree(run(), expected)
+    assert len(results.stored()) == 2
+    assert not caplog.messages
+
+
 def pinned(config, **options):
     options |= {"enable_gqa": True, "return_lse": True, "kernel_options": {"config": config}}
     return lambda *qkv: foveate.flex_attention(*qkv, **options)
