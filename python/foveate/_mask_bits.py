@@ -21,7 +21,7 @@ def _empty(query: Tensor, key: Tensor, mask: Tape, block_lists: Sequence[Tensor]
     for axis, used in enumerate(mask.uses_batch_and_head()):
         if used or any(tensor.shape[axis] > 1 for tensor in block_lists):
             tiles = tiles * query.shape[axis]
-    size = torch.sym_min(tiles * _BYTES_PER_TILE, _core.MOST_MASK_BITS_BYTES)  # type: ignore[no-untyped-call]
+    size = torch.sym_min(tiles * _BYTES_PER_TILE, _core.MOST_MASK_BITS_BYTES)
     return query.new_empty(size, dtype=torch.uint8)
 
 

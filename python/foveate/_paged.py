@@ -36,7 +36,7 @@ class Inputs(NamedTuple):
 
     def describe(self, score: Tape | None, mask: Tape | None) -> Fields:
         return (
-            *map(describe, self[:5], self._fields),  # type: ignore[arg-type]
+            *map(describe, self[:5], self._fields),
             score and score.describe(),
             mask and mask.describe(),
             describe_optional(self.sinks, "sinks"),

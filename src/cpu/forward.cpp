@@ -132,7 +132,7 @@ void run_forward(const VectorKernels& kernels, const Attention& call, int thread
   share_items(threads, tasks, [&] {
     const auto pages = own_pages();
     return Worker<PairForward>(kernels, call, plan, packed_heads, pages,
-                               pages ? pages->turned_values() : values);
+                               pages ? *pages->turned_values() : values);
   });
 }
 

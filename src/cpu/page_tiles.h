@@ -18,7 +18,7 @@ class PageTiles {
 
   // Its key and value are the tile.
   const Attention& call() const { return call_; }
-  const TurnedTensor& turned_values() const { return turned_.value(); }
+  const TurnedTensor* turned_values() const { return turned_ ? &*turned_ : nullptr; }
 
   // `keys.batch` is the request. It returns where they lie in `call()`.
   KeyTile fetch(KeyTile keys) const {

@@ -85,9 +85,10 @@ void launch_backward(const Queue& queue, const BackwardModules& modules, const t
                         side.score.words.data(),
                         (side.dropout ? *side.dropout : side.mask).words.data());
     if (parts > 0) queue.stream.launch(module->merge, parts, &params);
-    if (patches > 0)
+    if (patches > 0) {
       queue.stream.launch(module->finish_query,
                           ceil_div<i64>(patches, module->finish_query.threads / 32), &params);
+    }
   }
   queue.finish_sums(captured);
 }

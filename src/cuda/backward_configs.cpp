@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "src/cuda/configs.h"
 #include "src/cuda/fine_tiles.h"
@@ -181,8 +182,9 @@ std::vector<BackwardShape> hopper_shapes_by_rule(const Problem& problem, Pass pa
   }
   auto shapes = backward_shapes(problem, pass, 2 * kWarpgroupRows);
   // Wide tiles would be mostly padding or masked.
-  if (pass != Pass::kAll && !shapes.empty() && meets_at_most(problem, pass, 128))
+  if (pass != Pass::kAll && !shapes.empty() && meets_at_most(problem, pass, 128)) {
     return {shapes.back()};
+  }
   return shapes;
 }
 
@@ -200,8 +202,9 @@ std::vector<BackwardShape> portable_shapes_by_rule(const Problem& problem, Pass 
     return shape.tile_rows() > tallest || shape.tile_columns > kWarpgroupRows ||
            (pass >= Pass::kKeyAndValue && shape.tile_columns < 32);
   });
-  std::ranges::stable_sort(shapes, std::greater{}, [](const BackwardShape& shape) {
-    return std::min(shape.tile_columns, 32) * shape.tile_rows();
+  std::ranges::sort(shapes, std::greater{}, [](const BackwardShape& shape) {
+    return std::tuple{std::min(shape.tile_columns, 32) * shape.tile_rows(), shape.tile_rows(),
+                      shape.tile_columns};
   });
   return shapes;
 }

@@ -61,8 +61,9 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
   const int workers = queue.target.multiprocessors * shape.blocks_per_sm;
   int tiles = call.pools() ? 0 : tiles_per_block(config, shape.warps);
   // A cluster's blocks must keep to neighbouring tasks, so they draw none.
-  if (shape.cluster > 1 && tiles == 0)
+  if (shape.cluster > 1 && tiles == 0) {
     tiles = static_cast<int>(ceil_div<i64>(schedule.tasks, workers));
+  }
   const ReadyWalk ready =
       ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
                          shape.run_keys, workers, tiles, call.mask_bits, false});

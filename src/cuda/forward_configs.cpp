@@ -98,8 +98,9 @@ std::vector<Layout> all_layouts(bool of_portable_path) {
       for (const int stages : {2, 3}) {
         for (const bool in_registers : {true, false}) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
-          if (warpgroups > 1 && keys > 64)
+          if (warpgroups > 1 && keys > 64) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 0, 0, 2});
+          }
         }
       }
     }
@@ -116,8 +117,9 @@ std::vector<ForwardShape> those_that_fit(const Attention& call, const Target& ta
   std::vector<ForwardShape> shapes;
   for (const Layout layout : layouts) {
     const ForwardShape shape = shape_for(call, target, layout);
-    if (fits(shape, target) && (shape.cluster == 1 || shares_all_tiles(call)))
+    if (fits(shape, target) && (shape.cluster == 1 || shares_all_tiles(call))) {
       shapes.push_back(shape);
+    }
   }
   return shapes;
 }

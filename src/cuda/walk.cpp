@@ -43,8 +43,9 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   } else {
     build(memory = queue.allocate<std::byte>(planner.bytes()));
   }
-  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1)
+  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1) {
     return {planner.plan_in(memory), {}};
+  }
   const i64 users = request.shape.batches * request.shape.heads / tiling.slices();
   return planner.refine(queue, memory,
                         users >= kUsersWorthStoring || !is_short(*request.mask.program),

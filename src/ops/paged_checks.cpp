@@ -23,8 +23,9 @@ class HostCopy {
       : strides_(tensor.strides), data_(static_cast<const int*>(tensor.data)) {
     if (tensor.device == kCpu || is_empty(tensor)) return;
     i64 last = 0;
-    for (int axis = 0; axis < tensor.rank; ++axis)
+    for (int axis = 0; axis < tensor.rank; ++axis) {
       last += (tensor.sizes[axis] - 1) * strides_[axis];
+    }
     copy_.resize(last + 1);
     backend.read(copy_.data(), data_, copy_.size() * sizeof(int));
     data_ = copy_.data();

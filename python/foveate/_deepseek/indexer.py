@@ -8,9 +8,8 @@ from torch import Tensor
 from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer
 from foveate._deepseek import calls
-from foveate._deepseek.calls import describe_optional
 from foveate._dispatch import check_devices, dispatch
-from foveate._tensors import check_tensor, context_of, describe
+from foveate._tensors import check_tensor, context_of, describe, describe_optional
 from foveate._tune import launch
 
 _MOST = 2**31 - 1
