@@ -119,7 +119,9 @@ def test_patches_with_split_tiles_and_ragged_keys(S):
     mask_mod = lambda b, h, q, kv: ((q % 32 - kv % 32).abs() < 3 + h) & (kv < q) | (kv < 40)
     qkv = make_qkv("cuda", 1, 3, 4128, S, 128)
     report = foveate.explain(*qkv, mask_mod=mask_mod, backward=True)
-    assert (report.grid_line, report.splits > 1) == (32, True)
+    assert report.splits > 1
+    # The portable path's tiles may be too low for patches.
+    assert report.grid_line == 32 or report.backend == "portable"
     check(qkv, mask_mod=mask_mod)
     check_gradients(qkv, mask_mod=mask_mod)
 

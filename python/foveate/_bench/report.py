@@ -77,7 +77,7 @@ def draw(axes: Axes, rows: Sequence[Row], title: str) -> None:
         axes.bar_label(bars, fmt="%.0f", fontsize=6.5)
     axes.set_xticks(range(len(rows)), [row.workload for row in rows], rotation=25, ha="right")
     axes.set(ylabel=f"{rows[0].unit}, higher is better", title=title)
-    axes.margins(x=0.01, y=0.16)
+    axes.margins(x=0.01, y=0.24)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(names), loc="upper right")
 
