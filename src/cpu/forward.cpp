@@ -69,7 +69,7 @@ class Worker {
 
   void step(int first_key, int keys, bool partial) {
     KeyTile tile{segment_.request, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
-    if (pages_) tile = pages_->fetch(tile);
+    if (pages_) tile = pages_->fetch(tile, segment_.keys);
     products_.score(tile, scores_.data());
     if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());

@@ -20,10 +20,16 @@ class PageTiles {
   const Attention& call() const { return call_; }
   const TurnedTensor* turned_values() const { return turned_ ? &*turned_ : nullptr; }
 
-  // `keys.batch` is the request. It returns where they lie in `call()`.
-  KeyTile fetch(KeyTile keys) const {
+  // `keys.batch` is the request, which has `length` keys. It returns where they lie in `call()`.
+  KeyTile fetch(KeyTile keys, int length) const {
+    const Pages& pages = paged_.paging.pages;
     for (int row = 0; row < keys.count; ++row) {
-      const KeyPlace at = paged_.paging.pages.place(keys.batch, keys.first + row);
+      if (keys.first + row < length - kRowsAhead) {
+        const KeyPlace later = pages.place(keys.batch, keys.first + row + kRowsAhead);
+        prefetch_row(paged_.key, later, keys.head);
+        prefetch_row(paged_.value, later, keys.head);
+      }
+      const KeyPlace at = pages.place(keys.batch, keys.first + row);
       copy_row(paged_.key, at, keys.head, call_.key, row);
       copy_row(paged_.value, at, keys.head, call_.value, row);
     }
@@ -31,11 +37,20 @@ class PageTiles {
   }
 
  private:
+  static constexpr int kRowsAhead = 16, kLineBytes = 64;
+
   static std::size_t bytes_for(const TensorView& cache) {
     return kTileKeys * cache.sizes[3] * size_of(cache.dtype);
   }
   static TensorView tile_like(const TensorView& cache, const Buffer<std::byte>& memory) {
     return dense_view(memory.data(), cache.dtype, kCpu, {1, 1, kTileKeys, cache.sizes[3]});
+  }
+  // One head's rows lie too far apart for the processor to see them coming.
+  // GCC drops calls to a function that only prefetches.
+  [[gnu::always_inline]] static void prefetch_row(const TensorView& cache, KeyPlace at, int head) {
+    const auto* row = row_of<std::byte>(cache, at.page, head, at.row);
+    const i64 bytes = cache.sizes[3] * size_of(cache.dtype);
+    for (i64 line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(row + line, 0, 2);
   }
   static void copy_row(const TensorView& cache, KeyPlace at, int head, const TensorView& tile,
                        int row) {
