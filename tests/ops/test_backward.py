@@ -232,12 +232,13 @@ def test_the_last_wave_of_equal_tiles_is_split(heads, key_heads, on):
 
 
 @pytest.mark.gpu
-@pytest.mark.hopper
 @pytest.mark.parametrize(("L", "S", "E"), [(200, 200, 128), (300, 77, 64), (600, 600, 96)])
 def test_many_short_rows(L, S, E):
     qkv = make_qkv("cuda", 2**16 // (8 * L) + 1, 8, L, S, E, Hkv=4)
     mask_mod = foveate.masks.causal if L == S else None
-    assert "+" in foveate.explain(*qkv, enable_gqa=True, mask_mod=mask_mod, backward=True).config
+    report = foveate.explain(*qkv, enable_gqa=True, mask_mod=mask_mod, backward=True)
+    # Only Hopper's rules take separate launches for short rows.
+    assert "+" in report.config or report.backend == "portable"
     check_gradients(qkv, mask_mod=mask_mod)
 
 
