@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from foveate._dispatch import refuse_second_derivative
 from foveate._launch import Gradients
 from foveate._serialize import score_tensor_places
 
 _KEY, _VALUE, _FUNCTIONS, _CAPTURED, _SINKS = 1, 2, 3, 4, 6  # Among the forward arguments.
+
+_Passes = tuple[Callable[..., tuple[Tensor, Tensor, Tensor]], Callable[..., Gradients]]
 
 
 def register(forward: Any, backward: Any) -> None:
@@ -21,19 +22,63 @@ def register(forward: Any, backward: Any) -> None:
     backward.register_autograd(refuse_second_derivative)
 
 
+class _Untraced(torch.autograd.Function):
+    """Autograd finds no tensor in a list, so those that may get a gradient come once more."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, inputs: tuple[Any, ...], *_: Tensor | None) -> Any:
+        attend, ctx.differentiate = passes
+        _save(ctx, inputs, output := attend(*inputs))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Any) -> Any:
+        found = _backward(ctx.differentiate, ctx, *d_outputs)
+        return None, None, *found[:_FUNCTIONS], found[_SINKS], *found[_CAPTURED]
+
+
+def call_untraced(passes: _Passes, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """As `register`, for plain functions in the operators' place. It saves the same tensors."""
+    results: tuple[Tensor, Tensor, Tensor] = _Untraced.apply(
+        passes, inputs, *inputs[:_FUNCTIONS], inputs[_SINKS], *inputs[_CAPTURED]
+    )
+    return results
+
+
+def _is_tensor_list(value: object) -> bool:
+    """An empty list counts, and wants a list of gradients."""
+    return isinstance(value, (list, tuple)) and (not value or isinstance(value[0], Tensor))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     """Saving the functions' tensors too makes autograd refuse a change between the two passes."""
-    leaves, ctx.structure = pytree.tree_flatten((*output[:2], *inputs[:-1]))
-    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    ctx.save_for_backward(*[leaf if isinstance(leaf, Tensor) else None for leaf in leaves])
+    tensors: list[Tensor] = []
+    ctx.others, ctx.places = [*output[:2], *inputs[:-1]], {}
+    for at, value in enumerate(ctx.others):
+        if isinstance(value, Tensor):
+            ctx.others[at], ctx.places[at] = None, len(tensors)
+            tensors.append(value)
+        elif _is_tensor_list(value):
+            ctx.others[at], ctx.places[at] = None, slice(len(tensors), len(tensors) + len(value))
+            tensors += value
+    ctx.save_for_backward(*tensors)
     places, captured = score_tensor_places(inputs[_FUNCTIONS]), inputs[_CAPTURED]
     ctx.trainable = {slot: at for slot, at in enumerate(places) if captured[at].requires_grad}
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
+def _restore(ctx: Any) -> list[Any]:
+    values, tensors = list(ctx.others), list(ctx.saved_tensors)
+    for at, place in ctx.places.items():
+        values[at] = tensors[place]
+    return values
+
+
 def same_batches(key: Tensor, value: Tensor) -> Sequence[Tensor]:
     """Autograd sums over what was expanded."""
+    if key.shape[0] == value.shape[0]:
+        return key, value
     batches = value.shape[0] if key.shape[0] == 1 else key.shape[0]
     return [tensor.expand(batches, -1, -1, -1) for tensor in (key, value)]
 
@@ -45,19 +90,12 @@ def _backward(
     d_lse: Tensor | None,
     _: None,
 ) -> tuple[Any, ...]:
-    leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
-    out, lse, *inputs = pytree.tree_unflatten(leaves, ctx.structure)
+    out, lse, *inputs = _restore(ctx)
     inputs[_KEY], inputs[_VALUE] = same_batches(inputs[_KEY], inputs[_VALUE])
     d_out = torch.zeros_like(out) if d_out is None else d_out
     *d_inputs, d_sinks, flat = operator(d_out, d_lse, out, lse, list(ctx.trainable), *inputs)
 
-    # An empty list counts as a list of tensors, and wants a list of gradients.
-    rest: list[Any] = [
-        [None] * len(value)
-        if isinstance(value, list) and all(isinstance(v, Tensor) for v in value)
-        else None
-        for value in inputs
-    ]
+    rest: list[Any] = [[None] * len(value) if _is_tensor_list(value) else None for value in inputs]
     captured, sinks, start = inputs[_CAPTURED], inputs[_SINKS], 0
     for at in ctx.trainable.values():
         tensor = captured[at]

@@ -11,16 +11,23 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 Result = TypeVar("Result")
 
 
-def is_observed(values: Sequence[Any]) -> bool:
-    """An operator costs more host time than all the rest, so calls that nobody watches skip it."""
+def is_traced(values: Sequence[Any]) -> bool:
+    """Whether a tracer, a mode or a subclass needs to see the call."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
     for value in values:
-        if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN or (value.requires_grad and torch.is_grad_enabled())
-        ):
+        if type(value) not in _PLAIN and isinstance(value, Tensor):
             return True
     return bool(values[0].is_meta or torch._C._get_tracing_state())
+
+
+def needs_gradients(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+
+def is_observed(values: Sequence[Any]) -> bool:
+    """An operator costs more host time than all the rest, so calls that nobody watches skip it."""
+    return needs_gradients(values) or is_traced(values)
 
 
 def dispatch(

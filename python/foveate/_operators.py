@@ -1,17 +1,24 @@
 """The `torch.ops.foveate` operators, through which tracers and autograd see a call."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveate import _autograd, _launch
-from foveate._dispatch import is_observed
+from foveate._dispatch import dispatch, is_observed, is_traced, needs_gradients
 from foveate._launch import Call, Gradients, Options, Results
 from foveate._mask_bits import with_bits
 from foveate._record.tape import Tape
 from foveate._serialize import pack, unpack
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, str functions, Tensor[] captured, SymInt[] integers, "
+    "Tensor? sinks, Tensor[] block_lists, SymInt[] block_size, float? scale, bool enable_gqa, "
+    "str config, float dropout_p, Tensor? seed"
+)
 
 
 def unpacked(*arguments: Any, max_scores: bool = False) -> Call:
@@ -22,31 +29,32 @@ def unpacked(*arguments: Any, max_scores: bool = False) -> Call:
     return Call(query, key, value, score, mask, Options._make((*options, True, max_scores)), seed)
 
 
-@torch.library.custom_op("foveate::flex_attention", mutates_args=())
-def _flex_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    functions: str,
-    captured: Sequence[Tensor],
-    integers: Sequence[int],
-    sinks: Tensor | None,
-    block_lists: Sequence[Tensor],
-    block_size: Sequence[int],
-    scale: float | None,
-    enable_gqa: bool,
-    config: str,
-    dropout_p: float,
-    seed: Tensor | None,
-    max_scores: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    call = unpacked(
-        query, key, value, functions, captured, integers, sinks, block_lists, block_size, scale,
-        enable_gqa, config, dropout_p, seed, max_scores=max_scores,
-    )  # fmt: skip
-    out, lse, largest = _launch.attend(call)
+def _attend(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, largest = _launch.attend(unpacked(*arguments[:-1], max_scores=arguments[-1]))
     assert lse is not None
     return out, lse, lse.new_empty(0) if largest is None else largest
+
+
+def _differentiate(*arguments: Any) -> Gradients:
+    d_out, d_lse, out, lse, trainable = arguments[:5]
+    return _launch.differentiate(unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
+
+
+_flex_attention = torch.library.custom_op(
+    "foveate::flex_attention",
+    _attend,
+    mutates_args=(),
+    schema=f"({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)",
+)
+_flex_attention_backward = torch.library.custom_op(
+    "foveate::flex_attention_backward",
+    _differentiate,
+    mutates_args=(),
+    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] trainable, {_ARGUMENTS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+# The backward pass may be traced although the forward pass was not.
+_UNTRACED = (_attend, partial(dispatch, _flex_attention_backward, _differentiate))
 
 
 @_flex_attention.register_fake
@@ -58,19 +66,6 @@ def fake_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple
     lse = _launch.empty_statistic(query)
     max_scores = torch.empty_like(lse) if rest[-1] else lse.new_empty(0)
     return _launch.empty_output(query, value), lse, max_scores
-
-
-@torch.library.custom_op(
-    "foveate::flex_attention_backward",
-    mutates_args=(),
-    schema="(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] trainable, Tensor query, "
-    "Tensor key, Tensor value, str functions, Tensor[] captured, SymInt[] integers, Tensor? sinks, "
-    "Tensor[] block_lists, SymInt[] block_size, float? scale, bool enable_gqa, str config, "
-    "float dropout_p, Tensor? seed) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
-def _flex_attention_backward(*arguments: Any) -> Gradients:
-    d_out, d_lse, out, lse, trainable = arguments[:5]
-    return _launch.differentiate(unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
 
 
 @_flex_attention_backward.register_fake
@@ -110,14 +105,13 @@ def attend(call: Call) -> Results:
         values += score.tensors + score.numbers
     if mask is not None:
         values += mask.tensors
-    if not is_observed(values):
-        return _launch.attend(call)
-    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
+    traced = is_traced(values)
+    if needs_gradients(values):
         mask = with_bits(call)
-    results: tuple[Tensor, Tensor, Tensor] = _flex_attention(
-        query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores
-    )
-    return results
+    elif not traced:
+        return _launch.attend(call)
+    inputs = (query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores)
+    return _flex_attention(*inputs) if traced else _autograd.call_untraced(_UNTRACED, inputs)
 
 
 def differentiate(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequence[Tensor]:

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -322,6 +324,20 @@ def test_checkpointing_drops_the_same_weights(device, options):
         function(*inputs).square().sum().backward()
         runs.append([t.grad for t in inputs])
     assert all(map(torch.equal, *runs))
+
+
+def test_checkpointing_keeps_none_of_the_calls_tensors():
+    made = []
+
+    def layer(x):
+        q, table = x + 1, x[0, :, 0] + 1
+        out = foveate.flex_attention(q, q, q, lambda s, b, h, q, kv: s + table[h, kv % 8])
+        made.extend(map(weakref.ref, (q, table, out)))
+        return out + 1
+
+    result = checkpoint(layer, torch.randn(1, 2, 9, 8, requires_grad=True), use_reentrant=False)
+    assert result.requires_grad
+    assert [tensor() for tensor in made] == [None] * 3
 
 
 def test_a_change_between_the_passes_is_an_error():

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 
@@ -176,6 +177,33 @@ def test_the_operators_pass_opcheck(device):
         )
     for spy in (listing, attending, training):
         assert set(torch.library.opcheck(*spy.call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("traced", ["forward", "backward"])
+def test_one_pass_may_be_traced_without_the_other(traced, checkpointed):
+    inputs = [t.requires_grad_() for t in (*make_qkv("cpu"), torch.randn(2, 9), torch.randn(2))]
+    blocks = foveate.create_block_mask(masks.causal, None, None, 200, 200, "cpu")
+
+    def layer(q, k, v, table, sinks):
+        return foveate.flex_attention(q, k, v, scores.relative_bias(table), blocks, sinks=sinks)
+
+    spy = Spy()
+    with spy if traced == "forward" else contextlib.nullcontext():
+        out = checkpoint(layer, *inputs, use_reentrant=False) if checkpointed else layer(*inputs)
+    with spy if traced == "backward" else contextlib.nullcontext():
+        found = torch.autograd.grad(out, inputs, out)
+    assert spy.call[0].name().endswith("backward") == (traced == "backward")
+    assert all(map(torch.equal, found, torch.autograd.grad(layer(*inputs), inputs, out)))
+
+
+def test_compiled_autograd_follows_an_eager_forward_pass():
+    q, k, v = (t.requires_grad_() for t in make_qkv("cpu"))
+    loss = lambda: foveate.flex_attention(q, k, v, mask_mod=masks.causal).square().sum()
+    (expected,) = torch.autograd.grad(loss(), k)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda value: value.backward(), backend="aot_eager")(loss())
+    assert torch.equal(k.grad, expected)
 
 
 def test_the_stored_form_of_a_function_keeps_its_meaning():
