@@ -7,6 +7,10 @@
 
 namespace foveate {
 
+// Room for a bit for each of a thread's slots in a row.
+template <int kColumns>
+using SlotBits = Choose<kColumns / kQuad <= 32, u32, u64>;
+
 template <int kColumns, int kRunColumns>
 struct Columns {
   static constexpr int kRuns = kColumns / kRunColumns, kRunSlots = kRunColumns / kQuad;
@@ -33,10 +37,12 @@ struct Columns {
   }
 
   // A bit for each of the thread's slots that holds a key.
-  FOVEATE_INLINE u32 real_slots(int keys) const {
-    u32 bits = 0;
+  FOVEATE_INLINE SlotBits<kColumns> real_slots(int keys) const {
+    SlotBits<kColumns> bits = 0;
     FOVEATE_UNROLL for (int run = 0; run < kRuns; ++run) {
-      bits |= lowest_bits(slots_before(min(keys - starts[run], kRunColumns))) << run * kRunSlots;
+      const int slots = slots_before(min(keys - starts[run], kRunColumns));
+      bits |= SlotBits<kColumns>{lowest_bits(slots)} << run * kRunSlots;
+      if constexpr (kRunSlots > 32) bits |= u64{lowest_bits(slots - 32)} << 32;
     }
     return bits;
   }

@@ -40,8 +40,8 @@ struct OnRows {
 template <int kColumns>
 struct KeptBits {
   static constexpr int kSlots = Accumulator<kColumns>::kSlots;
-  static_assert(kSlots <= 32);
-  u32 rows[kThreadRows];
+  using Bits = SlotBits<kColumns>;
+  Bits rows[kThreadRows];
 
   template <class Mask>
   FOVEATE_INLINE void evaluate(const Mask& mask, const auto& on, const auto& columns, int keys) {
@@ -57,22 +57,27 @@ struct KeptBits {
           if (on.evaluate(mask, row, key, 0)) some[row] |= 1U << i;
         }
       }
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) rows[row] |= some[row] << first;
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        rows[row] |= Bits{some[row]} << first;
+      }
     }
-    const u32 real = columns.real_slots(keys);
-    FOVEATE_UNROLL for (u32& bits : rows) {
+    const Bits real = columns.real_slots(keys);
+    FOVEATE_UNROLL for (Bits& bits : rows) {
       bits &= real;
-      asm volatile("" : "+r"(bits));
+      if constexpr (kSlots <= 32) asm volatile("" : "+r"(bits));
     }
   }
 
+  // Wider tiles serve only calls without a mask, which store no bits.
   FOVEATE_INLINE void load(const u32* tile, int thread) {
-    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(rows[0]), "=r"(rows[1])
-                 : "l"(tile + thread * kThreadRows));
+    if constexpr (kSlots <= 32) {
+      asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(rows[0]), "=r"(rows[1])
+                   : "l"(tile + thread * kThreadRows));
+    }
   }
 
-  FOVEATE_INLINE bool has(int row, int slot) const { return (rows[row] & 1U << slot) != 0; }
+  FOVEATE_INLINE bool has(int row, int slot) const { return (rows[row] & Bits{1} << slot) != 0; }
 
   FOVEATE_INLINE void apply(Accumulator<kColumns>& scores) const {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {

@@ -24,6 +24,10 @@ constexpr Layout portable(int warps, int strips, int keys) {
 constexpr Layout kForLongQueries[] = {{3, 128, 2, false, 1}, {2, 128, 2, true, 1},
                                       {2, 128, 2, false, 1}, {2, 80, 2, false, 1},
                                       {2, 64, 2, false, 1},  {2, 32, 2, false, 1}};
+// Wide tiles make up for their padding and their unstaged output only over many keys.
+constexpr i64 kManyKeys = 8192;
+constexpr Layout kForManyKeys[] = {
+    {2, 176, 2, false, 1}, {2, 128, 2, true, 1}, {2, 128, 2, false, 1}};
 constexpr Layout kForPatches[] = {
     {2, 128, 2, false, 1}, {2, 64, 2, false, 1}, {2, 32, 2, false, 1}};
 // For short queries and small blocks.
@@ -94,7 +98,7 @@ std::vector<Layout> all_layouts(bool of_portable_path) {
     return layouts;
   }
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
-    for (const int keys : {128, 80, 64, 32}) {
+    for (const int keys : {176, 128, 80, 64, 32}) {
       for (const int stages : {2, 3}) {
         for (const bool in_registers : {true, false}) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
@@ -117,9 +121,8 @@ std::vector<ForwardShape> those_that_fit(const Attention& call, const Target& ta
   std::vector<ForwardShape> shapes;
   for (const Layout layout : layouts) {
     const ForwardShape shape = shape_for(call, target, layout);
-    if (fits(shape, target) && (shape.cluster == 1 || shares_all_tiles(call))) {
-      shapes.push_back(shape);
-    }
+    const bool only_dense = shape.cluster > 1 || shape.tile_keys > 128;
+    if (fits(shape, target) && (!only_dense || shares_all_tiles(call))) shapes.push_back(shape);
   }
   return shapes;
 }
@@ -149,6 +152,11 @@ std::span<const Layout> preferences(const Attention& call, const Target& target,
   if (few_rows) return kForFewRows;
   const i64 queries = call.shape.queries;
   if (line_for(call.grain, queries) > 0) return kForPatches;
+  const bool plain = shares_all_tiles(call) && call.score.is_plain_score() && !call.dropout;
+  if (plain && std::min(queries, call.shape.keys) >= kManyKeys && call.head_size() == 128 &&
+      call.value_size() == 128) {
+    return kForManyKeys;
+  }
   // The tallest tile wastes too much on padding or on blocks that it does not line up with.
   if (queries >= (call.masked() ? 2048 : 384) && call.grain.queries == 0) return kForLongQueries;
   // A narrow query gains less from registers than its copy costs.

@@ -27,6 +27,27 @@ def test_clusters_take_any_number_of_tiles(E, length):
         check(qkv, config=config)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("S", "ending"), [(1, ""), (129, "-c2"), (176, ""), (351, ""), (650, "")])
+def test_wide_tiles_take_ragged_keys(S, ending):
+    qkv, bias = make_qkv("cuda", 7, 10, 300, S, 128, Hkv=5), torch.randn(10, S, device="cuda")
+    for score_mod in (None, lambda score, b, h, q, kv: score + bias[h, kv]):
+        check(qkv, score_mod, config=f"128x176-s2-smem{ending}")
+
+
+@pytest.mark.hopper
+def test_wide_tiles_drop_the_same_weights():
+    zeros, eye = torch.zeros(2, 2, 300, 16).cuda().half(), torch.eye(300, 128).cuda().half()
+    kept = []
+    for config in ("128x176-s2-smem", "128x128-s2-smem"):
+        torch.manual_seed(0)
+        value = eye.roll(100, 0).expand(2, 2, -1, -1)
+        options = {"dropout_p": 0.5, "kernel_options": {"config": config}}
+        kept.append(foveate.flex_attention(zeros, zeros, value, **options) > 0)
+    assert torch.equal(*kept)
+    assert kept[0].float().mean().item() == pytest.approx(0.5, abs=0.01)
+
+
 @pytest.mark.parametrize("tasks", [65535, 65536, 65537])
 @pytest.mark.parametrize("length", [2, 65])
 def test_more_work_items_than_a_grid_axis_holds(tasks, length):
