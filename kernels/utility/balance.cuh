@@ -8,7 +8,7 @@ namespace foveate {
 
 // One block to each slice. Where a tile's pieces land varies, but not what they are.
 extern "C" __global__ void foveate_balance(const __grid_constant__ BalanceParams params) {
-  __shared__ unsigned long long total, heavy;
+  __shared__ unsigned long long sum;
   __shared__ int used;
   const Schedule& schedule = params.walk.schedule;
   const Plan& plan = params.walk.plan;
@@ -21,26 +21,27 @@ extern "C" __global__ void foveate_balance(const __grid_constant__ BalanceParams
     return ceil_div<u64>(kept, params.runs_per_step) * schedule.member_batches *
            schedule.member_heads;
   };
-  const auto sum_from = [&](u64 least, unsigned long long& sum) -> u64 {
+  const auto sum_over_tiles = [&](auto value_of) -> u64 {
+    __syncthreads();  // All have read the last sum.
+    if (threadIdx.x == 0) sum = 0;
+    __syncthreads();
     u64 mine = 0;
-    for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
-      if (const u64 steps = steps_of(tile); steps >= least) mine += steps;
-    }
+    for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) mine += value_of(tile);
     mine = sum_lanes<kWarpSize>(mine);
     if (lane_index() == 0) atomicAdd(&sum, mine);
     __syncthreads();
     return sum;
   };
-  if (threadIdx.x == 0) total = heavy = used = 0;
-  __syncthreads();
+  if (threadIdx.x == 0) used = 0;
   await_earlier_kernels();
 
-  // A piece is one worker's fair share, or longer if there is no room for that many.
-  const u64 fair = greater<u64>(kLeastStepsInPiece, sum_from(0, total) / params.workers);
-  const u64 length = greater(fair, ceil_div<u64>(sum_from(2 * fair, heavy), schedule.parts));
+  // A piece is about one worker's fair share, or longer if there is no room for that many.
+  u64 length = greater<u64>(kLeastStepsInPiece, sum_over_tiles(steps_of) / params.workers);
   const auto splits_of = [&](int tile) -> u16 {
-    return lesser<u64>(steps_of(tile) / length, kMostPieces);
+    return lesser<u64>((steps_of(tile) + length / 2) / length, kMostPieces);
   };
+  const auto parts_of = [&](int tile) { return splits_of(tile) < 2 ? 0 : splits_of(tile); };
+  while (sum_over_tiles(parts_of) > schedule.parts) length += length / kLeastStepsInPiece;
   for (int tile = threadIdx.x; tile < tiles; tile += blockDim.x) {
     const u16 splits = splits_of(tile);
     if (splits < 2) continue;

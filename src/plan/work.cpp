@@ -129,8 +129,9 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
                 schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
                 wishes.key_heads_per_group, schedule);
 
-  // Scratch holds one part for each worker, whatever the lengths.
-  const i64 room = workers / count_streams(schedule);
+  // Scratch holds this many parts for each worker, whatever the lengths.
+  constexpr i64 kPartsPerWorker = 2;
+  const i64 room = kPartsPerWorker * workers / count_streams(schedule);
   const i64 most_pieces = std::min<i64>(
       kMostPieces, i64{schedule.member_batches} * schedule.member_heads *
                        ceil_div(schedule.keys, tile.tile_columns) / kLeastStepsInPiece);
@@ -147,7 +148,7 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
     schedule.tasks = schedule.whole_tasks + tail * schedule.tail_splits;
     return {schedule, nullptr};
   }
-  if (room < 2) {
+  if (room < 2 * kPartsPerWorker) {
     return {schedule, "scratch has no room for the partial sums of so many batches and heads"};
   }
   schedule.parts = static_cast<int>(std::min(room, most_pieces * schedule.query_tiles));

@@ -223,6 +223,15 @@ def test_split_tiles_repeat_bitwise():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("batches", "length"), [(1, 1500), (5, 1000), (30, 500)])
+def test_few_key_heads_split_as_many_tiles_as_there_is_room_for(batches, length):
+    qkv = make_qkv("cuda", batches, 12, length, E=128, Hkv=1)
+    causal = foveate.masks.causal
+    assert foveate.explain(*qkv, enable_gqa=True, mask_mod=causal, backward=True).splits > 1
+    check_gradients(qkv, mask_mod=causal)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "key_heads", "on"), [(1, 1, False), (9, 9, True), (18, 9, False)]
 )
@@ -234,7 +243,10 @@ def test_the_last_wave_of_equal_tiles_is_split(heads, key_heads, on):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("L", "S", "E"), [(200, 200, 128), (300, 77, 64), (600, 600, 96)])
+@pytest.mark.parametrize(
+    ("L", "S", "E"),
+    [(200, 200, 128), (300, 77, 64), (600, 600, 96), (600, 600, 64), (200, 300, 48)],
+)
 def test_many_short_rows(L, S, E):
     qkv = make_qkv("cuda", 2**16 // (8 * L) + 1, 8, L, S, E, Hkv=4)
     mask_mod = foveate.masks.causal if L == S else None
