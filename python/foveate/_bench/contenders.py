@@ -87,7 +87,9 @@ def backward_contenders(
             out = once()
             torch.use_deterministic_algorithms(deterministic)
             try:
-                return torch.autograd.grad(out, leaves, d_out, retain_graph=True)
+                # A model hands over to autograd's thread once, not for each layer.
+                with torch.autograd.set_multithreading_enabled(False):
+                    return torch.autograd.grad(out, leaves, d_out, retain_graph=True)
             finally:
                 torch.use_deterministic_algorithms(False)
 
