@@ -12,6 +12,7 @@ namespace {
 using Passes = std::vector<std::vector<BackwardShape>>;
 
 constexpr int kMostStages = 4;
+constexpr i64 kManyRows = 1 << 16;  // In a smaller launch, fewer compilations matter more.
 constexpr std::array<std::string_view, 5> kPassNames = {"dq", "dk", "dv", "dkv", "dqkv"};
 
 struct Problem {
@@ -162,17 +163,25 @@ bool has_fine_rows(const Problem& problem, Pass pass) {
   return is_fine(by_key ? call.grain.keys : call.grain.queries) && !has_patches;
 }
 
-// Roughly how many columns a row meets. In a small launch, fewer compilations matter more.
+// Roughly how many columns a row meets.
 bool meets_at_most(const Problem& problem, Pass pass, i64 most) {
-  constexpr i64 kManyRows = 1 << 16;
   const i64 columns = problem.backward.side(pass != Pass::kQuery).shape.keys;
   return problem.call.rows() >= kManyRows && columns <= (problem.call.masked() ? 2 * most : most);
 }
 
+// Clearing and rounding the query's sums must be paid for by many keys. They take whole slabs.
+bool has_few_keys(const Problem& problem) {
+  const Attention& call = problem.call;
+  const int size = call.head_size();
+  const i64 few = size <= kSlabColumns ? 384 : size <= 80 ? 2048 : size <= 96 ? 1024 : 640;
+  if (meets_at_most(problem, Pass::kQuery, few)) return true;
+  return call.rows() >= kManyRows && call.sample_mask().band.value_or(few + 1) <= few;
+}
+
 std::vector<BackwardShape> hopper_shapes_by_rule(const Problem& problem, Pass pass) {
-  // Clearing and rounding the query's sums must be paid for by many keys.
-  const i64 few_keys = problem.call.head_size() > kSlabColumns ? 512 : 256;
-  if (pass == Pass::kAll && meets_at_most(problem, Pass::kQuery, few_keys)) return {};
+  const Attention& call = problem.call;
+  const bool few_keys = has_few_keys(problem);
+  if (pass == Pass::kAll && few_keys) return {};
   if (has_fine_rows(problem, pass)) {
     // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
     auto shapes = backward_shapes(problem, pass, kWarpgroupRows);
@@ -185,15 +194,27 @@ std::vector<BackwardShape> hopper_shapes_by_rule(const Problem& problem, Pass pa
   if (pass != Pass::kAll && !shapes.empty() && meets_at_most(problem, pass, 128)) {
     return {shapes.back()};
   }
+  // With narrow heads, low tiles cost little, and so pay wherever they skip more.
+  const bool half_empty = ceil_div<i64>(call.shape.keys, kWarpgroupRows) % 2 == 1;
+  const bool skip_more = call.masked() ? call.grain.line == 0 : half_empty;
+  if (few_keys && call.head_size() <= kSlabColumns && skip_more) {
+    auto low = backward_shapes(problem, pass, kWarpgroupRows);
+    if (!low.empty()) return low;
+  }
   return shapes;
 }
 
 // The largest tiles first. Launches are joined only if that leaves them 32 columns.
 std::vector<BackwardShape> portable_shapes_by_rule(const Problem& problem, Pass pass) {
+  // In fp32, registers run out. A head of 64 spills in low blocks, and all of a wider one's
+  // gradients leave room for 32 columns, or past 96 for none.
+  const int fp32_size = problem.call.query.dtype == DType::kFloat32 ? problem.call.head_size() : 0;
+  if (pass == Pass::kAll && fp32_size > 96) return {};
+  const int columns = pass == Pass::kAll && fp32_size > 64 ? 32 : 64;
   // Where two low blocks share a multiprocessor, one works while the other waits at a barrier.
-  const BackwardShape low = shape_for(problem, pass, kWarpgroupRows, kWarpgroupRows, 2);
+  const BackwardShape low = shape_for(problem, pass, kWarpgroupRows, columns, 2);
   const bool in_pairs =
-      fits(low, problem.target) &&
+      round_up(fp32_size, 16) != 64 && fits(low, problem.target) &&
       portable_blocks_per_sm(problem.target, low.threads(), low.shared_bytes()) > 1;
   const int tallest =
       in_pairs || has_fine_rows(problem, pass) ? kWarpgroupRows : 2 * kWarpgroupRows;

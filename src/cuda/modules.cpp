@@ -68,7 +68,7 @@ template <class Module, class Shape, class SourceOf>
 const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes,
                                 const tune::Config& config, const char* kernel, SourceOf source_for,
                                 Module& best) {
-  // A few spills outside the main loop cost less than a smaller tile.
+  // A few spills outside the main loop cost less than a smaller tile, which must halve them.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
   const jit::Binary* binary = nullptr;
@@ -76,11 +76,13 @@ const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& 
     const std::string source = source_for(shapes[attempt]);
     const jit::Binary& compiled = jit::compile(source, target.arch, config.compiler_flags());
     const jit::Resources resources = jit::resources_of(compiled, kernel);
-    if (binary == nullptr || resources.spilled_bytes < best.resources.spilled_bytes) {
+    const bool barely_spills = resources.spilled_bytes <= kTolerableSpill;
+    if (binary == nullptr || barely_spills ||
+        2 * resources.spilled_bytes <= best.resources.spilled_bytes) {
       best.shape = shapes[attempt], best.source = source, best.resources = resources;
       binary = &compiled;
     }
-    if (resources.spilled_bytes <= kTolerableSpill) break;
+    if (barely_spills) break;
   }
   if (binary == nullptr) throw std::logic_error("no configuration fits");
   return *binary;

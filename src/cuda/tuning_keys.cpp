@@ -43,12 +43,12 @@ tune::Key tuning_key(const Attention& call, const Target& target) {
                 call.pools() ? concat("targets/", call.results.pooled_block) : "forward", call,
                 call.score, target);
           },
-          [&] { return call.kept_share(); }};
+          [&] { return call.sample_mask().kept_share; }};
 }
 
 tune::Key tuning_key(const Attention& call, const Backward& backward, const Target& target) {
   return {[&] { return start_of("backward", call, backward.by_query.score, target); },
-          [&] { return call.kept_share(); }};
+          [&] { return call.sample_mask().kept_share; }};
 }
 
 tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output) {

@@ -4,7 +4,7 @@
 
 #include "src/expr/dropout.h"
 #include "src/ops/index_faults.h"
-#include "src/ops/kept_share.h"
+#include "src/ops/mask_sample.h"
 #include "src/ops/tensor_checks.h"
 #include "src/tune/choice.h"
 
@@ -82,11 +82,11 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
     call_.paging = segments->paging, call_.batch_invariant = segments->batch_invariant;
     real_pairs_ = &segments->real_pairs;
   }
-  call_.kept_share = [this, &arguments] {
-    if (!table_ || !arguments.mask_mod) return kept_share_of(call_.mask, call_.shape);
+  call_.sample_mask = [this, &arguments] {
+    if (!table_ || !arguments.mask_mod) return sample_of(call_.mask, call_.shape);
     // Lists mostly follow their function, unless that keeps everything.
     const BoundFunction own = bind(*arguments.mask_mod, Role::kMask, call_.shape);
-    return kept_share_of(own.always_true ? call_.mask : own, call_.shape);
+    return sample_of(own.always_true ? call_.mask : own, call_.shape);
   };
   if (const auto& bits = arguments.mask_bits) {
     call_.mask_bits = mask_bits_in(bits->data, bits->sizes[0], call_.mask, shape);

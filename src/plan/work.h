@@ -16,6 +16,12 @@ inline StridedRows rows_of(const TensorView& tensor) {
           static_cast<int>(tensor.sizes[3])};
 }
 
+// What a few thousand pairs suggest of a mask. It steers the rules and the tuner, never a result.
+struct MaskSample {
+  std::string kept_share;     // "1", "1/2" ... "1/64", or "unknown".
+  std::optional<i64> band{};  // The span of `q - kv` among the kept pairs.
+};
+
 // A checked call with at least one row. Key and value have the query's batch size.
 struct Attention {
   TensorView query, key, value;
@@ -27,7 +33,7 @@ struct Attention {
   std::string config;
   std::optional<BoundFunction> dropout{};
   float kept_scale = 1;
-  std::function<std::string()> kept_share{};  // Roughly, for the tuner. It takes microseconds.
+  std::function<MaskSample()> sample_mask{};  // It takes microseconds.
   MaskBits mask_bits{};
   // With these, `shape` counts segments, and key and value are [pages, heads, page size, size].
   Paging paging{};

@@ -167,11 +167,37 @@ def test_tiles_line_up_with_scattered_blocks():
         ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
         ((64, 16, 16, 256, 256, 128), "128x128-s2-regs", "dkv-128x32-s4 + dq-128x32-s4"),
         ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s3"),
+        ((16, 12, 12, 640, 640, 64), "128x128-s2-smem", "dkv-64x64-s4 + dq-64x64-s4"),
+        ((4, 16, 16, 4096, 4096, 80), "128x128-s2-regs", "dkv-128x128-s2 + dq-128x128-s2"),
     ],
 )
 def test_the_rules_follow_the_shape(sizes, forward, backward):
     configs = [explain(*sizes, mask_mod=masks.causal, backward=b).config for b in (False, True)]
     assert configs == [forward, backward]
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "launches"),
+    [
+        (masks.sliding_window(256), 2),
+        (masks.sliding_window(128, causal=False), 2),
+        (masks.sliding_window(1024), 1),
+        # It keeps as few pairs as the first, but some in every tile.
+        (lambda b, h, q, kv: (q >= kv) & ((q - kv) % 16 == 0), 1),
+    ],
+)
+def test_a_narrow_band_has_few_keys_however_long_it_is(mask_mod, launches):
+    report = explain(2, 16, 16, 8192, 8192, 128, mask_mod=mask_mod, backward=True)
+    assert len(report.config.split("+")) == launches
+
+
+def test_wide_tiles_are_for_many_keys_without_a_mask():
+    wide = "128x176-s2-smem"
+    assert explain(1, 16, 16, 8192, 8192, 128).config == wide
+    short = explain(1, 16, 16, 4096, 4096, 128)
+    assert short.config != wide
+    assert wide in short.configs
+    assert wide not in explain(1, 16, 16, 8192, 8192, 128, mask_mod=masks.causal).configs
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,20 @@ def test_backward_takes_low_tiles_where_two_blocks_fit():
     assert configs == ["dqkv-128x64-w8-s2", "dqkv-64x64-w4-s2"]
 
 
+@pytest.mark.parametrize(
+    ("E", "config"),
+    [
+        (64, "dqkv-128x64-w8-s2"),
+        (96, "dqkv-64x32-w4-s2"),
+        (128, "dkv-128x32-w8-s2 + dq-128x64-w8-s2"),
+    ],
+)
+def test_fp32_gradients_keep_to_their_registers(E, config):
+    report = explain("sm_90a", E, torch.float32, True)
+    assert report.config == config
+    assert report.spilled_bytes <= 128
+
+
 def test_the_setting(monkeypatch):
     q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
     for value, backend in (("0", "hopper"), ("1", "portable")):

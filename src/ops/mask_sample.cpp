@@ -1,8 +1,9 @@
-#include "src/ops/kept_share.h"
+#include "src/ops/mask_sample.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 #include "src/common/lru_cache.h"
 #include "src/common/text.h"
@@ -19,7 +20,8 @@ int sample_at(int index, double irrational, i64 length) {
   return static_cast<int>(std::fmod((index + 1) * irrational, 1) * static_cast<double>(length));
 }
 
-int count_kept(const BoundFunction& mask, MaskShape shape) {
+// For each sampled pair that is kept, its query minus its key.
+std::vector<i64> kept_offsets(const BoundFunction& mask, MaskShape shape) {
   const cpu::VectorKernels& kernels = *cpu::supported_kernels().front();
   cpu::TileFunction function(kernels, mask, true);
   cpu::TileRows rows(0, 0, 1, 0, kSamples, kernels.lanes);
@@ -29,30 +31,39 @@ int count_kept(const BoundFunction& mask, MaskShape shape) {
   }
   function.move_to(rows);
   const cpu::Buffer<int> kept(kSamples);
-  int count = 0;
+  std::vector<i64> offsets;
   for (int i = 0; i < kSamples; ++i) {
-    function.evaluate(sample_at(i, std::numbers::sqrt2, shape.keys), 1, nullptr, kept.data());
-    count += kSamples - static_cast<int>(std::count(kept.data(), kept.data() + kSamples, 0));
+    const int key = sample_at(i, std::numbers::sqrt2, shape.keys);
+    function.evaluate(key, 1, nullptr, kept.data());
+    for (int lane = 0; lane < kSamples; ++lane) {
+      if (kept.data()[lane] != 0) offsets.push_back(i64{rows.queries[lane]} - key);
+    }
   }
-  return count;
+  return offsets;
 }
 
 }  // namespace
 
-std::string kept_share_of(const BoundFunction& mask, MaskShape shape) {
-  if (mask.always_true) return "1";
+MaskSample sample_of(const BoundFunction& mask, MaskShape shape) {
+  if (mask.always_true) return {"1"};
   if (std::ranges::any_of(mask.program->tensor_words, [](int word) { return word >= 0; })) {
-    return "unknown";
+    return {"unknown"};
   }
-  constexpr int kRemembered = 256, kMostHalvings = 6;
-  static auto& shares = *new LruCache<std::string>(kRemembered);
+  constexpr int kRemembered = 256, kMostHalvings = 6, kFewestToShowBand = 4;
+  static auto& samples = *new LruCache<MaskSample>(kRemembered);
   std::string key;
   append_bytes(key, &mask.program->id), append_bytes(key, &shape);
   append_bytes(key, mask.words.data(), mask.words.size());
-  return *shares.get(key, [&] {
-    const double share = std::max(count_kept(mask, shape), 1) / double{kSamples * kSamples};
+  return *samples.get(key, [&] {
+    const std::vector<i64> offsets = kept_offsets(mask, shape);
+    const int kept = static_cast<int>(offsets.size());
+    const double share = std::max(kept, 1) / double{kSamples * kSamples};
     const int halvings = std::min(static_cast<int>(std::lround(-std::log2(share))), kMostHalvings);
-    return std::make_shared<std::string>(halvings == 0 ? "1" : concat("1/", 1 << halvings));
+    MaskSample sample{halvings == 0 ? "1" : concat("1/", 1 << halvings)};
+    if (kept >= kFewestToShowBand) {
+      sample.band = std::ranges::max(offsets) - std::ranges::min(offsets) + 1;
+    }
+    return std::make_shared<MaskSample>(sample);
   });
 }
 
