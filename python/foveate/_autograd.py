@@ -90,7 +90,8 @@ def _backward(
     d_lse: Tensor | None,
     _: None,
 ) -> tuple[Any, ...]:
-    out, lse, *inputs = _restore(ctx)
+    out, lse, *saved = _restore(ctx)
+    inputs = list(saved)  # Traced by PyTorch 2.11, it is a tuple.
     inputs[_KEY], inputs[_VALUE] = same_batches(inputs[_KEY], inputs[_VALUE])
     d_out = torch.zeros_like(out) if d_out is None else d_out
     *d_inputs, d_sinks, flat = operator(d_out, d_lse, out, lse, list(ctx.trainable), *inputs)
