@@ -43,6 +43,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def released_gpu_memory():
+    """The workers share one card, and PyTorch would hold each one's peak to the end."""
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def pools(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -48,6 +48,7 @@ def test_wide_tiles_drop_the_same_weights():
     assert kept[0].float().mean().item() == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("tasks", [65535, 65536, 65537])
 @pytest.mark.parametrize("length", [2, 65])
 def test_more_work_items_than_a_grid_axis_holds(tasks, length):
@@ -67,8 +68,6 @@ def test_queries_and_outputs_past_2_to_the_31_elements(E):
     torch.testing.assert_close(
         out[-1:, :, -1024:], foveate.flex_attention(*ends), atol=4e-3, rtol=1e-2
     )
-    del q, out, ends
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.xdist_group("large")
@@ -83,8 +82,6 @@ def test_keys_and_captured_tensors_past_2_to_the_31_elements():
     check([q[-1:], last, last], bias(last))
     expected = foveate.flex_attention(q[-1:], last, last, bias(last), enable_gqa=True)
     torch.testing.assert_close(out[-1:], expected, atol=2e-2, rtol=2e-2)
-    del k
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.xdist_group("large")
@@ -101,8 +98,6 @@ def test_gradients_past_2_to_the_31_elements():
 
     for whole, last in zip(gradients(q, k, v), gradients(q[-1:], k[-1:], v[-1:]), strict=True):
         assert torch.equal(whole[-1:], last)
-    del q, whole
-    torch.cuda.empty_cache()
 
 
 def test_more_partial_tiles_than_there_is_room_to_store():

@@ -10,12 +10,6 @@ from sparse_reference import best, dequantize, index_scores, make_sparse, sparse
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
 
-@pytest.fixture(autouse=True)
-def freed():
-    yield
-    torch.cuda.empty_cache()
-
-
 def check_rows(results, q, kv, indices):
     exact = sparse_mla(q.double(), kv.double(), indices, causal=False)
     for parts in zip(results, exact, sparse_mla(q, kv, indices, causal=False), strict=True):

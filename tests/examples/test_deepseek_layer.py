@@ -3,9 +3,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deepseek_layer.py"
 
 
+@pytest.mark.xdist_group("large")
 def test_it_agrees_with_transformers(device, monkeypatch, capsys):
     arguments = ["--tokens=70"] if device == "cpu" else []
     monkeypatch.setattr(sys, "argv", ["example", f"--device={device}", *arguments])

@@ -106,6 +106,7 @@ def pinned(config, **options):
 
 
 @pytest.mark.hopper
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("tasks", [7, 65535, 65538])
 def test_tiles_per_block(tasks):
     qkv = make_qkv("cuda", tasks, 1, 9, 20, 64)
