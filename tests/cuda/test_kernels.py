@@ -85,11 +85,14 @@ def test_keys_and_captured_tensors_past_2_to_the_31_elements():
 
 
 @pytest.mark.xdist_group("large")
-def test_gradients_past_2_to_the_31_elements():
+@pytest.mark.parametrize("route", ["dqkv", "dkv"])
+def test_gradients_past_2_to_the_31_elements(route):
     q = torch.randn(33, 8, 65536, 128, device="cuda", dtype=torch.bfloat16)
-    _, k, v = make_qkv("cuda", 33, 8, 1, 140, 128)
+    # Two tiles of keys at most, since a sum of two shares is the same in either order.
+    _, k, v = make_qkv("cuda", 33, 8, 1, 120, 128)
+    configs = foveate.explain(q, k, v, backward=True).configs
     # One batch alone would be split among thread blocks, and so summed in another order.
-    unsplit = {"config": foveate.explain(q, k, v, backward=True).config + ",splits=1"}
+    unsplit = {"config": next(c for c in configs if c.startswith(route)) + ",splits=1"}
 
     def gradients(*inputs):
         inputs = [t.detach().requires_grad_() for t in inputs]

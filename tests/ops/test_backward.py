@@ -333,7 +333,8 @@ def test_checkpointing_drops_the_same_weights(device, options):
     for function in (layer, lambda *t: checkpoint(layer, *t, **options)):
         inputs = [t.clone().requires_grad_() for t in qkv]
         torch.manual_seed(1)
-        function(*inputs).square().sum().backward()
+        with deterministic():
+            function(*inputs).square().sum().backward()
         runs.append([t.grad for t in inputs])
     assert all(map(torch.equal, *runs))
 

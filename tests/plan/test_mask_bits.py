@@ -9,18 +9,18 @@ from reference import check, check_gradients, deterministic, make_qkv
 
 
 def costly(ids, per_head=False):
-    """Bounds decide nothing here. It has empty, full and partial tiles."""
+    """It has empty, full and partial tiles. Bounds decide none that touches band 3."""
 
     def mask_mod(b, h, q, kv):
         band = (q // 100 * 5 + kv // 150 * 3 + (h + b if per_head else 0)) % ids[0]
-        return (band < 2) | ((band == 3) & ((q * 7 + kv * 3) % ids[1] < 4))
+        return (band < 2) | ((band == 3) & ((q * 7 + kv * 3) * ids[2] % ids[1] < 4))
 
     return mask_mod
 
 
 @pytest.fixture
 def ids(device):
-    return torch.tensor([7, 11], device=device)
+    return torch.tensor([7, 11, 1], device=device)
 
 
 @pytest.fixture(params=[None, 4000, 16], ids=["all fit", "some fit", "none fit"])
@@ -47,16 +47,19 @@ def test_on_a_grid(device, ids):
     check_gradients(make_qkv(device, 4, 8, 48 * 11), mask_mod=mask_mod)
 
 
-def test_the_backward_pass_reads_the_bits_and_not_the_function(device, ids):
-    def gradients(change):
-        leaves = [t.clone().requires_grad_() for t in qkv]
-        out = foveate.flex_attention(*leaves, mask_mod=costly(ids))
-        ids.data += change  # Unseen by autograd.
+def test_the_backward_pass_reads_the_bits_and_not_the_function(device, ids, monkeypatch):
+    def gradients(fills_band):
+        leaves, own = [t.clone().requires_grad_() for t in qkv], ids.clone()
+        out = foveate.flex_attention(*leaves, mask_mod=costly(own))
+        if fills_band:
+            own.data[2] = own[1]  # Unseen by autograd, and by the bounds.
         return torch.autograd.grad(out, leaves, out.detach())
 
     qkv = make_qkv(device, 2, 2, 333, 521)
     with deterministic():
-        assert all(map(torch.equal, gradients(0), gradients(1)))
+        assert all(map(torch.equal, gradients(False), gradients(True)))
+        monkeypatch.setattr(foveate._core, "MOST_MASK_BITS_BYTES", 16)
+        assert not any(map(torch.equal, gradients(False), gradients(True)))
 
 
 @pytest.mark.parametrize("wrap", ["compile", "checkpoint"])
