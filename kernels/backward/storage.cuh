@@ -15,12 +15,12 @@ struct BackwardStorage {
   using RowProducts = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
   using RowValues = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_columns, kShape.run_columns>;
+  struct NoTile {};
 
   RowProducts row_products;
-  RowValues row_values;
+  [[no_unique_address]] Choose<kShape.needs_d_scores(), RowValues, NoTile> row_values;
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
-  struct NoTile {};
   [[no_unique_address]] Choose<kShape.stages_output(),
                                SharedTile<Element, kShape.tile_rows(), kShape.staging_columns()>,
                                NoTile> staging;

@@ -112,8 +112,9 @@ struct BackwardShape {
   }
   constexpr int hopper_bytes() const {
     constexpr int kBarriersAndQueues = 512;
-    const int rows = tile_rows() + stages * tile_columns;
-    return tile_bytes(rows, head_size) + tile_bytes(rows, value_size) +
+    const int streamed = stages * tile_columns;
+    return tile_bytes(tile_rows() + streamed, head_size) +
+           tile_bytes((needs_d_scores() ? tile_rows() : 0) + streamed, value_size) +
            (stages_output() ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
            round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
