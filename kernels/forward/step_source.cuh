@@ -1,0 +1,94 @@
+// Where a step's keys and values come from. The loader finds out before it waits for a free stage.
+#pragma once
+
+#include "kernels/params/forward.h"
+#include "kernels/tile/shared_tile.cuh"
+#include "kernels/walk/steps.cuh"
+
+namespace foveate {
+
+template <ForwardShape kShape>
+class DenseSource {
+ public:
+  using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
+
+  FOVEATE_INLINE void begin_task(const ForwardParams&, int batch, int key_head) {
+    at_.batch = batch, at_.head = key_head;
+  }
+  FOVEATE_INLINE void move_to(const ForwardParams&, const TileColumns& keys) { keys_ = keys; }
+
+  template <bool kOfValues>
+  FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
+    const TensorMap& map = kOfValues ? params.value : params.key;
+    if constexpr (kShape.cluster > 1) {
+      tile.template load_together<kShape.cluster>(map, {keys_.starts[0], at_.head, at_.batch}, done,
+                                                  rank_in_cluster() + kOfValues);
+    } else {
+      tile.load(map, at_, done, keys_);
+    }
+  }
+
+ private:
+  Coordinates at_{};
+  TileColumns keys_{};
+};
+
+// A piece that does not exist arrives as zeros. So do the values past the end, since 0 x NaN is
+// NaN.
+template <ForwardShape kShape>
+class PagedSource {
+ public:
+  FOVEATE_INLINE void begin_task(const ForwardParams& params, int segment, int key_head) {
+    const Segment& own = params.paging.segments[segment];
+    request_ = own.request, length_ = own.keys, head_ = key_head;
+  }
+
+  FOVEATE_INLINE void move_to(const ForwardParams& params, const auto& keys) {
+    Pages pages = params.paging.pages;
+    pages.size = kShape.page_size;
+    start_ = keys.starts[0];
+    FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
+      pages_[first / kPieceRows] =
+          first < length_ - start_ ? pages.place(request_, start_ + first).page : -1;
+    }
+  }
+
+  template <bool kOfValues>
+  FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
+    const int left = length_ - start_;
+    done.arrive_expecting(sizeof tile);
+    if (!kOfValues || left >= kShape.tile_keys) {
+      FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
+        tile.start_copies(kOfValues ? params.value : params.key, place_of(first), done, first);
+      }
+      return;
+    }
+    FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
+      const auto [row, head, page] = place_of(first);
+      if (left <= first || left >= first + kPieceRows) {
+        tile.start_copies(params.value, {row, head, page}, done, first);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kPieceRows; ++i) {
+        tile.start_copies(params.value_row, {row + i, head, first + i < left ? page : -1}, done,
+                          first + i);
+      }
+    }
+  }
+
+ private:
+  FOVEATE_INLINE Coordinates place_of(int first) const {
+    const u32 key = static_cast<u32>(start_) + first;
+    return {kPieceRows == kShape.page_size ? 0 : static_cast<int>(key % kShape.page_size), head_,
+            pages_[first / kPieceRows]};
+  }
+
+  int request_ = 0, length_ = 0, head_ = 0, start_ = 0;
+  int pages_[kShape.tile_keys / kPieceRows] = {};
+};
+
+template <ForwardShape kShape>
+using StepSource = Choose<kShape.page_size == 0, DenseSource<kShape>, PagedSource<kShape>>;
+
+}  // namespace foveate
