@@ -33,8 +33,7 @@ class DenseSource {
   TileColumns keys_{};
 };
 
-// A piece that does not exist arrives as zeros. So do the values past the end, since 0 x NaN is
-// NaN.
+// A piece that does not exist arrives as zeros.
 template <ForwardShape kShape>
 class PagedSource {
  public:
@@ -48,40 +47,45 @@ class PagedSource {
     pages.size = kShape.page_size;
     start_ = keys.starts[0];
     FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
-      pages_[first / kPieceRows] =
-          first < length_ - start_ ? pages.place(request_, start_ + first).page : -1;
+      pages_[first / kPieceRows] = first < left() ? pages.place(request_, start_ + first).page : -1;
     }
   }
 
   template <bool kOfValues>
   FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
-    const int left = length_ - start_;
     done.arrive_expecting(sizeof tile);
-    if (!kOfValues || left >= kShape.tile_keys) {
-      FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
-        tile.start_copies(kOfValues ? params.value : params.key, place_of(first), done, first);
-      }
-      return;
-    }
+    if (kOfValues && left() < kShape.tile_keys) return load_last_values(params, tile, done);
     FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {
-      const auto [row, head, page] = place_of(first);
-      if (left <= first || left >= first + kPieceRows) {
-        tile.start_copies(params.value, {row, head, page}, done, first);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = 0; i < kPieceRows; ++i) {
-        tile.start_copies(params.value_row, {row + i, head, first + i < left ? page : -1}, done,
-                          first + i);
-      }
+      tile.start_copies(kOfValues ? params.value : params.key, place_of(first), done, first);
     }
   }
 
  private:
+  static constexpr int kPieceRows = kShape.piece_rows();
+
+  FOVEATE_INLINE int left() const { return length_ - start_; }
+
   FOVEATE_INLINE Coordinates place_of(int first) const {
-    const u32 key = static_cast<u32>(start_) + first;
-    return {kPieceRows == kShape.page_size ? 0 : static_cast<int>(key % kShape.page_size), head_,
+    const u32 row = (static_cast<u32>(start_) + first) % kShape.page_size;
+    return {kPieceRows == kShape.page_size ? first % kPieceRows : static_cast<int>(row), head_,
             pages_[first / kPieceRows]};
+  }
+
+  // Those past the request's end must be zeros, since 0 x NaN is NaN.
+  FOVEATE_INLINE void load_last_values(const ForwardParams& params, auto& tile,
+                                       Barrier& done) const {
+    FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kLeastPieceRows) {
+      const auto [row, head, page] = place_of(first);
+      const int real = left() - first;
+      if (real <= 0 || real >= kLeastPieceRows) {
+        tile.start_copies(params.least_values, {row, head, real > 0 ? page : -1}, done, first);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kLeastPieceRows; ++i) {
+        tile.start_copies(params.value_row, {row + i, head, i < real ? page : -1}, done, first + i);
+      }
+    }
   }
 
   int request_ = 0, length_ = 0, head_ = 0, start_ = 0;

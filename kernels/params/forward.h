@@ -7,6 +7,8 @@
 
 namespace foveate {
 
+constexpr int kLeastPieceRows = 16;
+
 struct ForwardShape {
   int warpgroups;  // Consumers, each with 64 queries.
   int tile_keys;
@@ -33,6 +35,13 @@ struct ForwardShape {
   constexpr bool packs_and_splits() const { return tile_queries() <= kWarpgroupRows; }
   constexpr WalkShape walk() const {
     return {tile_queries(), tile_keys, run_keys, packs_and_splits(), false, false, cluster};
+  }
+
+  // TMA copies pages in pieces, each within one page and one tile.
+  constexpr int piece_rows() const {
+    int rows = kLeastPieceRows;
+    while (page_size % (2 * rows) == 0 && tile_keys % (2 * rows) == 0) rows *= 2;
+    return rows;
   }
 
   constexpr int producer_registers() const {
@@ -87,11 +96,9 @@ struct PoolingParams {
 };
 constexpr int kPooledAtOnce = 32;
 
-constexpr int kPieceRows = 16;  // TMA copies pages in pieces.
-
 struct ForwardParams {
   TensorMap query, key, value, out;
-  TensorMap value_row;                           // For the end of a paged request.
+  TensorMap least_values, value_row;             // For the end of a paged request.
   StridedRows query_rows, key_rows, value_rows;  // The portable path has these in their place.
   Walk walk;
   Results results;

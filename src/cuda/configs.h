@@ -13,7 +13,7 @@ namespace foveate::cuda {
 
 // Hopper's own kernels take 16 bits, head sizes up to 256, and pages that TMA can copy in pieces.
 inline bool is_portable(const Attention& call, const Target& target) {
-  return target.needs_portable(call.query.dtype) || call.page_size() % kPieceRows != 0 ||
+  return target.needs_portable(call.query.dtype) || call.page_size() % kLeastPieceRows != 0 ||
          std::max(call.head_size(), call.value_size()) > 256;
 }
 

@@ -24,11 +24,14 @@ void set_tensors(const Queue& queue, const Attention& call, const ForwardShape& 
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
   params.value_rows = rows_of(value);
   if (portable) return;
-  const int key_rows = call.paged() ? kPieceRows : shape.run_keys;
+  const int key_rows = call.paged() ? shape.piece_rows() : shape.run_keys;
   params.query = tensor_map(query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
                             schedule.packed_heads);
   params.key = tensor_map(key, key_rows), params.value = tensor_map(value, key_rows);
-  if (call.paged()) params.value_row = tensor_map(value, 1);
+  if (call.paged()) {
+    params.least_values = tensor_map(value, kLeastPieceRows);
+    params.value_row = tensor_map(value, 1);
+  }
   if (shape.stages_output()) params.out = tensor_map(call.results.out, kWarpRows);
 }
 

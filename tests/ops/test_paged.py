@@ -78,7 +78,7 @@ class Batch:
 MIXED = [(1, 700), (300, 333), (0, 50), (1, 0), (3, 16), (129, 129), (17, 2100), (1, 1)]
 
 
-@pytest.mark.parametrize("page", [1, 7, 16, 48, 256])
+@pytest.mark.parametrize("page", [1, 7, 16, 48, 96, 256])
 def test_prefill_and_decode_in_one_batch(device, page):
     Batch(device, MIXED, page).check(mask_mod=masks.causal)
 
