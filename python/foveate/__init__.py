@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
+from foveate import _nvrtc as _nvrtc
 from foveate import compat, distributed, hf, masks, scores, seer
 from foveate._attention import flex_attention
 from foveate._block_mask import create_block_mask

@@ -1,7 +1,5 @@
 """PyTorch's tensors, streams and allocator, in the form that the extension module takes."""
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +12,6 @@ Fields = tuple[Any, ...]
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _CPU = -1
-
-# NVIDIA's wheels, which PyTorch depends on, put their libraries beside the Python packages.
-_core.set_nvrtc_folders(
-    [
-        str(Path(packages, "nvidia", package, "lib"))
-        for packages in (str(Path(torch.__file__).parents[1]), *sys.path)
-        for package in ("cu13", "cuda_nvrtc")
-    ]
-)
 
 
 def dtype_code(dtype: torch.dtype, name: str) -> int:
