@@ -18,8 +18,13 @@ static_assert(sizeof(QuantizedRow) == 656);
 
 constexpr float kLargestE4M3 = 448;
 
-// It stays a normal float, so that a tile of zeros can be divided by it.
-FOVEATE_INLINE float scale_for(float largest) { return greater(largest / kLargestE4M3, 0x1p-126F); }
+// The least power of two that brings a tile into range: FlashMLA's readers round scales to bf16 or
+// to a bare exponent. It stays a normal float, so that a tile of zeros can be divided by it.
+FOVEATE_INLINE float scale_for(float largest) {
+  constexpr u32 kFraction = 0x7fffff;
+  const u32 bits = bit_cast<u32>(greater(0x1p-126F, largest / kLargestE4M3));
+  return bit_cast<float>((bits + kFraction) & ~kFraction);
+}
 
 // Rounds to nearest, ties to even, and saturates.
 FOVEATE_INLINE Float8E4M3 encode_e4m3(float x) {

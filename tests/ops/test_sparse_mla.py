@@ -165,10 +165,10 @@ def test_buffers_are_filled_and_returned(device, shift):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_quantizing_rounds_as_pytorch_does(device, dtype):
     kv = (torch.randn(3, 41, 576) * torch.randn(3, 41, 576).mul(2).exp()).to(dtype).clamp(-6e4, 6e4)
-    kv[0, 0] = 0
+    kv[0, 0], kv[0, 1], kv[0, 2], kv[0, 3] = 0, 448, 450, kv[0, 3] * 1e-5
     cache = foveate.quantize_mla_cache(kv.to(device)).cpu()
     tiles = kv[..., :512].float().unflatten(-1, (4, 128))
-    scales = (tiles.abs().amax(-1) / 448).clamp(min=2**-126)
+    scales = (tiles.abs().amax(-1) / 448).clamp(min=2**-126).double().log2().ceil().exp2().float()
     latent = (tiles / scales[..., None]).to(torch.float8_e4m3fn).flatten(-2)
     parts = latent, scales, kv[..., 512:].bfloat16().contiguous()
     assert torch.equal(cache, torch.cat([part.view(torch.uint8) for part in parts], -1))
