@@ -66,10 +66,17 @@ struct Scratch {
   }
 };
 
+// Runs Python's signal handlers, and throws what they raise.
+void heed_signals();
+
 // (device, stream, threads, allocate, steering or None). The caller keeps the tuple alive.
 inline Context context_from(const nb::tuple& fields) {
-  return {nb::cast<int>(fields[0]), address(fields[1]), nb::cast<int>(fields[2]),
-          Scratch{fields[3]}, fields[4].is_none() ? nullptr : nb::cast<tune::Steering*>(fields[4])};
+  return {nb::cast<int>(fields[0]),
+          address(fields[1]),
+          nb::cast<int>(fields[2]),
+          Scratch{fields[3]},
+          fields[4].is_none() ? nullptr : nb::cast<tune::Steering*>(fields[4]),
+          heed_signals};
 }
 
 void define_sparse(nb::module_& module);

@@ -183,7 +183,12 @@ void translate(const std::exception_ptr& error, void* /*payload*/) {
   }
 }
 
+// Python runs signal handlers on no other.
+std::uint64_t main_thread = 0;
+
 void define(nb::module_& module) {
+  main_thread = nb::cast<std::uint64_t>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   nb::register_exception_translator(translate);
 #define FOVEATE_OP_NAME(Name, ...) #Name,
 #define FOVEATE_DTYPE_NAME(Name, Type, text) text,
@@ -234,6 +239,13 @@ void define(nb::module_& module) {
 }
 
 }  // namespace
+
+void heed_signals() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace foveate
 
 NB_MODULE(_core, module) { foveate::define(module); }

@@ -25,6 +25,9 @@ struct Context {
     throw ValueError("this call needs scratch memory, so Context::allocate must be set");
   };
   tune::Steering* steering = nullptr;  // Private to the tuner.
+  // If it is set, work on the CPU calls it on the calling thread, between tasks and at most ten
+  // times a second. What it throws ends the call, with the results unfinished.
+  std::function<void()> poll{};
 };
 
 struct Stats {
@@ -34,8 +37,9 @@ struct Stats {
 };
 Stats stats();
 
-// Folders to search for NVRTC before the system's. It must precede the first compilation.
-void set_nvrtc_folders(std::vector<std::string> folders);
+// Folders to search for NVRTC before the system's. It must precede the first compilation. Of the
+// major versions that the driver can load, `cuda_major` comes first, and then the newest.
+void set_nvrtc_folders(std::vector<std::string> folders, int cuda_major = 0);
 std::string nvrtc_version();
 std::string cache_folder();
 

@@ -59,7 +59,7 @@ std::vector<TileWord> transposed(const std::vector<TileWord>& words, const Tilin
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : threads_(threads) {}
+  explicit CpuBackend(const Context& context) : watch_(context), threads_(context.threads) {}
 
   bool checks_values() const override { return true; }
 
@@ -133,6 +133,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  Watch watch_;
   int threads_;
   const VectorKernels* kernels_ = supported_kernels().front();
 };
@@ -140,7 +141,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Context& context) {
-  return std::make_unique<CpuBackend>(context.threads);
+  return std::make_unique<CpuBackend>(context);
 }
 
 }  // namespace foveate::cpu

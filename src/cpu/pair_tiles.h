@@ -7,6 +7,7 @@
 #include "src/cpu/buffer.h"
 #include "src/cpu/pair_kernels.h"
 #include "src/cpu/tile_data.h"
+#include "src/cpu/watch.h"
 
 namespace foveate::cpu {
 
@@ -17,15 +18,22 @@ inline bool uses_pairs(const VectorKernels& kernels, DType dtype) {
 // While it lives, its thread may multiply pairs.
 class PairUnit {
  public:
-  explicit PairUnit(const PairKernels& kernels) : kernels_(kernels) { kernels.acquire(); }
+  explicit PairUnit(const PairKernels& kernels)
+      : kernels_(kernels), outer_(std::exchange(Watch::after_poll, kernels.acquire)) {
+    kernels.acquire();
+  }
   PairUnit(const PairUnit&) = delete;
   PairUnit& operator=(const PairUnit&) = delete;
-  ~PairUnit() { kernels_.release(); }
+  ~PairUnit() {
+    kernels_.release();
+    Watch::after_poll = outer_;
+  }
 
   const PairKernels* operator->() const { return &kernels_; }
 
  private:
   const PairKernels& kernels_;
+  void (*outer_)();
 };
 
 // A tile's rows, each padded with zeros to whole steps of a product.

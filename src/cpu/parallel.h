@@ -1,3 +1,5 @@
+// Shares work among threads. Between its items, the caller's thread polls (watch.h). If that or a
+// worker throws, no further item is begun, and the exception reaches the caller.
 #pragma once
 
 #include <algorithm>
@@ -6,42 +8,71 @@
 #include <vector>
 
 #include "kernels/base.h"
+#include "src/cpu/watch.h"
 
 namespace foveate::cpu {
 
-// Each thread calls `make_worker()` once, and then the result on items as it becomes free.
+// Carries the first exception out of a parallel region.
+class Attempts {
+ public:
+  // Does nothing once any has failed.
+  template <class Work>
+  void attempt(Work work) {
+    if (failed()) return;
+    try {
+      work();
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  bool failed() const { return failed_.load(std::memory_order_relaxed); }
+
+  void conclude() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+};
+
+// Each thread calls `make_worker()` once, and then the result on items as it becomes free. Items
+// are drawn in order and none that is drawn is dropped, so one may wait for an earlier one.
 template <class MakeWorker>
 void share_items(int threads, i64 items, MakeWorker make_worker) {
-  std::atomic<i64> next = 0;
-  std::exception_ptr failure;
+  alignas(64) std::atomic<i64> next = 0;
+  alignas(64) Attempts attempts;
   // A team that changes its size costs more than threads that find nothing to do.
 #pragma omp parallel num_threads(std::max(threads, 1)) if (items > 1)
-  try {
-    if (i64 item = next++; item < items) {
-      auto worker = make_worker();
-      for (; item < items; item = next++) worker(item);
+  attempts.attempt([&] {
+    if (next >= items) return;
+    auto worker = make_worker();
+    for (i64 item = 0; !attempts.failed() && (item = next++) < items; Watch::poll_if_due()) {
+      worker(item);
     }
-  } catch (...) {
-#pragma omp critical(foveate_failure)
-    failure = std::current_exception();
-  }
-  if (failure) std::rethrow_exception(failure);
+  });
+  attempts.conclude();
 }
 
 // The same, and after each item its worker's `commit()`, one at a time in the order of the items.
-// Only `make_worker` may throw.
 template <class MakeWorker>
 void share_in_order(int threads, i64 items, MakeWorker make_worker) {
   threads = std::max(threads, 1);
   std::vector<decltype(make_worker())> workers;
   while (std::ssize(workers) < std::min<i64>(threads, items)) workers.push_back(make_worker());
+  Attempts attempts;
 #pragma omp parallel for ordered schedule(static, 1) num_threads(threads) if (items > 1)
   for (i64 item = 0; item < items; ++item) {
     auto& worker = workers[item % threads];  // Its last item has been committed.
-    worker(item);
+    attempts.attempt([&] {
+      Watch::poll_if_due();
+      worker(item);
+    });
 #pragma omp ordered
-    worker.commit();
+    attempts.attempt([&] { worker.commit(); });
   }
+  attempts.conclude();
 }
 
 }  // namespace foveate::cpu

@@ -9,7 +9,7 @@ namespace {
 class CpuSparseBackend final : public SparseBackend {
  public:
   explicit CpuSparseBackend(const Context& context)
-      : context_(context), team_{*supported_kernels().front(), context.threads} {}
+      : watch_(context), context_(context), team_{*supported_kernels().front(), context.threads} {}
 
   void attend(const Gather& call, const SparseResults& results) override {
     run_attend(team_, call, results);
@@ -40,6 +40,7 @@ class CpuSparseBackend final : public SparseBackend {
   void select(const SelectParams& params) override { run_select(team_, params); }
 
  private:
+  Watch watch_;
   const Context& context_;
   Team team_;
 };

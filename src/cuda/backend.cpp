@@ -193,7 +193,7 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Context& context) {
-  return std::make_unique<CudaBackend>(context, target_of(context.device));
+  return std::make_unique<CudaBackend>(context, target_of(context.device, context.stream));
 }
 
 std::unique_ptr<Backend> make_compiler(const Context& context, const std::string& arch) {

@@ -62,7 +62,7 @@ struct Launch {
       return others;
     };
     config = tune::choose(queue.context, queue.target.device, {},
-                          tuning_key(call, shape, has_output), build, alternatives)
+                          tuning_key(call, shape, has_output, queue.target), build, alternatives)
                  .config;
   }
 

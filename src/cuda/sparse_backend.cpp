@@ -9,7 +9,7 @@ namespace {
 class CudaSparseBackend final : public SparseBackend {
  public:
   explicit CudaSparseBackend(const Context& context)
-      : queue_{context, target_of(context.device), jit::Stream(context.stream)},
+      : queue_{context, target_of(context.device, context.stream), jit::Stream(context.stream)},
         scope_(context.device) {}
 
   void attend(const Gather& call, const SparseResults& results) override {

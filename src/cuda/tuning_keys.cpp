@@ -22,17 +22,21 @@ std::string graph_of(const Program& mask, const Program& score) {
   });
 }
 
-const char* path_mark(bool portable) { return portable ? "+portable " : " "; }
+std::string path_mark(bool portable, const Target& target) {
+  return concat(portable ? "+portable" : "",
+                target.green ? concat("+green/", target.multiprocessors) : "", " ");
+}
 
 std::string start_of(std::string_view pass, const Attention& call, const BoundFunction& score,
                      const Target& target) {
-  return concat(
-      pass, call.dropout ? "+dropout" : "", call.paged() ? concat("+pages/", call.page_size()) : "",
-      path_mark(is_portable(call, target)), name_of(call.query.dtype), " size=", call.head_size(),
-      "/", call.value_size(), " heads=", bucket_of(call.shape.batches * call.shape.heads),
-      " sharing=", call.heads_per_key_head(), " queries=", bucket_of(call.shape.queries),
-      " keys=", bucket_of(call.shape.keys), " graph=", graph_of(*call.mask.program, *score.program),
-      " kept=");
+  return concat(pass, call.dropout ? "+dropout" : "",
+                call.paged() ? concat("+pages/", call.page_size()) : "",
+                path_mark(is_portable(call, target), target), name_of(call.query.dtype),
+                " size=", call.head_size(), "/", call.value_size(),
+                " heads=", bucket_of(call.shape.batches * call.shape.heads),
+                " sharing=", call.heads_per_key_head(), " queries=", bucket_of(call.shape.queries),
+                " keys=", bucket_of(call.shape.keys),
+                " graph=", graph_of(*call.mask.program, *score.program), " kept=");
 }
 
 }  // namespace
@@ -51,13 +55,14 @@ tune::Key tuning_key(const Attention& call, const Backward& backward, const Targ
           [&] { return call.sample_mask().kept_share; }};
 }
 
-tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output) {
-  return {[&call, &shape, has_output] {
+tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output,
+                     const Target& target) {
+  return {[&call, &shape, has_output, &target] {
     constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                      "index_scores", "index_scores_backward"};
     return concat(
         kJobs[static_cast<int>(shape.job)], has_output ? "" : "_lse", call.quantized ? "+fp8" : "",
-        path_mark(shape.warps.portable()), name_of(call.q.dtype), " size=", call.columns(),
+        path_mark(shape.warps.portable(), target), name_of(call.q.dtype), " size=", call.columns(),
         " heads=", call.heads_per_group(), " queries=", bucket_of(call.queries() * call.groups),
         " topk=", bucket_of(call.selection.slots),
         " keys=", bucket_of(call.selection.horizon.keys));
@@ -68,7 +73,7 @@ tune::Key tuning_key(const Indexing& call, const Target& target) {
   return {[&] {
     const auto& sizes = call.q.sizes;
     return concat(call.pages.table == nullptr ? "indexer" : "indexer+pages",
-                  path_mark(target.needs_portable(call.q.dtype)), name_of(call.q.dtype),
+                  path_mark(target.needs_portable(call.q.dtype), target), name_of(call.q.dtype),
                   " size=", sizes[3], " heads=", sizes[2], " batches=", bucket_of(sizes[0]),
                   " queries=", bucket_of(sizes[1]),
                   " keys=", bucket_of(call.candidates.horizon.keys));

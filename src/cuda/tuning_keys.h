@@ -11,7 +11,8 @@ namespace foveate::cuda {
 // Each refers to its arguments.
 tune::Key tuning_key(const Attention& call, const Target& target);
 tune::Key tuning_key(const Attention& call, const Backward& backward, const Target& target);
-tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output);
+tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output,
+                     const Target& target);
 tune::Key tuning_key(const Indexing& call, const Target& target);
 
 }  // namespace foveate::cuda

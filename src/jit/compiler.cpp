@@ -3,11 +3,10 @@
 #include <atomic>
 #include <chrono>
 #include <iostream>
-#include <map>
-#include <mutex>
 #include <utility>
 
 #include "foveate/context.h"
+#include "src/common/memo.h"
 #include "src/common/text.h"
 #include "src/jit/disk_cache.h"
 #include "src/jit/driver.h"
@@ -19,33 +18,6 @@ namespace {
 
 std::atomic<i64> compiles, disk_loads;
 std::atomic<double> compile_seconds;
-
-// Makes each value once. If making it throws, the next caller tries again.
-template <class Key, class Value>
-class Memo {
- public:
-  template <class Make>
-  const Value& get(const Key& key, Make make) {
-    Entry& entry = entry_for(key);
-    const std::lock_guard lock(entry.mutex);
-    if (!entry.value) entry.value = make();
-    return *entry.value;
-  }
-
- private:
-  struct Entry {
-    std::mutex mutex;
-    std::optional<Value> value;
-  };
-
-  Entry& entry_for(const Key& key) {
-    const std::lock_guard lock(mutex_);
-    return entries_[key];
-  }
-
-  std::mutex mutex_;
-  std::map<Key, Entry> entries_;
-};
 
 jit::Binary read_or_compile(const std::string& source, const std::string& arch,
                             const std::vector<std::string>& flags) {
@@ -92,7 +64,7 @@ const jit::Binary& jit::compile(const std::string& source, const std::string& ar
 
 void* jit::module_of(const Binary& binary, int device) {
   static auto& modules = *new Memo<std::pair<const Binary*, int>, void*>;
-  return modules.get({&binary, device}, [&] { return load_module(binary.cubin); });
+  return modules.get({&binary, device}, [&] { return load_module(binary.cubin, device); });
 }
 
 }  // namespace foveate

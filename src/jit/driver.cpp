@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "foveate/error.h"
@@ -35,8 +36,22 @@ struct LaunchConfig {
   u32 attribute_count;
 };
 
-void* library() {
+constexpr int kMultiprocessorResource = 1;
+
+struct DeviceResource {
+  int type;
+  u8 reserved[92];
+  u32 multiprocessors;
+  u8 rest[44];
+};
+
+void* library_if_any() {
   static void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
+  return handle;
+}
+
+void* library() {
+  void* const handle = library_if_any();
   if (handle == nullptr) throw std::runtime_error("the NVIDIA driver (libcuda.so.1) was not found");
   return handle;
 }
@@ -90,6 +105,18 @@ const Driver& driver() {
   return instance;
 }
 
+struct Contexts {
+  void *primary = nullptr, *green = nullptr;
+};
+
+// Both are null under a driver older than CUDA 12.5, which cannot tell.
+Contexts contexts_of(void* stream) {
+  static const auto query =
+      reinterpret_cast<int (*)(void*, void**, void**)>(dlsym(library(), "cuStreamGetCtx_v2"));
+  Contexts found;
+  return query != nullptr && query(stream, &found.primary, &found.green) == 0 ? found : Contexts{};
+}
+
 DeviceInfo query_device(int ordinal) {
   int device = 0;
   driver().init(0);
@@ -107,6 +134,12 @@ DeviceInfo query_device(int ordinal) {
 
 }  // namespace
 
+int driver_major() {
+  int version = 0;
+  if (library_if_any() != nullptr) Call<int*>("cuDriverGetVersion")(&version);
+  return version / 1000;
+}
+
 const DeviceInfo& device_info(int device) {
   static std::mutex mutex;
   static auto& devices = *new std::map<int, DeviceInfo>;
@@ -120,7 +153,7 @@ DeviceScope::DeviceScope(int device) {
   void* wanted = device_info(device).context;
   void* current = nullptr;
   driver().current_context(&current);
-  pushed_ = current != wanted;
+  pushed_ = current != wanted && (current == nullptr || contexts_of(nullptr).primary != wanted);
   if (pushed_) driver().push_context(wanted);
 }
 
@@ -130,8 +163,11 @@ DeviceScope::~DeviceScope() {
   if (pushed_) driver().pop_context.status(&popped);
 }
 
-void* load_module(const std::string& cubin) {
-  void* module = nullptr;
+void* load_module(const std::string& cubin, int device) {
+  void *module = nullptr, *context = device_info(device).context;
+  driver().push_context(context);
+  const auto pop = [](void* pushed) { driver().pop_context.status(&pushed); };
+  const std::unique_ptr<void, decltype(pop)> popped_on_leaving(context, pop);
   driver().load_module(&module, cubin.data());
   return module;
 }
@@ -173,6 +209,15 @@ void Stream::zero(void* memory, std::size_t bytes) const {
 void Stream::read(void* to, const void* from, std::size_t bytes) const {
   driver().copy_to_host(to, from, bytes, handle_);
   driver().synchronize(handle_);
+}
+
+int Stream::green_multiprocessors() const {
+  void* const green = contexts_of(handle_).green;
+  if (green == nullptr) return 0;
+  static const Call<void*, DeviceResource*, int> get_resource("cuGreenCtxGetDevResource");
+  alignas(8) DeviceResource resource{};
+  get_resource(green, &resource, kMultiprocessorResource);
+  return static_cast<int>(resource.multiprocessors);
 }
 
 bool Stream::is_capturing() const {

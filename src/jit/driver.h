@@ -9,6 +9,9 @@
 
 namespace foveate::jit {
 
+// The newest major version of CUDA whose code the driver loads, or 0 if there is no driver.
+int driver_major();
+
 struct DeviceInfo {
   int major = 0, minor = 0;
   int multiprocessors = 0, shared_bytes = 0;
@@ -17,7 +20,8 @@ struct DeviceInfo {
 };
 const DeviceInfo& device_info(int device);
 
-// Makes a device current. All that follows in this file needs one.
+// Makes a device current, unless one of its green contexts is: the null stream is then that
+// context's. All that follows in this file needs a current device.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -36,8 +40,9 @@ struct Kernel {
   int cluster = 1;
 };
 
-// Modules are never unloaded: a CUDA graph may still name their kernels.
-void* load_module(const std::string& cubin);
+// Modules are never unloaded: a CUDA graph may still name their kernels. They belong to the primary
+// context, whose green contexts share them.
+void* load_module(const std::string& cubin, int device);
 Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes = 0);
 
 // Null if there is no room. The memory is never freed.
@@ -58,6 +63,9 @@ class Stream {
   void zero(void* memory, std::size_t bytes) const;
   // Waits for the device.
   void read(void* to, const void* from, std::size_t bytes) const;
+
+  // What its kernels can use, if it is of a green context. Otherwise 0.
+  int green_multiprocessors() const;
 
   bool is_capturing() const;
   u64 id() const;  // Unlike the handle, never used again.

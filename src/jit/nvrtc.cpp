@@ -2,18 +2,26 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <tuple>
 #include <utility>
 
 #include "foveate/context.h"
+#include "src/jit/driver.h"
 #include "src/jit/headers.h"
 #include "src/jit/library.h"
 
 namespace foveate {
 namespace {
 
-std::vector<std::string>& given_folders() {
-  static std::vector<std::string> given;
+struct Wishes {
+  std::vector<std::string> folders;
+  int major = 0;
+};
+
+Wishes& wishes() {
+  static Wishes given;
   return given;
 }
 
@@ -36,11 +44,11 @@ struct Nvrtc {
 };
 
 Nvrtc open_nvrtc() {
-  std::vector<std::string> places = given_folders();
+  std::vector<std::string> places = wishes().folders;
   places.emplace_back();  // The system's search path.
-  for (const std::filesystem::path folder : places) {
-    for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
-      Nvrtc found{dlopen((folder / name).c_str(), RTLD_NOW)};
+  for (const int major : jit::nvrtc_majors(wishes().major, jit::driver_major())) {
+    for (const std::filesystem::path folder : places) {
+      Nvrtc found{dlopen((folder / concat("libnvrtc.so.", major)).c_str(), RTLD_NOW)};
       if (found.library == nullptr) continue;
       found.call("nvrtcVersion", &found.major, &found.minor);
       // NVRTC opens this by its bare name, which works only if it is on the path or loaded.
@@ -51,7 +59,7 @@ Nvrtc open_nvrtc() {
   }
   throw std::runtime_error(
       "NVRTC 12 or 13 was not found. It comes with PyTorch's CUDA wheels, or with "
-      "`pip install nvidia-cuda-nvrtc`");
+      "`pip install nvidia-cuda-nvrtc` (for CUDA 12, nvidia-cuda-nvrtc-cu12)");
 }
 
 const Nvrtc& nvrtc() {
@@ -67,9 +75,41 @@ std::vector<const char*> c_strings(const std::vector<std::string>& strings) {
 
 }  // namespace
 
-void set_nvrtc_folders(std::vector<std::string> folders) { given_folders() = std::move(folders); }
+void set_nvrtc_folders(std::vector<std::string> folders, int cuda_major) {
+  wishes() = {std::move(folders), cuda_major};
+}
 
 std::string nvrtc_version() { return concat(nvrtc().major, ".", nvrtc().minor); }
+
+std::vector<int> jit::nvrtc_majors(int wanted, int driver) {
+  std::vector<int> majors{13, 12};
+  std::ranges::sort(majors, std::greater{}, [&](int major) {
+    return std::tuple(driver == 0 || major <= driver, major == wanted, major);
+  });
+  return majors;
+}
+
+void jit::check_nvrtc_suits_driver() {
+  if (nvrtc().major <= driver_major()) return;
+  throw std::runtime_error(concat("the driver is for CUDA ", driver_major(),
+                                  " and cannot load what NVRTC ", nvrtc_version(),
+                                  " compiles. Update it, or `pip install nvidia-cuda-nvrtc-cu12`"));
+}
+
+std::vector<int> jit::nvrtc_capabilities() {
+  int count = 0;
+  nvrtc().call("nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> capabilities(count);
+  nvrtc().call("nvrtcGetSupportedArchs", capabilities.data());
+  return capabilities;
+}
+
+int jit::capability_for(int card, const std::vector<int>& known) {
+  for (const int candidate : {card, card / 10 * 10}) {
+    if (std::ranges::find(known, candidate) != known.end()) return candidate;
+  }
+  return 0;
+}
 
 std::vector<std::string> jit::nvrtc_options(const std::string& arch) {
   std::vector<std::string> options{"-arch=" + arch, "-std=c++20", "-default-device",

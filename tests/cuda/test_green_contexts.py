@@ -1,0 +1,40 @@
+"""A green context holds some of a card's multiprocessors."""
+
+import pytest
+import torch
+
+import foveate
+from foveate import masks
+from reference import make_qkv
+from sparse_reference import make_sparse
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def green():
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+
+
+def test_the_grid_is_sized_by_the_streams_context(green):
+    q, k, v = make_qkv("cuda", B=1, H=1, L=1, S=2**17)
+    whole = foveate.explain(q, k, v).splits
+    with torch.cuda.stream(green.Stream()):
+        assert 1 < foveate.explain(q, k, v).splits < whole
+    assert foveate.explain(q, k, v).splits == whole
+
+
+def test_results_are_those_of_the_whole_card(green):
+    qkv, sparse = make_qkv("cuda", H=8, L=2000, S=2000), make_sparse("cuda")
+
+    def results():
+        inputs = [t.detach().requires_grad_() for t in qkv]
+        out = foveate.flex_attention(*inputs, mask_mod=masks.causal)
+        found = out, *torch.autograd.grad(out, inputs, qkv[0]), foveate.sparse_mla(*sparse)[0]
+        torch.cuda.current_stream().synchronize()
+        return found
+
+    expected = results()
+    with torch.cuda.stream(green.Stream()):
+        found = results()
+    torch.testing.assert_close(found, expected, atol=2e-2, rtol=2e-2)
