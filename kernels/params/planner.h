@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/params/mask_bits.h"
+#include "kernels/params/matches.h"
 
 namespace foveate {
 
@@ -10,6 +11,7 @@ struct PlannerParams {
   void* row_bounds;     // [slice][query tile]
   void* column_bounds;  // [slice][key tile]
   void* word_bounds;    // [slice][word]: the hull of its tiles' bounds. Null for short rows.
+  MatchTables matches;
   MaskBits mask_bits;
   bool transposed;  // Whether this plan's rows are those bits' keys.
   StoredBits stored_bits;

@@ -4,6 +4,7 @@
 #include "kernels/expr/functor.cuh"
 #include "kernels/expr/interval.h"
 #include "kernels/hw/warp.cuh"
+#include "kernels/params/matches.h"
 
 namespace foveate {
 

@@ -2,7 +2,7 @@
 // the tiles of undecided words by theirs, and undecided tiles pair by pair.
 #pragma once
 
-#include "kernels/plan/mask_bits.cuh"
+#include "kernels/plan/matches.cuh"
 
 namespace foveate::instance {
 
@@ -34,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     if (lane_index() == 0) {
       static_cast<ColumnBounds*>(params.column_bounds)[slice * tiling.key_tiles + tile] = bounds;
     }
+    if (uses_matches(params)) enter_labels(params, mask, slice, tile);
   }
 }
 
@@ -83,10 +84,25 @@ FOVEATE_INLINE Interval<bool> evaluate_tile(const Mask& mask, const Tiling& tili
   return range();
 }
 
+// What is known of a row of tiles.
+struct TileRow {
+  RowBounds bounds;
+  const Reach* reaches;
+
+  FOVEATE_INLINE Interval<bool> bound(const PlannerParams& params, const Mask& mask,
+                                      const ColumnBounds& columns, u32 first_tile,
+                                      int tiles) const {
+    const u32 apart = uses_matches(params) ? terms_apart(reaches, Mask::kMatches,
+                                                         params.plan.tiling, first_tile, tiles)
+                                           : 0;
+    return mask.bound(bounds, columns, apart);
+  }
+};
+
 // The whole block calls this, each thread with a tile, which may lie past the end. The warps share
 // the tiles that bounds leave undecided.
 FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const Mask& mask,
-                                             const RowBounds& row_bounds, u32 tile) {
+                                             const TileRow& row, u32 tile) {
   __shared__ Interval<bool> ranges[kPlannerThreads];
   __shared__ u32 undecided[kPlannerThreads];
   __shared__ int undecided_count;
@@ -97,7 +113,7 @@ FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const 
   __syncthreads();
   Interval<bool> range{};
   if (tile < tiling.key_tiles) {
-    range = mask.bound(row_bounds, bounds[slice * tiling.key_tiles + tile]);
+    range = row.bound(params, mask, bounds[slice * tiling.key_tiles + tile], tile, 1);
   }
   const int place = range.point() ? 0 : atomicAdd(&undecided_count, 1);
   if (!range.point()) undecided[place] = tile;
@@ -121,11 +137,13 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
                      const __grid_constant__ Mask mask) {
   __shared__ u32 undecided[kPlannerThreads];
   __shared__ int undecided_count, kept_tiles;
+  __shared__ Reach reaches[kMostMatches];
   if (threadIdx.x == 0) undecided_count = kept_tiles = 0;
   await_earlier_kernels();
   const Tiling& tiling = params.plan.tiling;
   const u32 row = blockIdx.x, words = tiling.words_per_row();
-  const RowBounds row_bounds = static_cast<const RowBounds*>(params.row_bounds)[row];
+  const TileRow known{static_cast<const RowBounds*>(params.row_bounds)[row], reaches};
+  if (uses_matches(params)) find_reaches(params, mask, reaches);
   const auto* word_bounds = static_cast<const ColumnBounds*>(params.word_bounds);
   int kept = 0;
   const auto write = [&](u32 index, TileWord word) {
@@ -140,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
       const auto range =
           word_bounds == nullptr
               ? Interval<bool>::any()
-              : mask.bound(row_bounds, word_bounds[row / tiling.query_tiles * words + index]);
+              : known.bound(params, mask, word_bounds[row / tiling.query_tiles * words + index],
+                            index * kTilesPerWord, kTilesPerWord);
       const u32 all = range.low ? tiling.tiles_in(index) : 0;
       if (range.point()) write(index, {all, all});
       if (!range.point()) undecided[atomicAdd(&undecided_count, 1) - done] = index;
@@ -150,8 +169,7 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     for (int next = 0; next < count; next += kWarps) {
       const int mine = next + threadIdx.x / kWarpSize;
       const u32 index = mine < count ? undecided[mine] : words;
-      const auto range =
-          classify_tiles(params, mask, row_bounds, index * kTilesPerWord + lane_index());
+      const auto range = classify_tiles(params, mask, known, index * kTilesPerWord + lane_index());
       const TileWord word{__ballot_sync(kAllLanes, range.high),
                           __ballot_sync(kAllLanes, range.low)};
       if (lane_index() == 0 && index < words) write(index, word);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "src/expr/diagonal.h"
+#include "src/expr/matches.h"
 
 namespace foveate {
 namespace {
@@ -61,7 +62,7 @@ u32 diagonal_reads(const Program& program) {
 class Emitter {
  public:
   Emitter(const Program& program, bool exact)
-      : program_(program), graph_(program.graph), exact_(exact) {}
+      : program_(program), graph_(program.graph), matches_(matches_of(program)), exact_(exact) {}
 
   std::string functor(std::string_view name, bool bounds) const {
     const Stages& stages = program_.stages;
@@ -85,8 +86,10 @@ class Emitter {
         element(false));
     if (bounds) {
       text += concat("\n  FOVEATE_INLINE Interval<", result,
-                     "> bound(const Row<Interval>& row, const Column<Interval>& column) const {\n",
-                     element(true));
+                     "> bound(const Row<Interval>& row, const Column<Interval>& column, "
+                     "u32 apart) const {\n",
+                     element(true), "\n  static constexpr int kMatches = ", matches_.size(), ";\n",
+                     labels("Row", &Match::row), labels("Column", &Match::column));
     }
     return text + "};\n";
   }
@@ -121,6 +124,24 @@ class Emitter {
     return concat(text, "    return {", variables(stage.outputs), "};\n  }\n");
   }
 
+  std::string labels(std::string_view side, int Match::* operand) const {
+    std::string text =
+        concat("  FOVEATE_INLINE static u64 label(const ", side, "<Plain>& side, int term) {\n");
+    for (int term = 0; const Match& match : matches_) {
+      text += concat("    if (term == ", term++, ") return label_of(side.",
+                     variable(match.*operand), ");\n");
+    }
+    return text + "    return 0;\n  }\n";
+  }
+
+  // What decides a match's bound where its labels are known to lie apart.
+  std::string if_apart(int index) const {
+    const auto match = std::ranges::find(matches_, index, &Match::node);
+    if (match == matches_.end()) return "";
+    return concat("(apart >> ", match - matches_.begin(), " & 1) != 0 ? Interval<bool>::of(",
+                  graph_[index].op == Op::kEqual ? "false" : "true", ") : ");
+  }
+
   std::string element(bool on_intervals) const {
     std::string text;
     for (const int index : program_.stages.row.outputs) {
@@ -130,7 +151,8 @@ class Emitter {
       text += define(index, "column." + variable(index));
     }
     for (const int index : program_.stages.element) {
-      text += define(index, expression(graph_[index], on_intervals));
+      text += define(
+          index, (on_intervals ? if_apart(index) : "") + expression(graph_[index], on_intervals));
     }
     return concat(text, "    return {", variables(program_.results), "};\n  }\n");
   }
@@ -174,6 +196,7 @@ class Emitter {
 
   const Program& program_;
   const Graph& graph_;
+  std::vector<Match> matches_;
   bool exact_;
 };
 

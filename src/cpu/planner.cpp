@@ -1,11 +1,13 @@
 #include "src/cpu/planner.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "src/codegen/functor.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/tile_function.h"
 #include "src/cpu/tile_mask.h"
+#include "src/expr/matches.h"
 #include "src/plan/tiling.h"
 
 namespace foveate::cpu {
@@ -27,13 +29,29 @@ bool each_piece(Span span, int size, Visit visit) {
   return true;
 }
 
+u32 claim_atomically(u32& field, u32 tag) {
+  u32 found = 0;
+  std::atomic_ref(field).compare_exchange_strong(found, tag, std::memory_order_relaxed);
+  return found;
+}
+
+void raise_atomically(u32& field, u32 value) {
+  const std::atomic_ref shared(field);
+  u32 found = shared.load(std::memory_order_relaxed);
+  while (found < value && !shared.compare_exchange_weak(found, value, std::memory_order_relaxed)) {
+  }
+}
+
 // One thread's share of the planning.
 class Classifier {
  public:
-  Classifier(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling)
+  Classifier(const VectorKernels& kernels, const BoundFunction& mask, const Tiling& tiling,
+             const MatchTables& tables)
       : mask_(mask),
         graph_(mask.program->graph),
         tiling_(tiling),
+        tables_(tables),
+        matches_(tables.terms > 0 ? matches_of(*mask.program) : std::vector<Match>{}),
         lanes_(kernels.lanes),
         function_(kernels, mask, false),
         stages_(function_.stages()),
@@ -48,8 +66,14 @@ class Classifier {
     for (int bit = 0; bit < std::popcount(tiling_.tiles_in(index)); ++bit) {
       const Span keys = keys_of(index * kTilesPerWord + bit);
       each_piece(keys, kTileKeys, [&](Span piece) {
-        absorb(function_.run_columns(batch_, head_, piece.first, piece.count), stages_.column,
-               piece, keys.first);
+        const Routine& columns = function_.run_columns(batch_, head_, piece.first, piece.count);
+        absorb(columns, stages_.column, piece, keys.first);
+        each_run(columns, &Match::column, piece.count, [&](int term, u64 label, Span run) {
+          for (const int key : {run.first, run.first + run.count - 1}) {
+            tables_.enter(slice_, term, label, piece.first + key, claim_atomically,
+                          raise_atomically);
+          }
+        });
         return true;
       });
       own += outputs.size();
@@ -68,23 +92,35 @@ class Classifier {
     const i64 slice = row / tiling_.query_tiles;
     enter_slice(slice);
     const int query_tile = static_cast<int>(row % tiling_.query_tiles);
+    Reach reaches[kMostMatches] = {};
     each_piece_of_rows(query_tile, [&](Span piece) {
-      absorb(function_.run_rows(rows_of(piece)), stages_.row, piece,
-             tiling_.query_of(query_tile, 0));
+      const Routine& rows = function_.run_rows(rows_of(piece));
+      absorb(rows, stages_.row, piece, tiling_.query_of(query_tile, 0));
+      each_run(rows, &Match::row, piece.count, [&](int term, u64 label, Span) {
+        reaches[term].include(tables_.find(slice, term, label),
+                              [](u32& field, u32 value) { field = std::max(field, value); });
+      });
       return true;
     });
+    const auto bound_tiles = [&](const Range* bounds, int first_tile, int tiles) {
+      const Interval<bool> range = bound_on(bounds);
+      if (range.point()) return range;
+      const u32 apart = terms_apart(reaches, tables_.terms, tiling_, first_tile, tiles);
+      return apart == 0 ? range : bound_apart(apart);
+    };
     const i64 outputs = std::ssize(stages_.column.outputs);
     for (int index = 0; index < tiling_.words_per_row(); ++index) {
       const Range* bounds =
           column_bounds + (slice * tiling_.words_per_row() + index) * kBoundsPerWord * outputs;
       const u32 all = tiling_.tiles_in(index);
-      if (const Interval<bool> range = bound_on(bounds); range.point()) {
+      const int first = index * kTilesPerWord;
+      if (const Interval<bool> range = bound_tiles(bounds, first, kTilesPerWord); range.point()) {
         if (range.low) words[index] = {all, all};
         continue;
       }
       for (int bit = 0; bit < std::popcount(all); ++bit) {
-        Interval<bool> range = bound_on(bounds += outputs);
-        if (!range.point()) range = evaluate(query_tile, keys_of(index * kTilesPerWord + bit));
+        Interval<bool> range = bound_tiles(bounds += outputs, first + bit, 1);
+        if (!range.point()) range = evaluate(query_tile, keys_of(first + bit));
         words[index].kept |= u32{range.high} << bit;
         words[index].full |= u32{range.low} << bit;
       }
@@ -93,6 +129,7 @@ class Classifier {
 
  private:
   void enter_slice(i64 slice) {
+    slice_ = slice;
     batch_ = static_cast<int>(slice / tiling_.heads);
     head_ = static_cast<int>(slice % tiling_.heads);
   }
@@ -123,10 +160,39 @@ class Classifier {
     }
   }
 
+  // Calls `visit(term, label, run)` for each run of one label that a stage has just computed.
+  template <class Visit>
+  void each_run(const Routine& routine, int Match::* side, int count, Visit visit) const {
+    for (int term = 0; term < tables_.terms; ++term) {
+      const int index = matches_[term].*side;
+      with_stored_type(graph_[index].dtype, [&]<class Stored>() {
+        const auto* values = routine.values<Lane<Held<Stored>>>(index);
+        for (int first = 0, end = 1; first < count; first = end++) {
+          while (end < count && values[end] == values[first]) ++end;
+          visit(term, label_of(values[first]), Span{first, end - first});
+        }
+      });
+    }
+  }
+
   // The mask's range on the current rows and on these columns.
   Interval<bool> bound_on(const Range* column_bounds) {
     for (const int index : stages_.column.outputs) ranges_[index] = *column_bounds++;
     for (const int index : stages_.element) ranges_[index] = bound(graph_[index]);
+    return from_range<bool>(ranges_[mask_.program->result]);
+  }
+
+  // The last such range again, knowing that the labels of these terms never meet.
+  Interval<bool> bound_apart(u32 apart) {
+    int term = 0;
+    for (const int index : stages_.element) {
+      const Node& node = graph_[index];
+      const bool is_match = term < tables_.terms && matches_[term].node == index;
+      ranges_[index] = is_match && (apart >> term & 1) != 0
+                           ? to_range(Interval<bool>::of(node.op == Op::kNotEqual))
+                           : bound(node);
+      term += int{is_match};
+    }
     return from_range<bool>(ranges_[mask_.program->result]);
   }
 
@@ -166,10 +232,13 @@ class Classifier {
   const BoundFunction& mask_;
   const Graph& graph_;
   const Tiling& tiling_;
+  MatchTables tables_;
+  std::vector<Match> matches_;
   int lanes_;
   TileFunction function_;
   const Stages& stages_;
   std::vector<Range> ranges_;
+  i64 slice_ = 0;
   int batch_ = 0, head_ = 0;
 };
 
@@ -180,14 +249,17 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
   const i64 column_words = tiling.slices() * tiling.words_per_row();
   const i64 per_word = kBoundsPerWord * std::ssize(mask.program->stages.column.outputs);
   std::vector<Range> column_bounds(column_words * per_word);
+  MatchTables tables = match_tables(*mask.program, tiling, i64{1} << 20);
+  std::vector<MatchTables::Entry> entries(tables.count(tiling));
+  tables.entries = entries.data();
   share_items(threads, column_words, [&] {
-    return [&, classifier = Classifier(kernels, mask, tiling)](i64 word) mutable {
+    return [&, classifier = Classifier(kernels, mask, tiling, tables)](i64 word) mutable {
       classifier.bound_word(word, column_bounds.data() + word * per_word);
     };
   });
   std::vector<TileWord> words(word_count(tiling));
   share_items(threads, tiling.rows(), [&] {
-    return [&, classifier = Classifier(kernels, mask, tiling)](i64 row) mutable {
+    return [&, classifier = Classifier(kernels, mask, tiling, tables)](i64 row) mutable {
       classifier.classify_row(row, column_bounds.data(),
                               words.data() + row * tiling.words_per_row());
     };

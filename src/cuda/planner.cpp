@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "foveate/error.h"
+#include "src/expr/matches.h"
 #include "src/plan/tiling.h"
 
 namespace foveate::cuda {
@@ -29,6 +30,9 @@ Planner::Planner(const BoundFunction& mask, const Tiling& tiling, const MaskBits
   column_bounds_at_ = reserve(columns * bounds_bytes(mask.program->stages.column));
   word_bounds_at_ =
       reserve(tiling.slices() * tiling.words_per_row() * bounds_bytes(mask.program->stages.column));
+  // Zeroing the tables takes a launch, which only a long call can hide.
+  matches_ = match_tables(*mask.program, tiling, i64{1} << 30);
+  matches_at_ = reserve(matches_.count(tiling) * sizeof(MatchTables::Entry));
 }
 
 std::string Planner::key() const {
@@ -51,10 +55,13 @@ PlannerParams Planner::params_in(std::byte* memory) const {
       program.stages.element, [&](int index) { return program.graph[index].op == Op::kLoad; });
   std::byte* word_bounds =
       tiling_.key_tiles > kPlannerThreads && !reads_table ? memory + word_bounds_at_ : nullptr;
+  MatchTables matches = matches_;
+  matches.entries = reinterpret_cast<MatchTables::Entry*>(memory + matches_at_);
   return {plan_in(memory),
           memory + row_bounds_at_,
           memory + column_bounds_at_,
           word_bounds,
+          matches,
           bits_,
           transposed_,
           {},
@@ -80,6 +87,9 @@ void Planner::classify(const Queue& queue, const PlannerParams& params) const {
   constexpr i64 kWarps = kPlannerThreads / 32;
   const auto module = planner_module(queue.target, *mask_.program);
   const i64 lines = tiling_.rows() + tiling_.slices() * tiling_.key_tiles;
+  if (matches_.terms > 0) {
+    queue.stream.zero(params.matches.entries, matches_.count(tiling_) * sizeof(MatchTables::Entry));
+  }
   queue.stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask_.words.data());
   if (params.word_bounds != nullptr) {
     queue.stream.launch(module->coarsen,

@@ -39,7 +39,9 @@ class Planner {
   Tiling tiling_;
   MaskBits bits_;
   bool transposed_;
-  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, bytes_ = 0;
+  MatchTables matches_;
+  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, matches_at_,
+      bytes_ = 0;
 };
 
 }  // namespace foveate::cuda

@@ -67,11 +67,37 @@ def test_coarse_levels_decide_what_fine_ones_would(device, size):
     assert torch.equal(listed(blocks.q_num_blocks, blocks.q_indices), (some & ~full).mT)
 
 
-def test_documents_of_a_million_tokens(device):
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8, torch.half], ids=str)
+def test_labels_in_any_order_and_labels_that_return(device, dtype):
+    """A difference hides the comparison from the planner, which then evaluates the tiles."""
+    length = 1500 if device == "cpu" else 33_000  # Shorter ones get no table of labels.
+    runs = torch.rand(2, 2, length, device=device).lt(12 / length).cumsum(-1)
+    ids, tags = torch.randint(-20, 20, (100,), device=device)[runs].to(dtype)
+    if dtype.is_floating_point:
+        ids[0, :200], ids[0, -200:], ids[1, 300:400] = 0.0, -0.0, torch.nan
+    for form in (
+        lambda same, b, q, kv: same(ids[b, q], ids[b, kv]) & (q >= kv),
+        lambda same, b, q, kv: ~same(ids[b, kv], tags[0, q]),
+        lambda same, b, q, kv: same(ids[b, q], ids[b, kv]) | same(tags[b, kv], tags[b, q]),
+    ):
+        expected, *found = (
+            foveate.create_block_mask(
+                lambda b, h, q, kv: form(same, b, q, kv),  # noqa: B023
+                *(2, 1, length - 9, length, device, (40, 100)),
+            )
+            for same in (lambda x, y: x - y == 0, lambda x, y: x == y, lambda x, y: ~(x != y))
+        )
+        for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+            assert all(torch.equal(getattr(one, name), getattr(expected, name)) for one in found)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_documents_of_a_million_tokens(device, ordered):
     length = 2**20
     ids = torch.arange(length, device=device) // 3001
+    labels = ids if ordered else torch.randperm(400, device=device)[ids] << 40
     blocks = foveate.create_block_mask(
-        foveate.masks.documents(ids), 1, 1, length, length, device, 256
+        foveate.masks.documents(labels), 1, 1, length, length, device, 256
     )
     row = torch.arange(length // 256, device=device)
     start = ids[row * 256] * 3001
