@@ -71,6 +71,13 @@ def assert_close(actual, exact, plain, dtype):
         assert (actual - exact).abs().max() <= allowed
 
 
+def listed(*arguments, **keywords):
+    """As `create_block_mask`, but its lists rule."""
+    blocks = foveate.create_block_mask(*arguments, **keywords)
+    blocks.kv_indices = blocks.kv_indices.clone()
+    return blocks
+
+
 def check(
     qkv, score_mod=None, mask_mod=None, *, block_mask=None, config=None, max_scores=False, **options
 ):

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate import _operators
 from foveate._arguments import autocast, check_heads, real
-from foveate._block_mask import MaskMod, check_listed_axes, read_block_mask
+from foveate._block_mask import MaskMod, read_block_mask
 from foveate._launch import Call, Options, Results
 from foveate._record import record_mask, record_score
 from foveate._tensors import check_tensor
@@ -31,7 +31,7 @@ def flex_attention(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # Under dynamic=True, any float makes Dynamo trace twice.
 ) -> Any:
     """Attention with any mask and score function, in one fused kernel.
 
@@ -91,7 +91,7 @@ def check_arguments(
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
 ) -> tuple[Any, ...]:
     """Checks what only Python can see, and returns the arguments of `record`."""
     check_heads(query=query, key=key, value=value)
@@ -105,15 +105,15 @@ def check_arguments(
     wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
     config = "" if kernel_options is None else _config(kernel_options)
 
-    blocks: tuple[Any, ...] = ((), (), (False, False))
+    blocks: tuple[Any, ...] = ((), ())
     if block_mask is not None:
         if mask_mod is not None:
             raise ValueError("block_mask and mask_mod are both given, but one must be None")
         blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
-    options = (sinks, blocks[0], blocks[1], scale, bool(enable_gqa), config, dropout_p, *wanted)
-    return score_mod, mask_mod, query, key, value, options, blocks[2]
+    options = (sinks, *blocks, scale, bool(enable_gqa), config, dropout_p, *wanted)
+    return score_mod, mask_mod, query, key, value, options
 
 
 def record(
@@ -123,12 +123,9 @@ def record(
     key: Tensor,
     value: Tensor,
     options: Sequence[Any],
-    axes_were_none: Sequence[bool],
 ) -> Call:
     score = None if score_mod is None else record_score(score_mod, query.device)
     mask = None if mask_mod is None else record_mask(mask_mod, query.device)
-    if mask is not None and any(axes_were_none):
-        check_listed_axes(mask, axes_were_none, query)
     return Call(query, key, value, score, mask, Options(*options))
 
 

@@ -10,28 +10,20 @@ from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import _operators
+from foveate._function_mask import (
+    FunctionMask,
+    counting_writes,
+    following_its_function,
+    key_lists,
+    lists_in_force,
+)
 from foveate._record import record_mask
-from foveate._record.tape import Tape
 from foveate._tensors import check_tensor
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _LONGEST = 2**31 - 1
 COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
-
-
-class _ListedForFirst:
-    """A mask function whose blocks were listed for the first batch or head alone.
-
-    The mark is on the function because a BlockMask keeps nothing else when it is moved or traced.
-    """
-
-    def __init__(self, mask_mod: MaskMod, batch: bool, head: bool) -> None:
-        self.mask_mod = mask_mod
-        self.axes = (batch, head)
-
-    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        return self.mask_mod(b, h, q, kv)
 
 
 def size_of(value: Any, name: str, least: int) -> int:
@@ -60,7 +52,9 @@ def record_and_list(
     block_size: Sequence[int],
     separate_full: bool,
 ) -> list[Tensor]:
-    return _operators.make_lists(record_mask(mask_mod, device), shape, block_size, separate_full)
+    mask = record_mask(mask_mod, device)
+    with counting_writes():
+        return _operators.make_lists(mask, shape, block_size, separate_full)
 
 
 def create_block_mask(
@@ -78,7 +72,8 @@ def create_block_mask(
 ) -> BlockMask:
     """PyTorch's `create_block_mask`, with the same lists, but without the L x S mask.
 
-    `B` or `H` may be None if the mask is the same for every batch or head. `_compile` and the two
+    Until its lists are edited, Foveate follows `mask_mod` itself: in every batch and head, though
+    `B` or `H` be None or 1, and with the current values of what it captures. `_compile` and the two
     `dq` arguments serve PyTorch's own kernels, and have no effect.
     """
     if device is None:
@@ -91,28 +86,23 @@ def create_block_mask(
         size_of(KV_LEN, "KV_LEN", 0),
     )
     block_size = block_size_of(BLOCK_SIZE)
+    arguments = None, mask_mod, device, shape, block_size, separate_full_blocks
     if torch.compiler.is_dynamo_compiling():
         from foveate._dynamo import trace
 
-        lists = trace(
-            "list", device, None, mask_mod, device, shape, block_size, separate_full_blocks
-        )
-        uses_batch = uses_head = True  # Known only later, when `check_listed_axes` looks again.
+        lists = trace("list", device, *arguments)
     else:
-        mask = record_mask(mask_mod, device)
-        lists = _operators.make_lists(mask, shape, block_size, separate_full_blocks)
-        uses_batch, uses_head = mask.uses_batch_and_head()
-    if (B is None and uses_batch) or (H is None and uses_head):
-        mask_mod = _ListedForFirst(mask_mod, B is None, H is None)
+        lists = record_and_list(*arguments)
     if not separate_full_blocks:
         lists = [*lists[:2], None, None, *lists[2:], None, None]
-    return BlockMask(shape[2:], *lists, BLOCK_SIZE=block_size, mask_mod=mask_mod)  # type: ignore[misc]
+    mask = FunctionMask(shape[2:], *lists, BLOCK_SIZE=block_size, mask_mod=mask_mod)  # type: ignore[misc]
+    return following_its_function(mask)
 
 
 def read_block_mask(
     block_mask: BlockMask, query: Tensor, key: Tensor
-) -> tuple[list[Tensor], tuple[int, ...], tuple[bool, bool]]:
-    """Its lists, its block size, and whether B and H were None."""
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The lists that bear on this call beside its `mask_mod`, and its block size."""
     if not isinstance(block_mask, BlockMask):
         raise TypeError(
             f"block_mask is {type(block_mask).__name__} but must be a BlockMask. "
@@ -128,24 +118,22 @@ def read_block_mask(
             f"block_mask is for lengths {tuple(made_for)} "
             f"but must be for those of query and key, {lengths}"
         )
-    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
-    if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
-        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+    lists = key_lists(block_mask)
     for tensor in lists:
         check_tensor(tensor, "a list of block_mask")
-    mask_mod = block_mask.mask_mod
+    if isinstance(block_mask, FunctionMask) and _fits(lists[1], block_size, query, key):
+        lists = lists_in_force(block_mask)
+    return lists, block_size
+
+
+def _fits(indices: Tensor, block_size: Sequence[int], query: Tensor, key: Tensor) -> bool:
+    """Lists that do not are left to the core, which refuses them or obeys them."""
+    if indices.dim() != 4 or indices.device != query.device:
+        return False
+    (batches, heads, rows, columns), sizes = indices.shape, query.shape
     return (
-        lists,
-        block_size,
-        mask_mod.axes if isinstance(mask_mod, _ListedForFirst) else (False, False),
+        (batches == 1 or batches == sizes[0])
+        and (heads == 1 or heads == sizes[1])
+        and rows * block_size[0] >= sizes[2]
+        and columns == (key.shape[2] + block_size[1] - 1) // block_size[1]
     )
-
-
-def check_listed_axes(mask: Tape, were_none: Sequence[bool], query: Tensor) -> None:
-    for axis, uses in enumerate(mask.uses_batch_and_head()):
-        if uses and were_none[axis] and query.shape[axis] > 1:
-            size, index = ("B", "b") if axis == 0 else ("H", "h")
-            raise ValueError(
-                f"block_mask was made with {size}=None, but its mask_mod depends on {index}: "
-                f"it must be made with {size}={query.shape[axis]} for this query"
-            )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_RECORDING = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 Result = TypeVar("Result")
 
@@ -19,6 +20,15 @@ def is_traced(values: Sequence[Any]) -> bool:
         if type(value) not in _PLAIN and isinstance(value, Tensor):
             return True
     return bool(values[0].is_meta or torch._C._get_tracing_state())
+
+
+def may_be_replayed(like: Tensor) -> bool:
+    """Whether what runs now could run again on other values, without Python."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+        return True
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _RECORDING)):
+        return True
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def needs_gradients(values: Sequence[Any]) -> bool:

@@ -76,14 +76,23 @@ bool offsets_fit_32_bits(const TensorView& tensor) {
 }
 
 // Like a node's dependence, but blind to what these sizes make constant: b, where a tensor has one
-// batch, or a comparison that always holds.
-Dependence variation(const Graph& graph, const std::vector<Range>& ranges, int result) {
+// batch or is expanded over them, or a comparison that always holds.
+Dependence variation(const Graph& graph, const Function& function, const std::vector<Range>& ranges,
+                     int result) {
+  const auto is_idle = [&](const Node& node, std::size_t axis) {
+    if (node.op != Op::kLoad) return false;
+    const TensorView& tensor = function.tensors[node.value];
+    const Range index = ranges[node.operands[axis]];
+    return tensor.strides[axis] == 0 && index.low >= 0 && index.high < tensor.sizes[axis];
+  };
   std::vector<Dependence> varies(result + 1);
   for (int index = 0; index <= result; ++index) {
     const Node& node = graph[index];
     if (ranges[index].low == ranges[index].high && !is_real(node.dtype)) continue;
     varies[index] = node.operands.empty() ? node.dependence : node.dependence & kOnMemory;
-    for (const int operand : node.operands) varies[index] |= varies[operand];
+    for (std::size_t at = 0; at < node.operands.size(); ++at) {
+      if (!is_idle(node, at)) varies[index] |= varies[node.operands[at]];
+    }
   }
   return varies[result];
 }
@@ -150,7 +159,7 @@ BoundFunction bind(const Function& function, Role role, MaskShape shape, float s
   bound.factor = factored ? factor : 1;
   bound.program = &analysis.programs[factored][narrow ? 0 : 1];
   bound.words = words_for(*bound.program, function, ranges);
-  bound.varies = variation(graph, ranges, analysis.result);
+  bound.varies = variation(graph, function, ranges, analysis.result);
   bound.always_true = role == Role::kMask && ranges[analysis.result].low != 0;
 
   for (const Access& access : analysis.typed.accesses) {

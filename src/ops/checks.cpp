@@ -35,9 +35,9 @@ void check_list(const char* counts_name, const char* indices_name, const BlockLi
       return tensor.sizes[axis] == 1 || tensor.sizes[axis] == size;
     };
     check_shape(tensor.rank == rank && broadcasts(0, shape.batches) && broadcasts(1, shape.heads) &&
-                    tensor.sizes[2] == rows,
+                    tensor.sizes[2] >= rows,
                 name, tensor, "must have shape [1 or ", shape.batches, ", 1 or ", shape.heads, ", ",
-                rows, rank == 4 ? ", any]" : "]", " for this query");
+                rows, rank == 4 ? " or more, any]" : " or more]", " for this query");
   };
   check(counts_name, list.counts, 3);
   check(indices_name, list.indices, 4);

@@ -4,7 +4,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import foveate
-from reference import make_qkv
+from reference import listed, make_qkv
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -18,7 +18,7 @@ def agree(shape, placements, key_placements, B, H, Hkv, blocks=False, compiled=F
     mask_mod = lambda b, h, q, kv: (kv <= q) & (q - kv < 9 + 50 * b + 7 * h)
     mask = {"mask_mod": mask_mod}
     if blocks:
-        mask = {"block_mask": foveate.create_block_mask(mask_mod, B, H, 150, 150, "cpu", 32)}
+        mask = {"block_mask": listed(mask_mod, B, H, 150, 150, "cpu", 32)}
 
     def attend(q, k, v, slopes, sinks):
         score_mod = lambda score, b, h, q, kv: score + slopes[b, h] * (q - kv) / 50

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import (
 
 import foveate
 from foveate import masks, scores
-from reference import INF, assert_close, attention, check_gradients, deterministic, make_qkv
+from reference import INF, assert_close, attention, check_gradients, deterministic, listed, make_qkv
 
 SHAPES = {
     "one_token": {"L": 1},
@@ -83,7 +83,7 @@ def test_strided_inputs_and_one_batch_of_keys_alone(device):
 
 def test_a_block_mask_and_a_score_function(device):
     mask_mod = masks.documents(torch.arange(400, device=device) // 150)
-    blocks = foveate.create_block_mask(mask_mod, None, None, 400, 400, device, (64, 128))
+    blocks = listed(mask_mod, None, None, 400, 400, device, (64, 128))
     check_gradients(
         make_qkv(device, 5, 8, 400), lambda: scores.soft_cap(2), mask_mod, block_mask=blocks
     )

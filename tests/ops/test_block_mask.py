@@ -1,10 +1,15 @@
+import copy
+import io
+import pickle
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as pytorch
 
 import foveate
 from foveate import masks
-from reference import check, make_qkv
+from foveate._function_mask import lists_in_force
+from reference import check, check_gradients, listed, make_qkv
 
 LISTS = [
     f"{full}{side}_{part}"
@@ -36,9 +41,7 @@ def test_lists_equal_pytorchs(device, mask_mod, size):
 @pytest.mark.parametrize("size", [7, 64, 128, (256, 32)], ids=str)
 @pytest.mark.parametrize("separate", [True, False])
 def test_attention_with_any_block_size(device, size, separate):
-    blocks = foveate.create_block_mask(
-        per_head, 5, 8, 333, 450, device, size, separate_full_blocks=separate
-    )
+    blocks = listed(per_head, 5, 8, 333, 450, device, size, separate_full_blocks=separate)
     assert (blocks.full_kv_indices is not None) == separate
     check(make_qkv(device, 5, 8, 333, 450, Hkv=2), mask_mod=per_head, block_mask=blocks)
 
@@ -71,21 +74,140 @@ def test_a_bad_entry_is_reported_or_skipped(device, counts, indices, monkeypatch
         foveate.flex_attention(*qkv, block_mask=blocks)
 
 
-@pytest.mark.parametrize(("B", "H", "named"), [(None, 2, "B=None"), (2, None, "H=None")])
-def test_an_axis_left_out_but_used(device, B, H, named):
-    blocks = foveate.create_block_mask(per_head, B, H, 200, 200, device).to(device)
-    check(make_qkv(device, B or 1, H or 1), mask_mod=per_head, block_mask=blocks)
-    with pytest.raises(ValueError, match=named):
-        foveate.flex_attention(*make_qkv(device), block_mask=blocks)
+@pytest.mark.parametrize(("B", "H"), [(None, 2), (1, 2), (2, None), (2, 1), (None, None)])
+def test_an_axis_left_out_but_used(device, B, H):
+    blocks = foveate.create_block_mask(per_head, B, H, 200, 200, device, 32)
+    check_gradients(make_qkv(device), mask_mod=per_head, block_mask=blocks)
 
 
-def test_an_axis_that_is_touched_but_does_not_matter(device):
-    mask_mod = foveate.and_masks(masks.causal, foveate.noop_mask)
-    check(
-        make_qkv(device),
-        mask_mod=mask_mod,
-        block_mask=foveate.create_block_mask(mask_mod, None, None, 200, 200, device),
-    )
+def test_a_table_that_is_expanded_over_heads(device):
+    kept = torch.arange(200, device=device) < torch.tensor([[70], [150]], device=device)
+    table = kept[:, None, None].expand(2, 4, 200, 200)
+    mask_mod = lambda b, h, q, kv: table[b, h, q, kv]
+    blocks = foveate.create_block_mask(mask_mod, 2, None, 200, 200, device)
+    check_gradients(make_qkv(device, 2, 4), mask_mod=mask_mod, block_mask=blocks)
+
+
+class Documents:
+    def __init__(self, device):
+        self.ids = torch.zeros(2, 256, dtype=torch.int64, device=device)
+
+    def __call__(self, b, h, q, kv):
+        return self.ids[b, q] == self.ids[b, kv]
+
+
+def saved_and_loaded(blocks):
+    torch.save(blocks, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def there_and_back(blocks):
+    return blocks.to("cpu").to(blocks.q_indices.device)
+
+
+JOURNEYS = [
+    lambda blocks: blocks,
+    copy.copy,
+    copy.deepcopy,
+    lambda blocks: pickle.loads(pickle.dumps(blocks)),
+    saved_and_loaded,
+    there_and_back,
+]
+
+
+def hide_first_rows(blocks):
+    blocks.full_kv_num_blocks.data[0, 0, 0] = 0  # No version counter sees this.
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("journey", JOURNEYS)
+def test_the_function_rules_until_the_lists_are_edited(device, journey, inference):
+    qkv, first_hidden = make_qkv(device), lambda b, h, q, kv: q >= 100
+    with torch.inference_mode(inference):
+        made = foveate.create_block_mask(Documents(device), None, None, 200, 200, device, 100)
+        blocks = journey(made)
+        blocks.mask_mod.ids[1, 90:] = 1
+        check(qkv, mask_mod=blocks.mask_mod, block_mask=blocks)
+        hide_first_rows(blocks)
+        for edited in (blocks, journey(blocks)):
+            check(qkv, mask_mod=first_hidden, block_mask=edited)
+
+
+@pytest.mark.parametrize("journey", JOURNEYS)
+def test_lists_that_nobody_was_given_are_not_compared(device, journey, monkeypatch):
+    with torch.inference_mode():
+        blocks = foveate.create_block_mask(masks.causal, 1, 1, 200, 200, device)
+    blocks = journey(blocks)
+    assert all("sparsity" in show(blocks) for show in (str, repr))
+    monkeypatch.setattr(torch, "cat", None)
+    assert lists_in_force(blocks) == []
+
+
+@pytest.mark.parametrize("alias", [copy.copy, lambda blocks: blocks.to(blocks.q_indices.device)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_edit_through_another_mask_or_by_compiled_code(device, alias, compiled):
+    blocks = foveate.create_block_mask(foveate.noop_mask, 1, 1, 200, 200, device, 100)
+    if compiled:
+        edit = lambda mask: mask.full_kv_num_blocks[0, 0, :1].zero_()
+        torch.compile(edit, fullgraph=True, backend="aot_eager")(alias(blocks))
+    else:
+        hide_first_rows(alias(blocks))
+    check(make_qkv(device), mask_mod=lambda b, h, q, kv: q >= 100, block_mask=blocks)
+
+
+def replace(name, value):
+    return lambda blocks: setattr(blocks, name, value(blocks)) or blocks
+
+
+def sliced(blocks):
+    part = blocks[:, :, :]
+    part.mask_mod = blocks.mask_mod
+    return part
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        replace("full_kv_indices", lambda blocks: blocks.full_kv_indices.long()),
+        replace("mask_mod", lambda blocks: masks.causal),
+        sliced,
+    ],
+)
+def test_lists_rule_in_a_mask_that_was_put_together_anew(device, change):
+    mask_mod = Documents(device)
+    blocks = change(foveate.create_block_mask(mask_mod, 2, None, 256, 256, device))
+    mask_mod.ids[:, 90:] = 1
+    check(make_qkv(device, L=256), mask_mod=foveate.noop_mask, block_mask=blocks.to(device))
+
+
+@pytest.mark.gpu
+def test_a_replay_follows_the_function_and_then_edited_lists():
+    qkv, mask_mod = make_qkv("cuda"), Documents("cuda")
+    blocks = foveate.create_block_mask(mask_mod, None, None, 200, 200, "cuda", 100)
+    foveate.flex_attention(*qkv, block_mask=blocks)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = foveate.flex_attention(*qkv, block_mask=blocks)
+    mask_mod.ids[1, 90:] = 1
+    graph.replay()
+    torch.testing.assert_close(out, foveate.flex_attention(*qkv, mask_mod=mask_mod))
+    hide_first_rows(blocks)
+    graph.replay()
+    assert not out[:, :, :100].any()
+    assert out[:, :, 100:].any()
+
+
+@pytest.mark.parametrize("create", [foveate.create_block_mask, listed])
+def test_rows_past_the_querys_end_are_ignored(device, create):
+    blocks = create(per_head, 2, 2, 512, 512, device, 64)
+    blocks.seq_lengths = (70, 512)
+    check_gradients(make_qkv(device, L=70, S=512), mask_mod=per_head, block_mask=blocks)
+    blocks.seq_lengths = (513, 512)
+    with pytest.raises(ValueError, match="9 or more"):
+        foveate.flex_attention(*make_qkv(device, L=513, S=512), block_mask=blocks)
+
+
+def test_all_of_pytorchs_names_are_exported():
+    assert set(pytorch.__all__) <= set(foveate.__all__) <= set(vars(foveate))
 
 
 @pytest.mark.parametrize(("L", "S"), [(0, 200), (200, 0)])

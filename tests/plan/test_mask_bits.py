@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveate
-from reference import check, check_gradients, deterministic, make_qkv
+from reference import check, check_gradients, deterministic, listed, make_qkv
 
 
 def costly(ids, per_head=False):
@@ -38,7 +38,7 @@ def test_both_passes(device, ids, room, per_head, lengths):
 
 
 def test_under_block_lists(device, ids):
-    blocks = foveate.create_block_mask(costly(ids, True), 2, 2, 333, 521, device)
+    blocks = listed(costly(ids, True), 2, 2, 333, 521, device)
     check_gradients(make_qkv(device, 2, 2, 333, 521), mask_mod=costly(ids, True), block_mask=blocks)
 
 

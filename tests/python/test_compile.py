@@ -4,12 +4,13 @@ import json
 
 import pytest
 import torch
+from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import foveate
 from foveate import masks, scores
-from reference import make_qkv
+from reference import check, listed, make_qkv
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,7 @@ def test_new_lengths_and_integers_need_no_new_graph():
         lambda q, width: foveate.flex_attention(q, q, q, mask_mod=masks.sliding_window(width)),
         fullgraph=True,
         dynamic=True,
-        backend=lambda graph, _: graphs.append(graph) or graph,
+        backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs),
     )
     for n in range(4):
         layer(torch.randn(2, 3, 70 + n, 16), 9 + n)
@@ -77,13 +78,25 @@ def test_new_lengths_and_integers_need_no_new_graph():
 def test_block_masks_made_outside_and_inside(device):
     qkv, ids = make_qkv(device), torch.arange(200, device=device) // 70
     blocks = foveate.create_block_mask(masks.documents(ids), None, None, 200, 200, device)
-    agree(lambda q, k, v, mask: foveate.flex_attention(q, k, v, block_mask=mask), (*qkv, blocks))
+
+    def stages():
+        yield *qkv, blocks
+        ids[30:] = 0
+        yield *qkv, blocks
+        blocks.kv_num_blocks[0, 0, 0] = 0
+        yield *qkv, blocks
+
+    attend = lambda q, k, v, mask: foveate.flex_attention(q, k, v, block_mask=mask.to(device))
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for arguments in stages():
+        torch.testing.assert_close(compiled(*arguments), attend(*arguments), atol=0, rtol=0)
 
     def layer(q, k, v, ids):
         mask_mod = foveate.and_masks(masks.documents(ids), masks.causal)
         mask = foveate.create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], q.device)
         return foveate.flex_attention(q, k, v, block_mask=mask, return_lse=True), mask.q_indices
 
+    ids = torch.arange(200, device=device) // 70
     agree(layer, (*qkv, ids), (*qkv, ids // 2))
 
 
@@ -92,8 +105,7 @@ def test_the_functions_themselves_compile(device):
     compiled = torch.compile(foveate.create_block_mask, fullgraph=True, backend="aot_eager")
     blocks = compiled(lambda b, h, q, kv: kv > 128 * b, None, None, 200, 200, device)
     assert blocks.kv_num_blocks.tolist() == [[[2, 2]]]
-    with pytest.raises(ValueError, match="B=None"):
-        foveate.flex_attention(*make_qkv(device), block_mask=blocks)
+    check(make_qkv(device), mask_mod=blocks.mask_mod, block_mask=blocks)
 
 
 def test_vectors_autocast_and_checkpointing(device):
@@ -167,7 +179,8 @@ class Spy(TorchDispatchMode):
 def test_the_operators_pass_opcheck(device):
     qkv, ids = make_qkv(device), torch.arange(200, device=device) // 70
     with Spy() as listing:
-        blocks = foveate.create_block_mask(masks.documents(ids), None, None, 200, 200, device)
+        foveate.create_block_mask(masks.documents(ids), None, None, 200, 200, device)
+    blocks = listed(masks.documents(ids), None, None, 200, 200, device)
     with Spy() as attending:
         foveate.flex_attention(*qkv, scores.soft_cap(3), blocks)
     table = torch.randn(2, 9, device=device, requires_grad=True)

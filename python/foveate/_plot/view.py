@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import _core
 from foveate._block_mask import MaskMod, size_of
+from foveate._function_mask import key_lists, lists_in_force
 from foveate._record import record_mask
 from foveate._record.tape import Tape
 from foveate._tensors import context_of
@@ -84,18 +85,16 @@ def _span(span: Any, name: str) -> range:
 
 def _as_function(mask: BlockMask, b: int, h: int) -> MaskMod:
     """For one batch and head."""
+    for name, index, size in zip("bh", (b, h), key_lists(mask)[0].shape, strict=False):
+        if 1 < size <= index:
+            raise ValueError(f"{name} is {index} but must be below {size} for this mask")
+    lists = lists_in_force(mask)
+    if not lists:
+        return mask.mask_mod
     rows, columns = mask.BLOCK_SIZE
     blocks = _count(range(mask.seq_lengths[0]), rows), _count(range(mask.seq_lengths[1]), columns)
     table = torch.zeros(blocks, dtype=torch.uint8)
-    for kind, counts, indices in (
-        (_PARTIAL, mask.kv_num_blocks, mask.kv_indices),
-        (_FULL, mask.full_kv_num_blocks, mask.full_kv_indices),
-    ):
-        if counts is None or indices is None:
-            continue
-        for name, index, size in zip("bh", (b, h), counts.shape, strict=False):
-            if 1 < size <= index:
-                raise ValueError(f"{name} is {index} but must be below {size} for this mask")
+    for kind, counts, indices in zip((_PARTIAL, _FULL), lists[::2], lists[1::2], strict=False):
         counts, indices = (
             t[b % t.shape[0], h % t.shape[1], : blocks[0]] for t in (counts, indices)
         )
@@ -105,7 +104,7 @@ def _as_function(mask: BlockMask, b: int, h: int) -> MaskMod:
         if ((listed < 0) | (listed >= blocks[1])).any():
             raise ValueError(f"mask lists a block that is not from 0 to {blocks[1] - 1}")
         table[row, listed] = kind
-    table = table.to(mask.kv_indices.device)
+    table = table.to(lists[0].device)
 
     def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         kind = table[q // rows, kv // columns]

@@ -26,7 +26,7 @@ def context_parallel_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     return_lse: bool = False,
     return_aux: AuxRequest | None = None,
     kernel_options: Mapping[str, Any] | None = None,
