@@ -227,3 +227,14 @@ def loss_of_rank():
 @pytest.mark.xdist_group("ranks")
 def test_ranks_share_the_heads_of_the_loss(pools):
     pools[2].run(loss_of_rank)
+
+
+def test_the_dense_loss_with_an_int32_offset_near_its_limit(device, monkeypatch):
+    monkeypatch.setattr("foveate._deepseek.loss._PAIRS_IN_CHUNK", 1)
+    monkeypatch.setattr("foveate._deepseek.loss._LEAST_IN_CHUNK", 1)
+    shapes = (1, 6, 2, 64), (1, 8, 64), (1, 6, 2), (1, 6, 2, 576), (1, 8, 1, 576)
+    index_q, index_k, weights, q, kv = (torch.randn(s, device=device).bfloat16() for s in shapes)
+    arguments = index_q, index_k, weights.float(), None, q, kv
+    offset = torch.tensor([2**31 - 1], dtype=torch.int32, device=device)
+    found = foveate.indexer_loss(*arguments, q_offset=offset)
+    torch.testing.assert_close(found, foveate.indexer_loss(*arguments, causal=False))

@@ -184,6 +184,9 @@ def indexer_loss(
     else:
         keys = torch.arange(kv.shape[1], dtype=torch.int32, device=q.device)
         chunk = max(_PAIRS_IN_CHUNK // max(len(keys), 1), _LEAST_IN_CHUNK) // max(batches, 1) + 1
+        # Any offset past the keys means the same, and a chunk's start can be added to this one.
+        offset = min(offset, kv.shape[1])
+        offsets = None if offsets is None else offsets.clamp(max=kv.shape[1])
         parts, start = [], 0
         for own_index_q, own_weights, own_q in zip(
             *[t.split(chunk, 1) for t in (index_q, weights, q)], strict=True
