@@ -1,14 +1,28 @@
-"""Ready mask functions. Combine them with `and_masks` and `or_masks`."""
+"""Ready mask functions. Combine them with `&`, `|` and `~`."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from foveate._arguments import integer, real
 from foveate._block_mask import MaskMod
+from foveate._ready import (
+    FARTHEST,
+    Ready,
+    check_function,
+    check_integers,
+    check_per_batch,
+    checked_offset,
+    of_batch,
+)
 from foveate._tensors import check_tensor
 
 __all__ = [
+    "ReadyMask",
     "causal",
     "documents",
     "neighbourhood",
@@ -18,45 +32,165 @@ __all__ = [
     "streaming",
 ]
 
-
-def _check_at_least(least: int, **values: int) -> None:
-    for name, value in values.items():
-        if value < least:
-            raise ValueError(f"{name} is {value} but must be at least {least}")
+_LONGEST = 2**31 - 1
+_ENDLESS = 2 * FARTHEST  # No two positions are this far apart.
 
 
-def _of_batch(value: int | Tensor, b: Tensor) -> int | Tensor:
-    return value[b] if isinstance(value, Tensor) and value.dim() > 0 else value
+class ReadyMask(Ready):
+    """A mask function that combines with any other by `&` and `|`."""
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __and__(self, other: MaskMod) -> "ReadyMask":
+        return Both(self, check_function(other, "the right side of &"))
+
+    def __rand__(self, other: MaskMod) -> "ReadyMask":
+        return Both(check_function(other, "the left side of &"), self)
+
+    def __or__(self, other: MaskMod) -> "ReadyMask":
+        return Either(self, check_function(other, "the right side of |"))
+
+    def __ror__(self, other: MaskMod) -> "ReadyMask":
+        return Either(check_function(other, "the left side of |"), self)
+
+    def __invert__(self) -> "ReadyMask":
+        return Not(self)
 
 
-def causal(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+@dataclass(frozen=True, eq=False, repr=False)
+class Both(ReadyMask):
+    first: MaskMod
+    second: MaskMod
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return self.first(b, h, q, kv) & self.second(b, h, q, kv)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Either(ReadyMask):
+    first: MaskMod
+    second: MaskMod
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return self.first(b, h, q, kv) | self.second(b, h, q, kv)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Not(ReadyMask):
+    mask_mod: MaskMod
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return ~self.mask_mod(b, h, q, kv)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Causal(ReadyMask):
     """Each query sees the keys up to its own position. With cached keys, see `shifted`."""
-    return q >= kv
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return q >= kv
+
+    def __reduce__(self) -> str:
+        return "causal"  # A copy is the same object, as a function's is.
+
+    def __repr__(self) -> str:
+        return "causal"
 
 
-def shifted(mask_mod: MaskMod, q_offset: int | Tensor) -> MaskMod:
+causal = Causal()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shifted(ReadyMask):
+    mask_mod: MaskMod
+    q_offset: int | Tensor
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return self.mask_mod(b, h, q + of_batch(self.q_offset, b), kv)
+
+
+def shifted(mask_mod: MaskMod, q_offset: int | Tensor) -> Shifted:
     """`mask_mod` for queries that start at position `q_offset`, a number or a tensor `[B]`."""
-    return lambda b, h, q, kv: mask_mod(b, h, q + _of_batch(q_offset, b), kv)
+    return Shifted(check_function(mask_mod, "mask_mod"), checked_offset(q_offset))
 
 
-def sliding_window(size: int, *, causal: bool = True) -> MaskMod:
+@dataclass(frozen=True, eq=False, repr=False)
+class SlidingWindow(ReadyMask):
+    size: int
+    causal: bool
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        if self.size >= _ENDLESS:
+            return kv <= q if self.causal else q.new_ones((), dtype=torch.bool)
+        return (kv <= q if self.causal else kv < q + self.size) & (kv > q - self.size)
+
+
+def sliding_window(size: int, *, causal: bool = True) -> SlidingWindow:
     """Each query sees the keys fewer than `size` positions away, itself included."""
-    _check_at_least(1, size=size)
-    if causal:
-        return lambda b, h, q, kv: (kv <= q) & (kv > q - size)
-    return lambda b, h, q, kv: (kv < q + size) & (kv > q - size)
+    return SlidingWindow(_count(size, "size", 1, _ENDLESS), bool(causal))
 
 
-def prefix_lm(length: int | Tensor) -> MaskMod:
+@dataclass(frozen=True, eq=False, repr=False)
+class PrefixLM(ReadyMask):
+    length: int | Tensor
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        length = of_batch(self.length, b)
+        if isinstance(self.length, Tensor) and self.length.is_floating_point():
+            kv = kv.double()  # The tensor's own dtype would round it.
+        return (q >= kv) | (kv < length)
+
+
+def prefix_lm(length: int | Tensor) -> PrefixLM:
     """Causal, but all see the first `length` keys: a number or a tensor `[B]`."""
-    return lambda b, h, q, kv: (q >= kv) | (kv < _of_batch(length, b))
+    if not isinstance(length, Tensor):
+        return PrefixLM(_count(length, "length", 0, _LONGEST))
+    check_per_batch(length, "length")
+    return PrefixLM(length)
 
 
-def streaming(sinks: int, window: int) -> MaskMod:
+@dataclass(frozen=True, eq=False, repr=False)
+class Streaming(ReadyMask):
+    sinks: int
+    window: int
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        if self.window >= _ENDLESS:
+            return kv <= q
+        return (kv <= q) & ((kv > q - self.window) | (kv < self.sinks))
+
+
+def streaming(sinks: int, window: int) -> Streaming:
     """Causal: each query sees the first `sinks` keys and the last `window`."""
-    _check_at_least(0, sinks=sinks)
-    _check_at_least(1, window=window)
-    return lambda b, h, q, kv: (kv <= q) & ((kv > q - window) | (kv < sinks))
+    return Streaming(_count(sinks, "sinks", 0, _LONGEST), _count(window, "window", 1, _ENDLESS))
+
+
+def _count(keys: Any, name: str, least: int, most: int) -> int:
+    """A number of keys. All from `most` on, infinity too, mean the same."""
+    if not isinstance(keys, (int, torch.SymInt)):
+        keys = real(keys, name)
+    if not keys >= least:
+        raise ValueError(f"{name} is {keys} but must be at least {least}")
+    if keys >= most:
+        return most
+    return math.ceil(keys) if isinstance(keys, float) else integer(keys, name)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Documents(ReadyMask):
+    ids: Tensor
+    causal: bool
+    cu_seqlens: Tensor | None = None
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        ids = self.ids
+        # It may have been written since. PyTorch's kernels, with int32 positions, cannot search.
+        if self.cu_seqlens is not None and not (isinstance(q, Tensor) and q.dtype == torch.int32):
+            ids = _document_ids(self.cu_seqlens, ids.shape[0])
+        row = ids if ids.dim() == 1 else of_batch(ids, b)
+        same = row[q] == row[kv]
+        return same & (q >= kv) if self.causal else same
 
 
 def documents(
@@ -65,7 +199,7 @@ def documents(
     cu_seqlens: Tensor | None = None,
     length: int | None = None,
     causal: bool = True,
-) -> MaskMod:
+) -> Documents:
     """Packed documents, which do not see each other.
 
     Give `ids`, `[L]` or `[B, L]`, with each token's document; or `cu_seqlens`, which is 0 and then
@@ -73,38 +207,57 @@ def documents(
     past the last end one more document.
     """
     if cu_seqlens is not None and ids is None:
-        ids = _document_ids(cu_seqlens, length)
+        ids = _document_ids(cu_seqlens, _checked_length(cu_seqlens, length))
     elif ids is None or cu_seqlens is not None:
         raise ValueError("documents must be given one of ids and cu_seqlens")
+    elif length is not None:
+        raise ValueError("length is given with ids, but goes only with cu_seqlens")
     check_tensor(ids, "ids")
     if ids.dim() not in (1, 2):
         raise ValueError(f"ids has shape {list(ids.shape)} but must be [L] or [B, L]")
-
-    def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        row = ids if ids.dim() == 1 else ids[b if ids.shape[0] > 1 else 0]
-        same = row[q] == row[kv]
-        return same & (q >= kv) if causal else same
-
-    return mask_mod
+    return Documents(ids, bool(causal), cu_seqlens)
 
 
-def _document_ids(cu_seqlens: Tensor, length: int | None) -> Tensor:
+def _checked_length(cu_seqlens: Tensor, length: int | None) -> int:
     check_tensor(cu_seqlens, "cu_seqlens")
+    check_integers(cu_seqlens, "cu_seqlens")
     if cu_seqlens.dim() != 1 or len(cu_seqlens) == 0:
         raise ValueError(
             f"cu_seqlens has shape {list(cu_seqlens.shape)} but must be [documents + 1]"
         )
-    positions = torch.arange(
-        int(cu_seqlens[-1]) if length is None else length, device=cu_seqlens.device
-    )
+    ends = cu_seqlens.cpu() if length is None else cu_seqlens  # The one wait for the device.
+    sound = (ends[0] == 0) & (ends[1:] >= ends[:-1]).all()
+    if ends.is_cpu and not torch.compiler.is_compiling() and not sound:
+        raise ValueError("cu_seqlens must start at 0 and never fall")
+    return int(ends[-1]) if length is None else integer(length, "length", 0, _LONGEST)
+
+
+def _document_ids(cu_seqlens: Tensor, length: int) -> Tensor:
+    positions = torch.arange(length, device=cu_seqlens.device)
     return torch.searchsorted(cu_seqlens.contiguous(), positions, right=True, out_int32=True)
 
 
-def neighbourhood(grid: Sequence[int], window: Sequence[int]) -> MaskMod:
+@dataclass(frozen=True, eq=False, repr=False)
+class Neighbourhood(ReadyMask):
+    grid: tuple[int, ...]
+    window: tuple[int, ...]
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        keep = q.new_ones((), dtype=torch.bool)
+        for size, width in zip(reversed(self.grid), reversed(self.window), strict=True):
+            start = (q % size - width // 2).clamp(0, size - width)
+            keep = keep & (kv % size >= start) & (kv % size < start + width)
+            q, kv = q // size, kv // size
+        return keep & (q == kv)  # Tokens past the grid form further grids.
+
+
+def neighbourhood(grid: Sequence[int], window: Sequence[int]) -> Neighbourhood:
     """Each token of an image or video, in row-major order, sees a window around itself.
 
     `grid` and `window` have one size for each axis. At the borders the window moves inward.
     """
+    grid = tuple(integer(size, "a size of grid") for size in grid)
+    window = tuple(integer(size, "a size of window") for size in window)
     if (
         not grid
         or len(grid) != len(window)
@@ -113,13 +266,4 @@ def neighbourhood(grid: Sequence[int], window: Sequence[int]) -> MaskMod:
         raise ValueError(
             f"window is {window} but must have a size from 1 to the grid's, {grid}, on each axis"
         )
-
-    def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        keep = q.new_ones((), dtype=torch.bool)
-        for size, width in zip(reversed(grid), reversed(window), strict=True):
-            start = (q % size - width // 2).clamp(0, size - width)
-            keep = keep & (kv % size >= start) & (kv % size < start + width)
-            q, kv = q // size, kv // size
-        return keep & (q == kv)  # Tokens past the grid form further grids.
-
-    return mask_mod
+    return Neighbourhood(grid, window)
