@@ -66,6 +66,24 @@ def test_decode(device):
     )
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_out_is_filled_and_returned(device, compiled):
+    q, kv, indices = (t[0] for t in make_sparse(device, H=64))
+    prefill = partial(flash_mla.flash_mla_sparse_fwd, q, kv, indices, 0.1)
+    for call in (prefill, partial(decode, *make_decode(device))):
+        expected = call()
+        room = expected[0].new_zeros(len(expected[0]) + 2, *expected[0].shape[1:])
+        fill, out = lambda out: call(out=out), room[1:-1]  # noqa: B023
+        found = torch.compile(fill, fullgraph=True, backend="aot_eager", disable=not compiled)(out)
+        assert found[0] is out
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+        assert not room[[0, -1]].any()
+        with pytest.raises(ValueError, match="out has shape"):
+            call(out=room)
+    with pytest.raises(ValueError, match="out aliases q"):
+        prefill(out=q.flatten()[: 20 * 64 * 512].view(20, 64, 512))
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer, real
 from foveate._buffers import check_buffer, refuse_aliases
 from foveate._deepseek import calls, mla_operators
 from foveate._deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
 from foveate._dispatch import dispatch, is_observed
 from foveate._tensors import check_tensor
-from foveate._tune import launch
 
 
 def _check_inputs(q: Tensor, kv: Tensor, indices: Tensor, paged: bool = False) -> None:
@@ -33,8 +31,10 @@ def attend(
     *,
     paged: bool = False,
     max_scores: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, lse and, if asked for, each row's largest score."""
+    """The output, lse and, if asked for, each row's largest score. Callers check the buffers."""
     _check_inputs(q, kv, indices, paged)
     check_optional(topk_length=topk_length, sinks=sinks)
     scale = None if sm_scale is None else real(sm_scale, "sm_scale")
@@ -47,10 +47,25 @@ def attend(
             else (q, autocast(kv))
         )
     causal, offset, offsets = causality
-    return dispatch(
+    tensors = q, kv, indices, offsets, topk_length, sinks
+    given = {name: t for name, t in (("out", out), ("lse", lse)) if t is not None}
+    if given and not torch.compiler.is_compiling() and not is_observed((*tensors, out, lse)):
+        inputs = {"q": q, "kv": kv, "indices": indices, "topk_length": topk_length, "sinks": sinks}
+        refuse_aliases({name: t for name, t in inputs.items() if t is not None}, given)
+        if out is None or (out.data_ptr() % calls.ALIGNMENT == 0 and out.dtype == q.dtype):
+            call = calls.describe_gather(q, kv, indices, causality, *tensors[4:], scale, paged)
+            results = mla_operators.fill(call, q, max_scores, out, lse)
+            torch.autograd.graph.increment_version(given.values())
+            return results
+    new_out, new_lse, largest = dispatch(
         mla_operators.attend_operator, mla_operators.attend,
-        q, kv, indices, offsets, topk_length, sinks, causal, offset, scale, paged, max_scores,
+        *tensors, causal, offset, scale, paged, max_scores,
     )  # fmt: skip
+    return (
+        new_out if out is None else out.copy_(new_out),
+        new_lse if lse is None else lse.copy_(new_lse),
+        largest,
+    )
 
 
 def sparse_mla(
@@ -114,21 +129,7 @@ def sparse_mla_fwd(
     rows, causality = q.shape[:3], Causality(True, 0, None)
     check_buffer(out, "out", (*rows, LATENT_SIZE), q.dtype, q)
     check_buffer(lse, "lse", rows, torch.float32, q)
-    if not torch.compiler.is_compiling() and not is_observed((q, kv, indices, out, lse)):
-        out = q.new_empty((*rows, LATENT_SIZE)) if out is None else out
-        lse = calls.floats(q, *rows) if lse is None else lse
-        refuse_aliases({"q": q, "kv": kv, "indices": indices}, {"out": out, "lse": lse})
-        if out.data_ptr() % calls.ALIGNMENT == 0:
-            scale = None if sm_scale is None else real(sm_scale, "sm_scale")
-            arguments = calls.describe_gather(q, kv, indices, causality, scale=scale)
-            rest = arguments, out.data_ptr(), lse.data_ptr(), 0
-            launch(lambda context: _core.sparse_mla(context, *rest), q, (out, lse))
-            torch.autograd.graph.increment_version((out, lse))
-            return out, lse
-    new_out, new_lse, _ = attend(q, kv, indices, sm_scale, causality)
-    return new_out if out is None else out.copy_(new_out), new_lse if lse is None else lse.copy_(
-        new_lse
-    )
+    return attend(q, kv, indices, sm_scale, causality, out=out, lse=lse)[:2]
 
 
 def quantize_mla_cache(kv: Tensor) -> Tensor:

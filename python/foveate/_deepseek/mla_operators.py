@@ -9,19 +9,29 @@ from foveate import _core
 from foveate._deepseek import calls
 from foveate._deepseek.calls import LATENT_SIZE, Causality, address_of, floats
 from foveate._dispatch import check_devices, refuse_second_derivative
-from foveate._tensors import context_of
+from foveate._tensors import Fields, context_of
 from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
 
 
-def _empty_results(q: Tensor, max_scores: bool) -> Three:
+def _empty_results(
+    q: Tensor, max_scores: bool, out: Tensor | None = None, lse: Tensor | None = None
+) -> Three:
     rows = q.shape[:3]
     return (
-        q.new_empty((*rows, LATENT_SIZE)),
-        floats(q, *rows),
+        q.new_empty((*rows, LATENT_SIZE)) if out is None else out,
+        floats(q, *rows) if lse is None else lse,
         floats(q, *(rows if max_scores else [0])),
     )
+
+
+def fill(arguments: Fields, q: Tensor, max_scores: bool, *buffers: Tensor | None) -> Three:
+    """Any buffers are for the output and lse."""
+    results = _empty_results(q, max_scores, *buffers)
+    addresses = [t.data_ptr() for t in results]
+    launch(lambda context: _core.sparse_mla(context, arguments, *addresses), q, results)
+    return results
 
 
 def attend(
@@ -39,10 +49,7 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     causality = Causality(causal, offset, offsets)
     arguments = calls.describe_gather(q, kv, indices, causality, topk_length, sinks, scale, paged)
-    results = _empty_results(q, max_scores)
-    addresses = [t.data_ptr() for t in results]
-    launch(lambda context: _core.sparse_mla(context, arguments, *addresses), q, results)
-    return results
+    return fill(arguments, q, max_scores)
 
 
 attend_operator = torch.library.custom_op("foveate::sparse_mla", attend, mutates_args=())

@@ -1,6 +1,7 @@
 """FlashMLA's sparse calls, with its shapes and conventions.
 
-`lse` is in natural log, leaves the sink out, and is +inf for a row without a key.
+`lse` is in natural log, leaves the sink out, and is +inf for a row without a key. `out`, which vLLM
+passes, is filled and returned. It must be contiguous, and share no memory with an input.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate._arguments import check_axes, check_optional
+from foveate._buffers import check_buffer
 from foveate._deepseek import calls, mla
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "flash_mla_with_kvcache",
     "get_mla_metadata",
 ]
+
+_EVERYWHERE = calls.Causality(False, 0, None)
 
 
 class FlashMLASchedMeta:
@@ -46,6 +50,7 @@ def flash_mla_sparse_fwd(
     d_v: int = calls.LATENT_SIZE,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Prefill, with no batch axis and no causal mask.
 
@@ -57,16 +62,17 @@ def flash_mla_sparse_fwd(
     check_axes(indices, "indices", "s_q", "h_kv", "topk")
     check_optional(attn_sink=attn_sink, topk_length=topk_length)
     _check_value_size(d_v, "d_v")
-    lengths, everywhere = (
-        None if topk_length is None else topk_length[None],
-        calls.Causality(False, 0, None),
+    check_buffer(out, "out", (*q.shape[:2], d_v), q.dtype, q)
+    lengths, buffer = (None if t is None else t[None] for t in (topk_length, out))
+    filled, lse, max_logits = mla.attend(
+        *(q[None], kv[None], indices[None], sm_scale, _EVERYWHERE, lengths, attn_sink),
+        max_scores=True,
+        out=buffer,
     )
-    out, lse, max_logits = mla.attend(
-        q[None], kv[None], indices[None], sm_scale, everywhere, lengths, attn_sink, max_scores=True
-    )
-    return out[0], max_logits[0], _with_empty_rows_marked(lse[0])
+    return filled[0] if out is None else out, max_logits[0], _with_empty_rows_marked(lse[0])
 
 
+@torch.no_grad()
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -84,6 +90,7 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sparse decode. `indices [batch, s_q, topk]` are slots of the cache, so the block table and
     the lengths go unused. `topk_length` is `[batch]`, and `lse` is `[batch, h_q, s_q]`.
@@ -98,7 +105,9 @@ def flash_mla_with_kvcache(
     check_axes(k_cache, "k_cache", "pages", "page size", "1", "size")
     if bool(is_fp8_kvcache) != (k_cache.dtype.itemsize == 1):
         raise ValueError(f"is_fp8_kvcache is {is_fp8_kvcache}, but k_cache is {k_cache.dtype}")
-    out, lse = mla.sparse_mla_decode(
-        q, k_cache, indices, softmax_scale, topk_length=topk_length, sinks=attn_sink
+    check_axes(q, "q", "batch", "s_q", "h_q", "d_qk")
+    check_buffer(out, "out", (*q.shape[:3], head_dim_v), q.dtype, q)
+    out, lse, _ = mla.attend(
+        q, k_cache, indices, softmax_scale, _EVERYWHERE, topk_length, attn_sink, paged=True, out=out
     )
     return out, _with_empty_rows_marked(lse).transpose(1, 2)
