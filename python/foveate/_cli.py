@@ -93,7 +93,7 @@ def _define_cache(cache: argparse.ArgumentParser) -> None:
     actions.add_parser("clear", help="remove the compiled kernels").set_defaults(
         run=tuning.clear_kernels
     )
-    actions.add_parser("forget", help="remove the tuning results").set_defaults(
+    actions.add_parser("forget", help="remove the tuning results, damaged or not").set_defaults(
         run=tuning.forget_results
     )
     merge = actions.add_parser("merge", help="add the tuning results of another machine")

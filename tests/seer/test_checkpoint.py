@@ -12,7 +12,8 @@ VERSION_1 = Path(__file__).with_name("gates-v1.safetensors")
 
 def test_a_round_trip(device, tmp_path):
     shared = seer.AttentionGate(4, 2, 8, gate_dim=6, block_size=32, rope_theta=77.5)
-    gates = [shared, seer.AttentionGate(1, 1, 4).bfloat16(), *[shared] * 10]
+    rare = {"shared_keys": False, "rope_scaling": {"rope_type": "linear", "factor": 4}}
+    gates = [shared, seer.AttentionGate(2, 1, 4, **rare).bfloat16(), *[shared] * 10]
     seer.save_gates([gate.to(device) for gate in gates], path := tmp_path / "my gätes")
     random_state = torch.get_rng_state()
     loaded = seer.load_gates(path, device)
@@ -38,6 +39,23 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     assert path.read_bytes() == b"old"
 
 
+def test_no_changed_byte_changes_a_gate_unnoticed(tmp_path):
+    gate = seer.AttentionGate(1, 1, 2, gate_dim=2).half()
+    seer.save_gates([gate], path := tmp_path / "gates")
+    whole, refusals = path.read_bytes(), []
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            (loaded,) = seer.load_gates(path)
+        except ValueError as error:
+            refusals.append(str(error))
+            continue
+        assert repr(loaded) == repr(gate)
+        torch.testing.assert_close(loaded.state_dict(), gate.state_dict(), atol=0, rtol=0)
+    assert all(str(path) in refusal for refusal in refusals)
+    assert "checksum" in refusals[-1]
+
+
 def with_header(header):
     return save(load_file(VERSION_1), {"foveate.seer": json.dumps(header)})
 
@@ -47,7 +65,7 @@ def with_header(header):
     [
         (b"", "not a whole safetensors file"),
         (VERSION_1.read_bytes()[:-5], "not a whole safetensors file"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a whole safetensors file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (save({"weight": torch.ones(1)}), "holds no gates"),
         (with_header({"version": 2}), "newer Foveate"),
         (with_header({"version": 1}), "lacks 'gates'"),

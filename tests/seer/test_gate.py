@@ -7,13 +7,14 @@ from foveate import seer
 from reference import make_qkv
 
 
-def gate_by_loops(gate, query, key):
+def gate_by_loops(gate, query, key, normalize=torch.softmax):
     """In fp64, with the rotary embedding as a product of complex numbers."""
     size, half = gate.block_size, gate.gate_dim // 2
     q_blocks, k_blocks = query.double().split(size, 2), key.double().split(size, 2)
     frequencies = gate.rope_theta ** -(torch.arange(half).double() / half)
 
     def embed(pooled, weight, block):
+        pooled = pooled.repeat_interleave(len(weight) // pooled.shape[1], 1)
         projected = torch.einsum("bhd,hdg->bhg", pooled.cpu(), weight.double().cpu())
         turned = torch.complex(*projected.split(half, -1)) * (1j * block * size * frequencies).exp()
         return turned.repeat_interleave(gate.q_heads // len(weight), 1)
@@ -27,16 +28,20 @@ def gate_by_loops(gate, query, key):
         own = row + len(keys) - len(q_blocks)
         q = embed(q.mean(2), gate.query_weight, own)
         logits = torch.stack([(q * k.conj()).real.sum(-1) for k in keys[: own + 1]], -1)
-        scores[:, :, row, : own + 1] = (logits / math.sqrt(gate.gate_dim)).softmax(-1)
+        scores[:, :, row, : own + 1] = normalize(logits / math.sqrt(gate.gate_dim), -1)
     return scores
 
 
 @pytest.mark.parametrize(("L", "S"), [(96, 96), (101, 101), (5, 5), (37, 101), (1, 70), (3, 70)])
-def test_scores(device, L, S):
-    gate = seer.AttentionGate(6, 2, 8, gate_dim=12, block_size=16, rope_theta=500).to(device)
+@pytest.mark.parametrize("shared_keys", [True, False])
+def test_scores(device, L, S, shared_keys):
+    options = {"gate_dim": 12, "block_size": 16, "rope_theta": 500, "shared_keys": shared_keys}
+    gate = seer.AttentionGate(6, 2, 8, **options).to(device)
     q, k, _ = (5 * t for t in make_qkv(device, 2, 6, L, S, 8, Hkv=2, dtype=torch.float32))
     for key in (k, k[:1]):
         torch.testing.assert_close(gate(q, key).cpu(), gate_by_loops(gate, q, key))
+    with torch.no_grad():
+        torch.testing.assert_close(gate(q, k).cpu(), gate_by_loops(gate, q, k))
 
 
 def test_any_mix_of_dtypes_gives_fp32_scores(device):
@@ -86,6 +91,35 @@ def test_the_loss_is_the_kl_divergence():
     )
 
 
+@pytest.mark.parametrize(
+    ("size", "route"),
+    [(1, "direct"), (40, "direct"), (40, "compiled"), (40, "sliced"), (40, "own")],
+)
+def test_the_loss_is_right_where_scores_underflow(device, size, route):
+    gate = seer.AttentionGate(2, 1, 8, gate_dim=8, block_size=4).to(device)
+    q, k, _ = (size * t for t in make_qkv(device, L=24, E=8, Hkv=1, dtype=torch.float32))
+    targets = torch.rand(2, 2, 6, 6).tril()
+    targets /= targets.sum(-1, keepdim=True)
+    logs = gate_by_loops(gate, q, k, torch.log_softmax)
+    assert (logs.min() < -200) == (size > 1)
+    expected = (targets.xlogy(targets) - targets * logs).sum(-1).mean()
+    targets = targets.to(device)
+    direct = lambda: seer.distillation_loss(gate(q, k), targets)
+    loss = {
+        "direct": direct,
+        "compiled": torch.compile(direct, fullgraph=True, backend="aot_eager"),
+        "sliced": lambda: seer.distillation_loss(torch.cat([*gate(q, k)]), targets.flatten(0, 1)),
+        "own": lambda: -(targets * gate(q, k).where(targets > 0, 1).log()).sum(-1).mean(),
+    }[route]()
+    # As large as a loss scale for fp16.
+    found, true = (torch.autograd.grad(2**16 * x, [*gate.parameters()]) for x in (loss, expected))
+    for ours, theirs in zip(found, true, strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    if route in ("direct", "compiled"):
+        with torch.no_grad():
+            assert [loss.item(), direct().item()] == pytest.approx([expected.item()] * 2, 1e-5)
+
+
 def test_selection(device):
     scores = torch.tensor(
         [
@@ -119,6 +153,7 @@ def test_gate_and_selection_compile(device):
 
 
 GATE, SCORES = seer.AttentionGate(2, 2, 64), torch.ones(1, 1, 3, 3)
+scaled = lambda **scaling: seer.AttentionGate(2, 2, 64, rope_scaling=scaling)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +163,9 @@ GATE, SCORES = seer.AttentionGate(2, 2, 64), torch.ones(1, 1, 3, 3)
         (lambda: seer.AttentionGate(2, 2, 64, gate_dim=7), ValueError, "gate_dim"),
         (lambda: seer.AttentionGate(2, 2, 64, block_size=0), ValueError, "block_size"),
         (lambda: seer.AttentionGate(2, 2, 64, rope_theta=0), ValueError, "rope_theta"),
+        (lambda: seer.AttentionGate(2, 2, 64, rope_scaling=8), TypeError, "rope_scaling"),
+        (lambda: scaled(rope_type="linear", factor=0), ValueError, "factor is 0"),
+        (lambda: scaled(rope_type="linear", factor=2, beta=1), ValueError, "beta"),
         (lambda: GATE(*make_qkv("cpu", E=32)[:2]), ValueError, "query has shape"),
         (lambda: GATE(*make_qkv("cpu", Hkv=1)[:2]), ValueError, "key has shape"),
         (lambda: GATE(*make_qkv("meta")[:2]), ValueError, "gate's device"),

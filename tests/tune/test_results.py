@@ -59,17 +59,22 @@ def test_a_file_of_version_1_stays_whole(tuning_file, encoding):
     ],
     ids=range(7),
 )
-def test_a_damaged_file_is_named_and_never_overwritten(tuning_file, content, message, capsys):
+def test_a_damaged_file_is_named_and_kept_until_it_is_forgotten(
+    tuning_file, content, message, capsys
+):
     tuning_file.write_bytes(content)
     with pytest.warns(UserWarning, match=f"tuning.json {message}"):
         results.store(result("x"))
     with pytest.warns(UserWarning, match=f"tuning.json {message}"):
         assert results.usable_on("H100") == {"x": "a"}
-    for action in (["forget"], ["merge", str(VERSION_1)], []):
+    for action in (["merge", str(VERSION_1)], []):
         with pytest.raises(SystemExit, match="2"):
             main(["cache", *action])
         assert f"tuning.json {message}" in capsys.readouterr().err
     assert tuning_file.read_bytes() == content
+    main(["cache", "forget"])
+    assert "tuning.json.damaged" in capsys.readouterr().out
+    assert (results.stored(), Path(f"{tuning_file}.damaged").read_bytes()) == ([], content)
 
 
 def test_the_cache_command(tmp_path, monkeypatch, capsys):

@@ -122,12 +122,13 @@ def clear_kernels(_: Namespace) -> None:
 
 
 def forget_results(_: Namespace) -> None:
-    count = len(results.stored())
-    results.update(lambda _: [])
-    print(f"Removed {count} tuning results from {results.path()}")
+    if isinstance(removed := results.forget(), int):
+        print(f"Removed {removed} tuning results from {results.path()}")
+    else:
+        print(f"Emptied {results.path()}, which could not be read. What it held is in {removed}")
 
 
 def merge_results(options: Namespace) -> None:
     theirs = results.read(options.file)
-    results.update(lambda ours: [*ours, *theirs])
+    results.add(theirs)
     print(f"Merged {len(theirs)} tuning results into {results.path()}")

@@ -1,14 +1,17 @@
 """The file of tuning results, which many processes share."""
 
+import contextlib
 import fcntl
 import json
 import os
+import shutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from foveate import _core
+from foveate._files import replace_file
 
 Result = dict[str, Any]
 
@@ -58,6 +61,8 @@ def stored() -> list[Result]:
         return read(path())
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except ValueError as error:
+        raise ValueError(f"{error} (`foveate cache forget` sets it aside)") from None
 
 
 def usable_on(device: str) -> dict[str, str]:
@@ -73,26 +78,50 @@ def usable_on(device: str) -> dict[str, str]:
     }
 
 
-def update(change: Callable[[list[Result]], Iterable[Result]]) -> None:
-    """One process at a time, and readers see the old file or the new. A later twin wins."""
-    file = path().resolve()
+@contextlib.contextmanager
+def _locked() -> Iterator[Path]:
+    """One process changes the file at a time."""
+    file = Path(os.path.realpath(path()))
+    if file.exists() and not file.is_file():
+        raise ValueError(f"{file} is a folder or a device, but must be a file of tuning results")
     file.parent.mkdir(parents=True, exist_ok=True)
     with Path(f"{file}.lock").open("a") as lock:
+        with contextlib.suppress(OSError):  # Whoever shares the file must get the lock too.
+            os.chmod(lock.fileno(), file.stat().st_mode & 0o666 | 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        merged = {tuple(r[name] for name in _IDENTITY): r for r in change(stored())}
-        content = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "results": [merged[k] for k in sorted(merged)],
-        }
-        draft = Path(f"{file}.draft")
-        draft.write_text(json.dumps(content, indent=1) + "\n")
-        draft.replace(file)
+        yield file
+
+
+def _write(file: Path, found: Iterable[Result]) -> None:
+    merged = {tuple(r[name] for name in _IDENTITY): r for r in found}
+    content = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "results": [merged[k] for k in sorted(merged)],
+    }
+    replace_file(file, (json.dumps(content, indent=1) + "\n").encode())
+
+
+def add(new: Iterable[Result]) -> None:
+    """Each replaces an earlier twin."""
+    with _locked() as file:
+        _write(file, [*stored(), *new])
+
+
+def forget() -> int | Path:
+    """How many results there were or, if the file could not be read, where its copy is."""
+    with _locked() as file:
+        try:
+            removed: int | Path = len(stored())
+        except ValueError:
+            removed = Path(shutil.copy(file, f"{file}.damaged"))
+        _write(file, [])
+    return removed
 
 
 def store(result: Result) -> None:
     try:
-        update(lambda others: [*others, result])
+        add([result])
     except (OSError, ValueError) as error:
         _unsaved.append(result)
         warnings.warn(f"{error}. A tuning result is kept for this process alone", stacklevel=2)

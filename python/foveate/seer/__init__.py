@@ -1,7 +1,8 @@
 """SeerAttention (arXiv 2410.13276): a small learned gate chooses the blocks to attend to."""
 
 from foveate.seer._checkpoint import load_gates, save_gates
-from foveate.seer._gate import AttentionGate, distillation_loss
+from foveate.seer._gate import AttentionGate
+from foveate.seer._loss import distillation_loss
 from foveate.seer._selection import select_blocks
 from foveate.seer._targets import attention_with_targets
 

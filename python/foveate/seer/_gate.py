@@ -1,19 +1,28 @@
-"""The gate, and the loss that trains it."""
+"""The gate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from foveate._arguments import check_heads, real
 from foveate._block_mask import size_of
-from foveate._tensors import check_tensor
+from foveate.seer._loss import scores_of
+from foveate.seer._rotary import checked_scaling, frequencies, rotate
 from foveate.seer._selection import causal_blocks
 
 
 class AttentionGate(nn.Module):
-    """Predicts, from pooled queries and keys, how much attention each causal block gets."""
+    """Predicts, from pooled queries and keys, how much attention each causal block gets.
+
+    `rope_scaling` is as in Transformers, of type "linear" or "llama3". Without `shared_keys`, each
+    query head has a projection of the keys to itself.
+    """
+
+    rope_scaling: dict[str, Any] | None = None
+    shared_keys = True
 
     def __init__(
         self,
@@ -24,6 +33,8 @@ class AttentionGate(nn.Module):
         gate_dim: int = 128,
         block_size: int = 64,
         rope_theta: float = 10000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
+        shared_keys: bool = True,
     ) -> None:
         super().__init__()
         self.q_heads = size_of(q_heads, "q_heads", 1)
@@ -32,6 +43,8 @@ class AttentionGate(nn.Module):
         self.gate_dim = size_of(gate_dim, "gate_dim", 2)
         self.block_size = size_of(block_size, "block_size", 1)
         self.rope_theta = real(rope_theta, "rope_theta")
+        self.rope_scaling = checked_scaling(rope_scaling)
+        self.shared_keys = bool(shared_keys)
         if self.q_heads % self.kv_heads:
             raise ValueError(f"q_heads is {q_heads} but must be a multiple of kv_heads, {kv_heads}")
         if self.gate_dim % 2:
@@ -39,7 +52,8 @@ class AttentionGate(nn.Module):
         if not 0 < self.rope_theta < math.inf:
             raise ValueError(f"rope_theta is {rope_theta} but must be positive and finite")
         self.query_weight = nn.Parameter(torch.empty(q_heads, head_dim, gate_dim))
-        self.key_weight = nn.Parameter(torch.empty(kv_heads, 3 * head_dim, gate_dim))
+        projections = kv_heads if shared_keys else q_heads
+        self.key_weight = nn.Parameter(torch.empty(projections, 3 * head_dim, gate_dim))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -63,21 +77,20 @@ class AttentionGate(nn.Module):
         rows, columns = queries.shape[2], keys.shape[2]
         cos, sin = self._angles(columns, key.device)
         own = slice(columns - rows, None)
-        queries = _rotate(queries @ self.query_weight * self.gate_dim**-0.5, cos[own], sin[own])
-        keys = _rotate(keys @ self.key_weight, cos, sin)
-        # A key head's queries lie one above the other, so that no key is repeated.
-        stacked = queries.unflatten(1, (self.kv_heads, -1)).flatten(2, 3)
-        logits: Tensor = (stacked @ keys.mT).reshape(len(query), self.q_heads, rows, columns)
-        hidden = ~causal_blocks(rows, columns, key.device)
-        return logits.masked_fill_(hidden, -math.inf).softmax(-1, dtype=torch.float32)
+        queries = rotate(queries @ self.query_weight * self.gate_dim**-0.5, cos[own], sin[own])
+        if not self.shared_keys:
+            keys = keys.repeat_interleave(self.q_heads // self.kv_heads, 1)
+        keys = rotate(keys @ self.key_weight, cos, sin)
+        # The queries that share keys lie one above the other, so that no key is repeated.
+        stacked = queries.unflatten(1, (keys.shape[1], -1)).flatten(2, 3)
+        logits = (stacked @ keys.mT).reshape(len(query), self.q_heads, rows, columns)
+        return scores_of(logits, ~causal_blocks(rows, columns, key.device))
 
     def _angles(self, blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        """At each block's first token. At a million tokens, fp32 would be off by degrees."""
-        half = self.gate_dim // 2
-        starts, steps = (
-            torch.arange(n, dtype=torch.float64, device=device) for n in (blocks, half)
-        )
-        angles = starts[:, None] * (self.block_size * self.rope_theta ** (steps / -half))
+        """At each block's first token."""
+        each = frequencies(self.gate_dim // 2, self.rope_theta, self.rope_scaling, device)
+        starts = torch.arange(blocks, dtype=each.dtype, device=device)
+        angles = starts[:, None] * (self.block_size * each)
         return angles.cos().float(), angles.sin().float()
 
     def _check(self, query: Tensor, key: Tensor) -> None:
@@ -105,9 +118,11 @@ class AttentionGate(nn.Module):
             )
 
 
-def settings_of(gate: AttentionGate) -> dict[str, float]:
-    """The arguments that made it."""
+def settings_of(gate: AttentionGate) -> dict[str, Any]:
+    """The arguments that made it, less the rare ones that it left alone."""
     names = "q_heads kv_heads head_dim gate_dim block_size rope_theta".split()
+    names += ["rope_scaling"] * (gate.rope_scaling is not None)
+    names += ["shared_keys"] * (not gate.shared_keys)
     return {name: getattr(gate, name) for name in names}
 
 
@@ -126,23 +141,3 @@ def _pool(tokens: Tensor, size: int, reduce: Callable[[Tensor], Tensor]) -> Tens
     if whole * size == tokens.shape[2]:
         return pooled
     return torch.cat([pooled, reduce(tokens[:, :, None, whole * size :])], 2)
-
-
-def _rotate(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = vectors.float().chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def distillation_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """The KL divergence from `targets` to a gate's `scores`, as a mean over the rows of blocks."""
-    check_tensor(scores, "scores")
-    check_tensor(targets, "targets")
-    if scores.shape != targets.shape:
-        raise ValueError(
-            f"targets has shape {list(targets.shape)} but must have that of scores, "
-            f"{list(scores.shape)}: give the gate and the targets the same block_size"
-        )
-    targets = targets.detach().float()
-    # The floor keeps hidden blocks, where both are 0, out of the gradient.
-    logs = scores.float().clamp(min=torch.finfo(torch.float32).tiny).log()
-    return (torch.xlogy(targets, targets) - targets * logs).sum(-1).mean()
