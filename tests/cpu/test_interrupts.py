@@ -21,11 +21,11 @@ def forward(dtype=torch.float32):
 
 def backward():
     """The mask keeps next to nothing until the forward pass is over."""
-    q, reach = repeated(1, 32, 2**13, 16).requires_grad_(), torch.tensor(1)
+    q, reach = repeated(1, 96, 2**11, 8).requires_grad_(), torch.tensor(1)
     out = foveate.flex_attention(
         q, q, q, lambda s, *_: s.sin().exp().cos(), mask_mod=lambda b, h, q, kv: kv < reach
     )
-    reach.data.fill_(2**13)
+    reach.data.fill_(2**11)
     return partial(out.backward, q.detach())
 
 
