@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._tensors import check_tensor
+from foveate._dispatch import is_traced
+from foveate._tensors import check_tensor, readable
 
 _REAL = (float, int, torch.SymFloat, numbers.Real)
 _INTEGER = (int, torch.SymInt, numbers.Integral)
@@ -46,9 +47,23 @@ def real(number: Any, name: str) -> float:
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def _is_autocast(tensor: Tensor) -> bool:
     kind = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype.itemsize in (2, 4)
-    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
+    return eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+
+
+def autocast(tensor: Tensor, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    """To autocast's dtype, or to that of a cache, which is too large to cast."""
+    if not _is_autocast(tensor):
+        return tensor
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        dtype = torch.get_autocast_dtype(tensor.device.type)
+    return copyable(tensor, name).to(dtype)
+
+
+def copyable(tensor: Tensor, name: str) -> Tensor:
+    """As `readable`, but also outside an operator, where a tensor may be traced."""
+    if not torch.compiler.is_compiling() and not is_traced([tensor]):
+        readable(tensor, name)
     return tensor

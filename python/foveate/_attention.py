@@ -111,7 +111,7 @@ def check_arguments(
             raise ValueError("block_mask and mask_mod are both given, but one must be None")
         blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
     if torch._C._is_any_autocast_enabled():
-        query, key, value = autocast(query), autocast(key), autocast(value)
+        query, key, value = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
     options = (sinks, *blocks, scale, bool(enable_gqa), config, dropout_p, *wanted)
     return score_mod, mask_mod, query, key, value, options
 

@@ -1,4 +1,4 @@
-"""Autograd for operators whose arguments start and end like those of `foveate::flex_attention`."""
+"""Autograd for operators with arguments like `foveate::flex_attention`'s, or with no derivative."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._dispatch import refuse_second_derivative
+from foveate._dispatch import dense, refuse_second_derivative, refuse_tangents
 from foveate._launch import Gradients
 from foveate._serialize import score_tensor_places
 
@@ -20,6 +20,7 @@ def register(forward: Any, backward: Any) -> None:
     """`backward` takes d_out, d_lse, out, lse, trainable, and all but `forward`'s last."""
     forward.register_autograd(partial(_backward, backward), setup_context=_save)
     backward.register_autograd(refuse_second_derivative)
+    refuse_tangents(forward, backward)
 
 
 class _Untraced(torch.autograd.Function):
@@ -93,7 +94,8 @@ def _backward(
     out, lse, *saved = _restore(ctx)
     inputs = list(saved)  # Traced by PyTorch 2.11, it is a tuple.
     inputs[_KEY], inputs[_VALUE] = same_batches(inputs[_KEY], inputs[_VALUE])
-    d_out = torch.zeros_like(out) if d_out is None else d_out
+    d_out = torch.zeros_like(out) if d_out is None else dense(d_out)
+    d_lse = None if d_lse is None else dense(d_lse)
     *d_inputs, d_sinks, flat = operator(d_out, d_lse, out, lse, list(ctx.trainable), *inputs)
 
     rest: list[Any] = [[None] * len(value) if _is_tensor_list(value) else None for value in inputs]
@@ -107,3 +109,35 @@ def _backward(
     if sinks is not None:
         rest[_SINKS] = d_sinks.sum((0, 2)).to(sinks.dtype)
     return *d_inputs, *rest[_FUNCTIONS:], None
+
+
+@torch.library.custom_op("foveate::missing_gradient", mutates_args=())
+def _missing_gradient(d_out: Tensor, message: str) -> Tensor:
+    raise NotImplementedError(message)
+
+
+_missing_gradient.register_fake(lambda d_out, message: d_out.new_empty(()))
+
+
+def save_forms(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """For `refuse_derivative`."""
+
+    def form_of(value: Any) -> Any:
+        if _is_tensor_list(value):
+            return [form_of(tensor) for tensor in value]
+        trains = isinstance(value, Tensor) and value.requires_grad
+        return (value.shape, value.dtype) if trains else None
+
+    ctx.forms = [form_of(value) for value in inputs]
+
+
+def refuse_derivative(message: str, ctx: Any, d_out: Tensor, *_: Any) -> tuple[Any, ...]:
+    """It raises when it runs: the compiler also traces backward passes that never will."""
+    missing = _missing_gradient(d_out, message)
+
+    def gradient_of(form: Any) -> Any:
+        if isinstance(form, list):
+            return [gradient_of(one) for one in form]
+        return form and missing.to(form[1]).expand(form[0])
+
+    return tuple(map(gradient_of, ctx.forms))

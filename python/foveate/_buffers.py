@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveate._tensors import check_tensor
+from foveate._arguments import copyable
+from foveate._tensors import check_tensor, span_of
 
 
 def check_buffer(
@@ -20,15 +21,17 @@ def check_buffer(
         raise ValueError(f"{name} is on {buffer.device} but must be on {q.device}")
     if not buffer.is_contiguous():
         raise ValueError(f"{name} has strides {list(buffer.stride())} but must be contiguous")
+    copyable(buffer, name)
+
+
+def is_writable(buffer: Tensor | None) -> bool:
+    """By a kernel. PyTorch's `copy_` fills, or refuses, the others."""
+    return buffer is None or not (buffer.is_neg() or buffer._is_zerotensor())
 
 
 def _bytes_of(tensor: Tensor) -> range:
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(
-        tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize if tensor.numel() else 0
-    )
+    start = tensor.data_ptr()
+    return range(start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize)
 
 
 def refuse_aliases(inputs: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:

@@ -49,7 +49,7 @@ def _keeping_lists(method: Callable[..., Any]) -> Any:
 
     def call(mask: "FunctionMask") -> Any:
         origin = None if torch.compiler.is_compiling() else mask._origin
-        versions = origin and origin.versions
+        versions = None if origin is None else origin.versions
         result = method(mask)
         if origin is not None:
             origin.versions = versions
@@ -90,11 +90,10 @@ class FunctionMask(BlockMask):
         by_key = self.q_num_blocks, self.q_indices, self.full_q_num_blocks, self.full_q_indices
         with counting_writes():
             lists = [tensor.to(device) for tensor in origin.lists]
-        moved = FunctionMask(
-            self.seq_lengths, *[*lists, None, None][:4],
-            *[None if tensor is None else tensor.to(device) for tensor in by_key],
-            BLOCK_SIZE=self.BLOCK_SIZE, mask_mod=self.mask_mod,
-        )  # type: ignore[misc]  # fmt: skip
+        every: list[Any] = [*lists, None, None][:4]
+        every += [None if tensor is None else tensor.to(device) for tensor in by_key]
+        every += [self.BLOCK_SIZE, self.mask_mod]
+        moved = FunctionMask(self.seq_lengths, *every)
         if lists[0].device != origin.entries.device:
             untouched = not torch.compiler.is_compiling() and origin.is_untouched()
             origin = _Origin(lists, origin.entries.to(device), untouched)

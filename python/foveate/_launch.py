@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveate import _core
 from foveate._record.tape import Tape
-from foveate._tensors import Fields, context_of, describe
+from foveate._tensors import Fields, context_of, describe, describe_own, readable
 from foveate._tune import launch
 
 
@@ -86,7 +86,7 @@ def attend(call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0
     lse = empty_statistic(query) if options.lse else None
     max_scores = empty_statistic(query) if options.max_scores else None
     results = (
-        describe(out, "out"),
+        describe_own(out, "out"),
         0 if lse is None else lse.data_ptr(),
         0 if max_scores is None else max_scores.data_ptr(),
         0 if block_maxima is None else block_maxima.data_ptr(),
@@ -120,7 +120,7 @@ def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
         raise ValueError(
             "lse and its gradient must be torch.float32, with one value for each row of out"
         )
-    return tensor.resolve_neg().contiguous()
+    return readable(tensor, "lse or its gradient").contiguous()
 
 
 def differentiate(
@@ -143,7 +143,7 @@ def differentiate(
     fields = (
         describe(d_out, "out's gradient"),
         0 if d_lse is None else d_lse.data_ptr(),
-        *[describe(gradient, "a gradient") for gradient in (d_query, d_key, d_value)],
+        *[describe_own(gradient, "a gradient") for gradient in (d_query, d_key, d_value)],
         0 if call.options.sinks is None else d_sinks.data_ptr(),
         d_captured.data_ptr(),
         torch.are_deterministic_algorithms_enabled(),

@@ -1,5 +1,6 @@
 """The `torch.ops.foveate` operators, through which tracers and autograd see a call."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,15 @@ import torch
 from torch import Tensor
 
 from foveate import _autograd, _launch
-from foveate._dispatch import dispatch, is_observed, is_traced, needs_gradients
+from foveate._dispatch import (
+    check_devices,
+    count_flops,
+    dense,
+    dispatch,
+    is_observed,
+    is_traced,
+    needs_gradients,
+)
 from foveate._launch import Call, Gradients, Options, Results
 from foveate._mask_bits import with_bits
 from foveate._record.tape import Tape
@@ -63,6 +72,7 @@ def fake_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple
         raise ValueError(
             f"key and value are on {key.device} and {value.device} but must be on {query.device}"
         )
+    check_devices(query, *rest[:9])  # Context parallelism takes `positions` from any device.
     lse = _launch.empty_statistic(query)
     max_scores = torch.empty_like(lse) if rest[-1] else lse.new_empty(0)
     return _launch.empty_output(query, value), lse, max_scores
@@ -70,10 +80,25 @@ def fake_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple
 
 @_flex_attention_backward.register_fake
 def _(*arguments: Any) -> Gradients:
+    check_devices(*arguments)
     return _launch.empty_gradients(unpacked(*arguments[5:]), arguments[4])
 
 
+def forward_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any) -> int:
+    """Masked pairs count too, as they do in PyTorch's attention."""
+    return 2 * math.prod(query[:3]) * key[2] * (query[3] + value[3])
+
+
+def backward_flops(*arguments: Any) -> int:
+    """The scores once more, and four products for the gradients."""
+    query, key, value = arguments[5:8]
+    flops: int = 2 * math.prod(query[:3]) * key[2] * (3 * query[3] + 2 * value[3])
+    return flops
+
+
 _autograd.register(_flex_attention, _flex_attention_backward)
+count_flops(_flex_attention, forward_flops)
+count_flops(_flex_attention_backward, backward_flops)
 
 
 @torch.library.custom_op("foveate::block_lists", mutates_args=())
@@ -95,16 +120,17 @@ def _block_lists(
 @_block_lists.register_fake
 def _(*arguments: Any) -> list[Tensor]:
     shape, block_size, separate_full, like = arguments[3:]
+    check_devices(like, arguments[1])
     return _launch.empty_lists(shape, block_size, separate_full, like.device)
 
 
 def attend(call: Call) -> Results:
     query, key, value, score, mask, options, seed = call
-    values = [query, key, value, options.sinks]
+    values = [query, key, value, options.sinks, *options.block_lists]
     if score is not None:
         values += score.tensors + score.numbers
     if mask is not None:
-        values += mask.tensors
+        values += mask.tensors + mask.numbers
     traced = is_traced(values)
     if needs_gradients(values):
         mask = with_bits(call)
@@ -118,7 +144,7 @@ def differentiate(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequen
     """The gradients of query, key and value, for another operator's backward pass."""
     query, key, value, score, mask, options, seed = call
     gradients: Gradients = _flex_attention_backward(
-        d_out, None, out, lse, [], query, *_autograd.same_batches(key, value),
+        dense(d_out), None, out, lse, [], query, *_autograd.same_batches(key, value),
         *pack([score, mask]), *options[:7], seed,
     )  # fmt: skip
     return gradients[:3]

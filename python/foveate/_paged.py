@@ -1,7 +1,9 @@
 """`paged_attention`."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,14 +11,15 @@ from torch import Tensor
 from foveate import _core
 from foveate._arguments import autocast, check_axes, check_optional, integer, real
 from foveate._attention import ScoreMod
+from foveate._autograd import refuse_derivative, save_forms
 from foveate._block_mask import MaskMod
-from foveate._buffers import check_buffer, refuse_aliases
-from foveate._dispatch import check_devices, is_observed
+from foveate._buffers import check_buffer, is_writable, refuse_aliases
+from foveate._dispatch import check_devices, count_flops, is_observed, refuse_tangents
 from foveate._launch import empty_output
 from foveate._record import record_mask, record_score
 from foveate._record.tape import Tape
 from foveate._serialize import pack, unpack
-from foveate._tensors import Fields, describe, describe_optional
+from foveate._tensors import Fields, describe, describe_optional, describe_own
 from foveate._tune import launch
 
 
@@ -92,7 +95,7 @@ def paged_attention(
     check_axes(seq_lens, "seq_lens", "batch")
     check_optional(sinks=sinks, cu_seqlens_q=cu_seqlens_q)
     if torch._C._is_any_autocast_enabled():
-        query, key_cache, value_cache = map(autocast, (query, key_cache, value_cache))
+        query = autocast(query, "query", key_cache.dtype)
     check_buffer(out, "out", (*query.shape[:-1], value_cache.shape[3]), query.dtype, query)
     inputs = (
         query, key_cache, value_cache, block_table, seq_lens, sinks,
@@ -121,7 +124,7 @@ def record_and_attend_paged(
     score = None if score_mod is None else record_score(score_mod, inputs.query.device)
     mask = None if mask_mod is None else record_mask(mask_mod, inputs.query.device)
     captured = [v for tape in (score, mask) if tape for v in (*tape.tensors, *tape.numbers)]
-    if is_observed([*inputs, out, *captured]):
+    if is_observed([*inputs, out, *captured]) or not is_writable(out):
         results: tuple[Tensor, Tensor] = _operator(*inputs, *pack([score, mask]))
         return results
     if out is not None:
@@ -146,7 +149,7 @@ def _attend(
     arguments = inputs.describe(score, mask)
     out = _empty_output(inputs.query, inputs.value_cache) if out is None else out
     lse = _empty_lse(inputs.query) if with_lse else None
-    results = describe(out, "out"), 0 if lse is None else lse.data_ptr()
+    results = describe_own(out, "out"), 0 if lse is None else lse.data_ptr()
     launch(lambda context: _core.attend_paged(context, arguments, *results), out, (out, lse))
     return out, lse
 
@@ -173,8 +176,14 @@ def _(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> tupl
     return _empty_output(query, value_cache), _empty_lse(query)
 
 
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("paged_attention has no derivative: use flex_attention")
+def _flops(query: torch.Size, _: Any, values: torch.Size, table: torch.Size, *_rest: Any) -> int:
+    """As if every request filled its row of the table."""
+    return 2 * math.prod(query[:-1]) * table[1] * values[1] * (query[-1] + values[3])
 
 
-_operator.register_autograd(_refuse_derivative)
+_operator.register_autograd(
+    partial(refuse_derivative, "paged_attention has no derivative: use flex_attention"),
+    setup_context=save_forms,
+)
+refuse_tangents(_operator)
+count_flops(_operator, _flops)

@@ -1,5 +1,7 @@
 """PyTorch's tensors, streams and allocator, in the form that the extension module takes."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,11 +30,36 @@ def check_tensor(tensor: object, name: str) -> None:
         raise TypeError(f"{name} is a nested or sparse tensor but must be a dense torch.Tensor")
 
 
-def describe(tensor: Tensor, name: str) -> Fields:
+@functools.lru_cache(maxsize=256)
+def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many entries lie from a tensor's first to its last."""
+    steps = zip(sizes, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(sizes) else 0
+
+
+def readable(tensor: Tensor, name: str) -> Tensor:
+    """The tensor, or a copy, with its values in memory. PyTorch's own copies do not check that."""
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device} but must be on the CPU or a CUDA device")
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
+    if tensor._is_zerotensor():  # As autograd gives for sgn.
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if span := span_of(tensor.shape, tensor.stride()):
+        size, offset = tensor.itemsize, tensor.storage_offset()
+        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() != offset * size else 0
+        if held < (offset + span) * size:
+            raise ValueError(
+                f"{name} has {held} bytes of storage but must have {(offset + span) * size} for "
+                f"shape {list(tensor.shape)}: it was freed or shrunk, or only wraps other tensors"
+            )
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def describe(tensor: Tensor, name: str) -> Fields:
+    return describe_own(readable(tensor, name), name)
+
+
+def describe_own(tensor: Tensor, name: str) -> Fields:
+    """Of a tensor that is known to be readable."""
     dtype = dtype_code(tensor.dtype, name)
     return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
 
@@ -52,4 +79,9 @@ def context_of(tensor: Tensor, steering: _core.Steering | None = None) -> Fields
     device = tensor.get_device()
     if device == _CPU:
         return device, 0, torch.get_num_threads(), allocate, steering
+    if torch.version.hip:  # Its devices are called "cuda" too.
+        raise NotImplementedError(
+            f"this PyTorch is built for ROCm {torch.version.hip}, but Foveate runs on NVIDIA's "
+            "GPUs and on the CPU alone"
+        )
     return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate, steering

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveate
 from foveate import masks
@@ -156,6 +157,26 @@ def bad_input():
 
 def test_all_ranks_refuse_what_does_not_fit_and_go_on(pools):
     pools[2].run(bad_input)
+
+
+def machinery():
+    q, k, v = make_qkv("cpu", 1, 1, 8, dtype=torch.float32)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda k: context_parallel_attention(q, k, v), (k,), (k,))
+    with pytest.raises(ValueError, match="meta"):
+        context_parallel_attention(q, k, v, sinks=torch.zeros(1, device="meta"))
+    with FlopCounterMode(display=False) as counter:
+        out = context_parallel_attention(q.requires_grad_(), k, v)
+        out.sgn().sum().backward(retain_graph=True)
+    assert counter.get_total_flops() == 7 * 2 * 8 * 16 * 64
+    assert not q.grad.any()
+    (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        d_q.sum().backward()
+
+
+def test_pytorchs_machinery_loses_nothing(pools):
+    pools[2].run(machinery)
 
 
 def test_it_needs_a_process_group():

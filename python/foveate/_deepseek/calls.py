@@ -5,8 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate._arguments import integer
-from foveate._tensors import Fields, check_tensor, describe, describe_optional
+from foveate._arguments import copyable, integer
+from foveate._tensors import (
+    Fields,
+    check_tensor,
+    describe,
+    describe_optional,
+    describe_own,
+    readable,
+)
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
 ALIGNMENT = 16  # Of rows, in bytes.
@@ -30,13 +37,14 @@ def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
 
 def describe_rows(tensor: Tensor, name: str) -> Fields:
     """Of the tensor, or of a copy if the kernels cannot read its rows in place."""
+    tensor = readable(tensor, name)
     *strides, last = tensor.stride()
     offsets = tensor.data_ptr()
     for stride in strides:
         offsets |= stride * tensor.itemsize
     if last != 1 or offsets % ALIGNMENT:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return describe(tensor, name)
+    return describe_own(tensor, name)
 
 
 def describe_gather(
@@ -62,7 +70,7 @@ def describe_gather(
     )
 
 
-def pad_rows(q: Tensor, k: Tensor, k_name: str) -> tuple[Tensor, Tensor]:
+def pad_rows(q: Tensor, k: Tensor, q_name: str, k_name: str) -> tuple[Tensor, Tensor]:
     """With zeros up to whole vectors, which change no product."""
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(
@@ -71,6 +79,7 @@ def pad_rows(q: Tensor, k: Tensor, k_name: str) -> tuple[Tensor, Tensor]:
     missing = -q.shape[-1] % (16 if q.dtype.itemsize == 1 else 8)
     if missing == 0:
         return q, k
+    q, k = copyable(q, q_name), copyable(k, k_name)
     q, k = (torch.cat([t, t.new_zeros((*t.shape[:-1], missing))], -1) for t in (q, k))
     return q, k
 
@@ -94,5 +103,5 @@ def check_saved(
             f"{name} has shape {list(tensor.shape)} on {tensor.device} "
             f"but must have shape {list(shape)} on {like.device}"
         )
-    tensor = tensor.resolve_neg().contiguous()
+    tensor = readable(tensor, name).contiguous()
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor

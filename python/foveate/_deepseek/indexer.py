@@ -1,15 +1,16 @@
 """The lightning indexer and exact top-k."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._arguments import autocast, check_axes, check_optional, integer
+from foveate._arguments import autocast, check_axes, check_optional, copyable, integer
 from foveate._deepseek import calls
-from foveate._dispatch import check_devices, dispatch
-from foveate._tensors import check_tensor, context_of, describe, describe_optional
+from foveate._dispatch import check_devices, count_flops, dispatch
+from foveate._tensors import check_tensor, context_of, describe, describe_optional, readable
 from foveate._tune import launch
 
 _MOST = 2**31 - 1
@@ -33,7 +34,7 @@ def _index(
     block_table: Tensor | None,
     return_slots: bool,
 ) -> Tensor:
-    q, k = calls.pad_rows(q, k, "k")
+    q, k = calls.pad_rows(q, k, "q", "k")
     arguments = (
         calls.describe_rows(q, "q"),
         calls.describe_rows(k, "k"),
@@ -58,6 +59,14 @@ _index_operator = torch.library.custom_op("foveate::indexer_topk", _index, mutat
 def _(q: Tensor, k: Tensor, weights: Tensor, topk: int, *rest: Any) -> Tensor:
     check_devices(q, k, weights, *rest)
     return _empty_indices(q, *q.shape[:2], topk)
+
+
+def _flops(q: torch.Size, k: torch.Size, *rest: Any) -> int:
+    table: torch.Size | None = rest[-2]
+    return 2 * math.prod(q) * (k[1] if table is None else k[1] * table[1])
+
+
+count_flops(_index_operator, _flops)
 
 
 @torch.no_grad()
@@ -100,7 +109,8 @@ def indexer_topk(
     check_tensor(weights, "weights")
     check_optional(k_scale=k_scale, k_start=k_start, k_end=k_end, block_table=block_table)
     if torch._C._is_any_autocast_enabled():
-        q, k, weights = autocast(q), autocast(k), weights.float()
+        k = autocast(k, "k") if block_table is None else k
+        q, weights = autocast(q, "q", k.dtype), copyable(weights, "weights").float()
     return dispatch(
         _index_operator, _index, q, k, weights, integer(topk, "topk", 0, _MOST),
         *calls.causality_of(causal, q_offset),
@@ -109,7 +119,7 @@ def indexer_topk(
 
 
 def _select(scores: Tensor, k: int) -> Tensor:
-    rows = scores.reshape(scores.shape[:-1].numel(), scores.shape[-1])
+    rows = readable(scores, "scores").reshape(scores.shape[:-1].numel(), scores.shape[-1])
     if rows.dtype != torch.float32 or rows.stride(1) != 1:
         rows = rows.float().contiguous()
     chosen = _empty_indices(scores, *scores.shape[:-1], k)

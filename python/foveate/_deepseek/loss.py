@@ -1,5 +1,6 @@
 """The loss that trains the indexer."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from foveate import _core
-from foveate._arguments import autocast, check_axes, real
+from foveate._arguments import autocast, check_axes, copyable, real
 from foveate._deepseek import calls
 from foveate._deepseek.calls import Causality
-from foveate._dispatch import check_devices, refuse_second_derivative
-from foveate._tensors import Fields, check_tensor
+from foveate._dispatch import check_devices, count_flops, refuse_second_derivative, refuse_tangents
+from foveate._tensors import Fields, check_tensor, readable
 from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
@@ -24,7 +25,8 @@ def _describe_index(
     index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor, causality: Causality
 ) -> tuple[Fields, Tensor]:
     weights = calls.check_saved(weights, "weights", index_q.shape[:3], index_q, torch.float32)
-    return calls.describe_gather(index_q, index_k.unsqueeze(2), indices, causality), weights
+    rows = readable(index_k, "index_k").unsqueeze(2)
+    return calls.describe_gather(index_q, rows, indices, causality), weights
 
 
 @torch.library.custom_op("foveate::index_scores_and_targets", mutates_args=())
@@ -105,6 +107,13 @@ def _backward(ctx: Any, d_scores: Tensor, _: Tensor) -> tuple[Any, ...]:
     return *_differentiate(*ctx.saved_tensors, *ctx.numbers, d_scores), *[None] * 7
 
 
+def _index_flops(index_q: torch.Size, _k: Any, _weights: Any, indices: torch.Size, *_: Any) -> int:
+    return 2 * math.prod(index_q) * indices[-1]
+
+
+count_flops(_scores_and_targets, lambda *a: _index_flops(*a) + _index_flops(a[7], *a[1:]))
+count_flops(_differentiate, lambda *a: 3 * _index_flops(*a))
+refuse_tangents(_scores_and_targets, _differentiate)
 _differentiate.register_fake(_empty_gradients)
 _differentiate.register_autograd(refuse_second_derivative)
 _scores_and_targets.register_autograd(_backward, setup_context=_save)
@@ -171,9 +180,9 @@ def indexer_loss(
     if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(f"group is {type(group).__name__} but must be a ProcessGroup")
     if torch._C._is_any_autocast_enabled():
-        index_q, index_k, q, kv = map(autocast, (index_q, index_k, q, kv))
-        weights = weights.float()
-    index_q, index_k = calls.pad_rows(index_q, index_k, "index_k")
+        index_q, index_k = autocast(index_q, "index_q"), autocast(index_k, "index_k")
+        q, kv, weights = autocast(q, "q"), autocast(kv, "kv"), copyable(weights, "weights").float()
+    index_q, index_k = calls.pad_rows(index_q, index_k, "index_q", "index_k")
     q, kv, scale = q.detach(), kv.detach(), None if sm_scale is None else real(sm_scale, "sm_scale")
 
     if indices is not None:
@@ -186,7 +195,7 @@ def indexer_loss(
         chunk = max(_PAIRS_IN_CHUNK // max(len(keys), 1), _LEAST_IN_CHUNK) // max(batches, 1) + 1
         # Any offset past the keys means the same, and a chunk's start can be added to this one.
         offset = min(offset, kv.shape[1])
-        offsets = None if offsets is None else offsets.clamp(max=kv.shape[1])
+        offsets = None if offsets is None else copyable(offsets, "q_offset").clamp(max=kv.shape[1])
         parts, start = [], 0
         for own_index_q, own_weights, own_q in zip(
             *[t.split(chunk, 1) for t in (index_q, weights, q)], strict=True

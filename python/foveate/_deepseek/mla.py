@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from foveate._arguments import autocast, check_axes, check_optional, integer, real
-from foveate._buffers import check_buffer, refuse_aliases
+from foveate._buffers import check_buffer, is_writable, refuse_aliases
 from foveate._deepseek import calls, mla_operators
 from foveate._deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
-from foveate._dispatch import dispatch, is_observed
+from foveate._dispatch import dispatch, is_traced, needs_gradients
 from foveate._tensors import check_tensor
 
 
@@ -33,26 +33,23 @@ def attend(
     max_scores: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    autocast_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and, if asked for, each row's largest score. Callers check the buffers."""
     _check_inputs(q, kv, indices, paged)
     check_optional(topk_length=topk_length, sinks=sinks)
     scale = None if sm_scale is None else real(sm_scale, "sm_scale")
     if torch._C._is_any_autocast_enabled():
-        q = autocast(q)
-        # A cache is too large to cast, so the query follows it.
-        q, kv = (
-            (q.to(kv.dtype if kv.itemsize > 1 else torch.bfloat16), kv)
-            if paged
-            else (q, autocast(kv))
-        )
+        kv = kv if paged else autocast(kv, "kv", autocast_dtype)
+        q = autocast(q, "q", kv.dtype if kv.itemsize > 1 else torch.bfloat16)
     causal, offset, offsets = causality
     tensors = q, kv, indices, offsets, topk_length, sinks
     given = {name: t for name, t in (("out", out), ("lse", lse)) if t is not None}
-    if given and not torch.compiler.is_compiling() and not is_observed((*tensors, out, lse)):
+    if given and not torch.compiler.is_compiling() and not is_traced((*tensors, out, lse)):
         inputs = {"q": q, "kv": kv, "indices": indices, "topk_length": topk_length, "sinks": sinks}
         refuse_aliases({name: t for name, t in inputs.items() if t is not None}, given)
-        if out is None or (out.data_ptr() % calls.ALIGNMENT == 0 and out.dtype == q.dtype):
+        fits = out is None or (out.data_ptr() % calls.ALIGNMENT == 0 and out.dtype == q.dtype)
+        if fits and all(map(is_writable, (out, lse))) and not needs_gradients((*tensors, out, lse)):
             call = calls.describe_gather(q, kv, indices, causality, *tensors[4:], scale, paged)
             results = mla_operators.fill(call, q, max_scores, out, lse)
             torch.autograd.graph.increment_version(given.values())
@@ -104,7 +101,6 @@ def sparse_mla(
     return out if d_v == LATENT_SIZE else out[..., :d_v].contiguous(), lse
 
 
-@torch.no_grad()
 def sparse_mla_fwd(
     q: Tensor,
     kv: Tensor,
@@ -121,7 +117,7 @@ def sparse_mla_fwd(
     """
     _check_inputs(q, kv, indices)
     if torch._C._is_any_autocast_enabled():
-        q, kv = autocast(q), autocast(kv)
+        q, kv = autocast(q, "q", torch.bfloat16), autocast(kv, "kv", torch.bfloat16)
     if q.dtype != torch.bfloat16:
         raise TypeError(f"q is {q.dtype} but must be torch.bfloat16")
     if q.shape[3] != KEY_SIZE:
@@ -129,7 +125,7 @@ def sparse_mla_fwd(
     rows, causality = q.shape[:3], Causality(True, 0, None)
     check_buffer(out, "out", (*rows, LATENT_SIZE), q.dtype, q)
     check_buffer(lse, "lse", rows, torch.float32, q)
-    return attend(q, kv, indices, sm_scale, causality, out=out, lse=lse)[:2]
+    return attend(q, kv, indices, sm_scale, causality, out=out, lse=lse, autocast_dtype=q.dtype)[:2]
 
 
 def quantize_mla_cache(kv: Tensor) -> Tensor:
@@ -140,7 +136,6 @@ def quantize_mla_cache(kv: Tensor) -> Tensor:
     return dispatch(mla_operators.quantize_operator, mla_operators.quantize, kv.detach())
 
 
-@torch.no_grad()
 def sparse_mla_decode(
     q: Tensor,
     cache: Tensor,
@@ -150,7 +145,7 @@ def sparse_mla_decode(
     topk_length: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`sparse_mla` on a paged cache, without a causal mask or gradients.
+    """`sparse_mla` on a paged cache, without a causal mask. It has no derivative.
 
     Args:
         q: `[B, Sq, H, 576]`.

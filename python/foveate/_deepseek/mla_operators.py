@@ -1,15 +1,23 @@
 """The `torch.ops.foveate` operators of sparse MLA."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveate import _core
+from foveate._autograd import refuse_derivative, save_forms
 from foveate._deepseek import calls
 from foveate._deepseek.calls import LATENT_SIZE, Causality, address_of, floats
-from foveate._dispatch import check_devices, refuse_second_derivative
-from foveate._tensors import Fields, context_of
+from foveate._dispatch import (
+    check_devices,
+    count_flops,
+    dense,
+    refuse_second_derivative,
+    refuse_tangents,
+)
+from foveate._tensors import Fields, context_of, readable
 from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
@@ -114,22 +122,35 @@ def _(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Three) -> None:
     *tensors, causal, offset, scale, paged, _ = inputs
-    ctx.save_for_backward(*tensors, *output[:2])
+    if paged:
+        save_forms(ctx, inputs, output)
+    else:
+        ctx.save_for_backward(*tensors, *output[:2])
     ctx.numbers, ctx.paged = (causal, offset, scale), paged
     ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)
+    ctx.set_materialize_grads(paged)
 
 
 def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     if ctx.paged:
-        raise NotImplementedError("attention to a paged cache has no derivative: use sparse_mla")
+        assert d_out is not None
+        return refuse_derivative("sparse_mla_decode has no derivative: use sparse_mla", ctx, d_out)
     *inputs, sinks, out, lse = ctx.saved_tensors
-    d_out = torch.zeros_like(out) if d_out is None else d_out
+    d_out = torch.zeros_like(out) if d_out is None else dense(d_out)
+    d_lse = None if d_lse is None else dense(d_lse)
     d_q, d_kv, d_sinks = _differentiate(*inputs, sinks, out, lse, d_out, d_lse, *ctx.numbers)
     d_sinks = None if sinks is None else d_sinks.sum((0, 1)).to(sinks.dtype)
     return d_q, d_kv, None, None, None, d_sinks, *[None] * 5
 
 
+def _flops(q: torch.Size, indices: torch.Size, key_products: int, value_products: int) -> int:
+    """Every slot counts."""
+    return 2 * math.prod(q[:3]) * indices[-1] * (key_products * q[3] + value_products * LATENT_SIZE)
+
+
+count_flops(attend_operator, lambda q, _kv, indices, *_: _flops(q, indices, 1, 1))
+count_flops(_differentiate, lambda q, _kv, indices, *_: _flops(q, indices, 3, 2))
+refuse_tangents(attend_operator, _differentiate)
 attend_operator.register_autograd(_backward, setup_context=_save)
 _differentiate.register_autograd(refuse_second_derivative)
 
@@ -139,7 +160,7 @@ def _empty_cache(kv: Tensor) -> Tensor:
 
 
 def quantize(kv: Tensor) -> Tensor:
-    cache = _empty_cache(kv)
+    kv, cache = readable(kv, "kv"), _empty_cache(kv)
     rows = calls.describe_rows(kv.reshape(kv.shape[:-1].numel(), kv.shape[-1]), "kv")
     _core.quantize_mla_cache(context_of(kv), rows, cache.data_ptr())
     return cache

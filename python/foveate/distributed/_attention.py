@@ -74,6 +74,8 @@ def _check_positions(positions: Tensor, query: Tensor) -> None:
     check_axes(positions, "positions", "length")
     if positions.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"positions is {positions.dtype} but must be torch.int32 or torch.int64")
+    if positions.is_meta and not query.is_meta:
+        raise ValueError(f"positions is on meta but must be on the CPU or on {query.device}")
     if positions.shape[0] != query.shape[2]:
         raise ValueError(
             f"positions has {positions.shape[0]} tokens but must have query's, {query.shape[2]}"

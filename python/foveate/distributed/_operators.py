@@ -3,15 +3,17 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from foveate import _autograd, _launch
 from foveate._attention import record, seeded
+from foveate._dispatch import count_flops
 from foveate._launch import Gradients, Results
-from foveate._operators import fake_results, unpacked
+from foveate._operators import backward_flops, fake_results, forward_flops, unpacked
 from foveate._serialize import pack
 from foveate.distributed import _passes
-from foveate.distributed._shards import Shards
+from foveate.distributed._shards import Shards, group_named
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, str functions, Tensor[] captured, SymInt[] integers, "
@@ -54,6 +56,9 @@ def _(*arguments: Any) -> Gradients:
 
 _forward.register_fake(fake_results)
 _autograd.register(_forward, _backward)
+# As if every rank held as many keys.
+count_flops(_forward, lambda *a: forward_flops(*a) * dist.get_world_size(group_named(a[-2])))
+count_flops(_backward, lambda *a: backward_flops(*a) * dist.get_world_size(group_named(a[-1])))
 
 
 def record_and_attend_across(*arguments: Any) -> Results:

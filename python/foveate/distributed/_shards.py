@@ -13,9 +13,14 @@ from foveate import _core, _launch
 from foveate._launch import Call
 from foveate._record.rewrite import moved
 from foveate._record.tape import Tape
-from foveate._tensors import DTYPES, context_of
+from foveate._tensors import DTYPES, context_of, readable
 
 BLOCK = 128  # Keys travel in runs of this many.
+
+
+def group_named(name: str) -> Any:
+    c10d: Any = dist.distributed_c10d
+    return c10d._resolve_process_group(name) if name else None
 
 
 class Shards:
@@ -24,8 +29,8 @@ class Shards:
     def __init__(self, call: Call, positions: Tensor | None, group_name: Any) -> None:
         _core.check(context_of(call.query), call.describe())
         self.call = call
-        c10d: Any = dist.distributed_c10d
-        self.group = c10d._resolve_process_group(group_name) if group_name else None
+        positions = None if positions is None else readable(positions, "positions")
+        self.group = group_named(group_name)
         self.rank, self.ranks = dist.get_rank(self.group), dist.get_world_size(self.group)
         lengths, self._last = self._agree(positions)
         self._positions = self._gather_positions(positions, lengths)

@@ -8,7 +8,7 @@ from torch import Tensor
 from foveate import _launch, _operators, masks
 from foveate._arguments import autocast, check_heads, real
 from foveate._block_mask import size_of
-from foveate._dispatch import check_devices, dispatch
+from foveate._dispatch import check_devices, count_flops, dispatch, refuse_tangents
 from foveate._record import record_mask
 
 
@@ -62,6 +62,8 @@ def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, 
 
 
 _operator.register_autograd(_backward, setup_context=_save)
+refuse_tangents(_operator)
+count_flops(_operator, _operators.forward_flops)
 
 
 def attention_with_targets(
@@ -83,6 +85,6 @@ def attention_with_targets(
     check_heads(query=query, key=key, value=value)
     block_size = size_of(block_size, "block_size", 1)
     scale = None if scale is None else real(scale, "scale")
-    inputs = autocast(query), autocast(key), autocast(value)
+    inputs = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
     out, _, targets = dispatch(_operator, _attend, *inputs, block_size, scale)
     return out, targets
