@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveate._arguments import integer
 from foveate.seer._gate import AttentionGate
 
 WEIGHTS = "attn_gate_weights.pth"
@@ -28,7 +29,8 @@ def read_published(file: Path) -> nn.ModuleList:
         )
     layers = _read_layers(file)
     try:
-        if sorted(layers) != list(range(count := config["num_hidden_layers"])):
+        count = integer(config["num_hidden_layers"], "its config.json's num_hidden_layers")
+        if sorted(layers) != list(range(len(layers))) or len(layers) != count:
             raise ValueError(f"it has gates for layers {sorted(layers)}, but the model has {count}")
         return nn.ModuleList(_gate(config, layers[number]) for number in range(count))
     except KeyError as error:
