@@ -1,7 +1,7 @@
 #include "src/cpu/planner.h"
 
 #include <algorithm>
-#include <atomic>
+#include <utility>
 
 #include "src/codegen/functor.h"
 #include "src/cpu/parallel.h"
@@ -29,17 +29,37 @@ bool each_piece(Span span, int size, Visit visit) {
   return true;
 }
 
-u32 claim_atomically(u32& field, u32 tag) {
-  u32 found = 0;
-  std::atomic_ref(field).compare_exchange_strong(found, tag, std::memory_order_relaxed);
-  return found;
-}
+// Neighbouring keys with one label.
+struct Run {
+  u64 label;
+  int term;
+  Span keys;
+};
 
-void raise_atomically(u32& field, u32 value) {
-  const std::atomic_ref shared(field);
-  u32 found = shared.load(std::memory_order_relaxed);
-  while (found < value && !shared.compare_exchange_weak(found, value, std::memory_order_relaxed)) {
+void raise_to(u32& field, u32 value) { field = std::max(field, value); }
+
+// From the runs of each word's keys. Tables only as large as those need cost next to nothing.
+std::vector<MatchTables::Entry> fill(MatchTables& tables, const std::vector<std::vector<Run>>& runs,
+                                     const Tiling& tiling) {
+  i64 most = 0;  // In one slice.
+  for (i64 word = 0, count = 0; word < std::ssize(runs); ++word) {
+    count = (word % tiling.words_per_row() == 0 ? 0 : count) + std::ssize(runs[word]);
+    most = std::max(most, count);
   }
+  tables.size = std::min<i64>(tables.size, most * 3 / 2 + 1);
+  std::vector<MatchTables::Entry> entries(tables.count(tiling));
+  tables.entries = entries.data();
+  const auto claim = [](u32& field, u32 tag) {
+    return field == 0 ? std::exchange(field, tag) : field;
+  };
+  for (i64 word = 0; word < std::ssize(runs); ++word) {
+    for (const auto& [label, term, keys] : runs[word]) {
+      for (const int key : {keys.first, keys.first + keys.count - 1}) {
+        tables.enter(word / tiling.words_per_row(), term, label, key, claim, raise_to);
+      }
+    }
+  }
+  return entries;
 }
 
 // One thread's share of the planning.
@@ -58,7 +78,7 @@ class Classifier {
         ranges_(graph_.size()) {}
 
   // Writes one range for each output of the column stage: for the word, and then for each tile.
-  void bound_word(i64 word, Range* bounds) {
+  void bound_word(i64 word, Range* bounds, std::vector<Run>& runs) {
     enter_slice(word / tiling_.words_per_row());
     const int index = static_cast<int>(word % tiling_.words_per_row());
     const std::vector<int>& outputs = stages_.column.outputs;
@@ -69,9 +89,11 @@ class Classifier {
         const Routine& columns = function_.run_columns(batch_, head_, piece.first, piece.count);
         absorb(columns, stages_.column, piece, keys.first);
         each_run(columns, &Match::column, piece.count, [&](int term, u64 label, Span run) {
-          for (const int key : {run.first, run.first + run.count - 1}) {
-            tables_.enter(slice_, term, label, piece.first + key, claim_atomically,
-                          raise_atomically);
+          if (run.first == 0 && !runs.empty() && runs.back().term == term &&
+              runs.back().label == label) {
+            runs.back().keys.count += run.count;
+          } else {
+            runs.push_back({label, term, {piece.first + run.first, run.count}});
           }
         });
         return true;
@@ -97,8 +119,7 @@ class Classifier {
       const Routine& rows = function_.run_rows(rows_of(piece));
       absorb(rows, stages_.row, piece, tiling_.query_of(query_tile, 0));
       each_run(rows, &Match::row, piece.count, [&](int term, u64 label, Span) {
-        reaches[term].include(tables_.find(slice, term, label),
-                              [](u32& field, u32 value) { field = std::max(field, value); });
+        reaches[term].include(tables_.find(slice, term, label), raise_to);
       });
       return true;
     });
@@ -129,7 +150,6 @@ class Classifier {
 
  private:
   void enter_slice(i64 slice) {
-    slice_ = slice;
     batch_ = static_cast<int>(slice / tiling_.heads);
     head_ = static_cast<int>(slice % tiling_.heads);
   }
@@ -222,7 +242,9 @@ class Classifier {
       return each_piece(keys, kKeysPerLook, [&](Span some_keys) {
         int kept[kKeysPerLook * kTileQueries];
         function_.evaluate(some_keys.first, some_keys.count, nullptr, kept);
-        for (int i = 0; i < some_keys.count * rows.width; ++i) all &= kept[i], any |= kept[i];
+        const int count = some_keys.count * rows.width;
+#pragma omp simd reduction(& : all) reduction(| : any)
+        for (int i = 0; i < count; ++i) all &= kept[i], any |= kept[i];
         return all == any;
       });
     });
@@ -232,13 +254,12 @@ class Classifier {
   const BoundFunction& mask_;
   const Graph& graph_;
   const Tiling& tiling_;
-  MatchTables tables_;
+  const MatchTables& tables_;
   std::vector<Match> matches_;
   int lanes_;
   TileFunction function_;
   const Stages& stages_;
   std::vector<Range> ranges_;
-  i64 slice_ = 0;
   int batch_ = 0, head_ = 0;
 };
 
@@ -250,13 +271,13 @@ std::vector<TileWord> classify(const VectorKernels& kernels, const BoundFunction
   const i64 per_word = kBoundsPerWord * std::ssize(mask.program->stages.column.outputs);
   std::vector<Range> column_bounds(column_words * per_word);
   MatchTables tables = match_tables(*mask.program, tiling, i64{1} << 20);
-  std::vector<MatchTables::Entry> entries(tables.count(tiling));
-  tables.entries = entries.data();
+  std::vector<std::vector<Run>> runs(column_words);
   share_items(threads, column_words, [&] {
     return [&, classifier = Classifier(kernels, mask, tiling, tables)](i64 word) mutable {
-      classifier.bound_word(word, column_bounds.data() + word * per_word);
+      classifier.bound_word(word, column_bounds.data() + word * per_word, runs[word]);
     };
   });
+  const std::vector<MatchTables::Entry> entries = fill(tables, runs, tiling);
   std::vector<TileWord> words(word_count(tiling));
   share_items(threads, tiling.rows(), [&] {
     return [&, classifier = Classifier(kernels, mask, tiling, tables)](i64 row) mutable {

@@ -31,7 +31,7 @@ Planner::Planner(const BoundFunction& mask, const Tiling& tiling, const MaskBits
   word_bounds_at_ =
       reserve(tiling.slices() * tiling.words_per_row() * bounds_bytes(mask.program->stages.column));
   // Zeroing the tables takes a launch, which only a long call can hide.
-  matches_ = match_tables(*mask.program, tiling, i64{1} << 30);
+  matches_ = match_tables(*mask.program, tiling, i64{1} << 31);
   matches_at_ = reserve(matches_.count(tiling) * sizeof(MatchTables::Entry));
 }
 
