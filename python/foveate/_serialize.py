@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._record.tape import FIELDS, Op, Tape
+from foveate._record.tape import FIELDS, WITH_DTYPE, Tape
 
 _VERSION = 1
-_WITH_DTYPE = (Op.Number, Op.Constant, Op.Tensor, Op.Cast)  # In their second field.
 
 
 def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
@@ -31,7 +30,7 @@ def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
         return [kind, len(values) - 1]
 
     def spell(op: int, a: int, b: int, c: int) -> list[Any]:
-        return [_core.OPERATIONS[op], a, _core.DTYPES[b] if op in _WITH_DTYPE else b, c]
+        return [_core.OPERATIONS[op], a, _core.DTYPES[b] if op in WITH_DTYPE else b, c]
 
     functions = {
         tape.name: {

@@ -136,7 +136,7 @@ class PrefixLM(ReadyMask):
     length: int | Tensor
 
     def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        length = of_batch(self.length, b)
+        length: int | Tensor = of_batch(self.length, b)
         if isinstance(self.length, Tensor) and self.length.is_floating_point():
             kv = kv.double()  # The tensor's own dtype would round it.
         return (q >= kv) | (kv < length)

@@ -83,7 +83,10 @@ std::optional<Term> through_binary(Op op, bool first, Term g, Term a, Term b, Te
     case Op::kDivide: return first ? g / b : -g * (y / b);
     case Op::kModulo: return first ? g : -g * a.apply(Op::kFloorDivide, b);
     case Op::kTruncModulo: return first ? g : -g * a.apply(Op::kTruncDivide, b);
-    case Op::kAtan2: return g * (first ? b : -a) / (a * a + b * b);
+    case Op::kAtan2: {
+      const Term squared = a * a + b * b;
+      return zero.where(squared.test(Op::kEqual, zero), g * (first ? b : -a) / squared);
+    }
     case Op::kPower:
       if (first) {
         return zero.where(b.test(Op::kEqual, zero), g * b * a.apply(Op::kPower, b - y.number(1)));

@@ -13,7 +13,7 @@ namespace foveate {
 struct Expr::Node {
   Op op;
   std::vector<Expr> operands{};
-  DType dtype = DType::kBool;  // Of a number or a cast.
+  DType dtype = DType::kInt64;  // Of a tensor or a subscript, that of the entries.
   Number number{};
   std::shared_ptr<const TensorView> tensor{};
   int axes_left = 0;
@@ -23,7 +23,22 @@ struct Expr::Node {
 // Lays the nodes out as instructions, each once.
 class Recorder {
  public:
-  static Expr input(Op op) { return Expr(Expr::Node{op}); }
+  static Expr input(Op op) {
+    return Expr(Expr::Node{.op = op, .dtype = op == Op::kScore ? DType::kFloat32 : DType::kInt64});
+  }
+
+  // Asks about one operation on stand-ins, so the cost does not grow with the expression.
+  static DType dtype_of(Op op, const std::vector<Expr>& operands) {
+    Function function;
+    function.numbers.resize(1);
+    for (const Expr& operand : operands) {
+      const Expr::Node& node = *value(operand).node_;
+      const bool is_number = node.op == Op::kNumber || node.op == Op::kConstant;
+      function.add(is_number ? Op::kNumber : Op::kTensor, 0, static_cast<i64>(node.dtype));
+    }
+    function.result = function.add(op, 0, 1, 2);
+    return result_dtype(function);
+  }
 
   static Function record(const Expr& result) {
     Recorder recorder;
@@ -100,6 +115,7 @@ Expr::Expr(Number number, DType dtype)
 
 Expr::Expr(const TensorView& tensor)
     : Expr(Node{.op = Op::kTensor,
+                .dtype = tensor.dtype,
                 .tensor = std::make_shared<const TensorView>(tensor),
                 .axes_left = tensor.rank}) {}
 
@@ -108,7 +124,7 @@ Expr::Expr(Op op, std::vector<Expr> operands) {
     throw ValueError(
         "an expression must be of an operation, and of as many operands as that takes");
   }
-  for (const Expr& operand : operands) Recorder::value(operand);
+  const DType result = Recorder::dtype_of(op, operands);
   const Node& last = *operands.back().node_;
   if (prefers_constant(op) && last.op == Op::kNumber && last.dtype == DType::kInt64) {
     if (is_division(op) && last.number == Number(i64{0}) && !is_real(operands[0].dtype())) {
@@ -116,13 +132,14 @@ Expr::Expr(Op op, std::vector<Expr> operands) {
     }
     operands.back() = Expr(Node{.op = Op::kConstant, .number = last.number});
   }
-  *this = Expr(Node{op, std::move(operands)});
+  *this = Expr(Node{op, std::move(operands), result});
 }
 
 Expr Expr::operator[](const Expr& index) const {
   if (node_->axes_left <= 0) throw IndexError("a value has more subscripts than axes");
   return Expr(Node{.op = Op::kSubscript,
                    .operands = {*this, Recorder::value(index)},
+                   .dtype = node_->dtype,
                    .axes_left = node_->axes_left - 1});
 }
 
@@ -130,7 +147,7 @@ Expr Expr::to(DType dtype) const {
   return Expr(Node{.op = Op::kCast, .operands = {Recorder::value(*this)}, .dtype = dtype});
 }
 
-DType Expr::dtype() const { return result_dtype(Recorder::record(*this)); }
+DType Expr::dtype() const { return Recorder::dtype_of(Op::kDetach, {*this}); }
 
 Expr operator/(const Expr& a, const Expr& b) {
   if (!is_real(a.dtype()) && !is_real(b.dtype())) {

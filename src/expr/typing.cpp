@@ -151,9 +151,13 @@ class Typer {
     }
     if (dtype == DType::kBool) return boolean(op, a.node, b.node);
 
+    const bool divides_whole = op == Op::kFloorDivide || op == Op::kTruncDivide;
+    if (divides_whole && is_real(dtype) && held(dtype) != dtype && !b.is_number) {
+      return quotient_in_16_bits(op, cast(a, dtype), cast(b, dtype));
+    }
     const bool compares = info.family == Family::kComparison;
     // As in PyTorch, a number is not rounded to a 16-bit float before it scales one.
-    const bool scales = op == Op::kMultiply || op == Op::kDivide;
+    const bool scales = op == Op::kMultiply || op == Op::kDivide || divides_whole;
     const auto operand = [&](const Typed& value) {
       return graph_.cast(value.node,
                          value.is_number && scales && is_real(dtype) ? held(dtype) : dtype);
@@ -163,6 +167,25 @@ class Typer {
     const bool fixed_power = op == Op::kPower && graph_[b.node].op == Op::kConstant && b.is_number;
     const int node = fixed_power ? power(operands[0], b.node) : graph_.operation(op, operands);
     return compares ? Typed{node, DType::kBool} : Typed{graph_.cast(node, dtype), dtype};
+  }
+
+  // PyTorch rounds after each of these steps, which can change the whole number.
+  Typed quotient_in_16_bits(Op op, const Typed& a, const Typed& b) {
+    const auto unary = [&](Op name, const Typed& x) { return operation(name, x, x); };
+    if (op == Op::kTruncDivide) return unary(Op::kTrunc, operation(Op::kDivide, a, b));
+    const Typed zero{graph_.constant(0, a.dtype), a.dtype};
+    const Typed one{graph_.constant(1, a.dtype), a.dtype};
+    const Typed remainder = operation(Op::kTruncModulo, a, b);
+    const Typed opposes =
+        operation(Op::kLess, operation(Op::kMultiply, cast(remainder, DType::kFloat64), b), zero);
+    const Typed truncated = operation(Op::kDivide, operation(Op::kSubtract, a, remainder), b);
+    const Typed near = select(opposes, operation(Op::kSubtract, truncated, one), truncated);
+    const Typed floor = unary(Op::kFloor, near), above = operation(Op::kSubtract, near, floor);
+    const Typed past_half = operation(Op::kLess, one, operation(Op::kAdd, above, above));
+    const Typed whole = select(past_half, operation(Op::kAdd, floor, one), floor);
+    const Typed trivial =
+        operation(Op::kOr, operation(Op::kEqual, b, zero), operation(Op::kEqual, near, zero));
+    return select(trivial, unary(Op::kTrunc, operation(Op::kDivide, a, b)), whole);
   }
 
   Typed boolean(Op op, int a, int b) {

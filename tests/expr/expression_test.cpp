@@ -100,6 +100,16 @@ TEST(Expression, ASharedPartIsRecordedOnce) {
   EXPECT_EQ(function.code.size(), 103);
 }
 
+TEST(Expression, DTypesArePromoted) {
+  const Expr half = Expr(1).to(DType::kFloat16), byte = Expr(1).to(DType::kUInt8);
+  const Expr table(dense_view(nullptr, DType::kUInt16, kCpu, {2}));
+  EXPECT_EQ((half * 0.5 + byte).dtype(), DType::kFloat16);
+  EXPECT_EQ((byte + 1).dtype(), DType::kUInt8);
+  EXPECT_EQ(where(byte > 0, byte, 0.5).dtype(), DType::kFloat32);
+  EXPECT_EQ(table[0].dtype(), DType::kInt32);
+  EXPECT_EQ((half < 1).dtype(), DType::kBool);
+}
+
 TEST(Expression, OnlyADivisorIsCompiledIn) {
   const Function function = score_of([](const Expr& zero) { return (zero + 5) % 3; });
   EXPECT_EQ(function.numbers, std::vector<Number>{std::int64_t{5}});

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import foveate
-from reference import INF, on_grid, scores_by_kernel
+from reference import INF, kept_by_kernel, on_grid, scores_by_kernel
 
 SHAPE = (2, 2, 9, 11)
 
@@ -18,7 +18,7 @@ s.where(q > kv, 3.0) + torch.where(q > kv, 1, 0) + torch.where(q == kv, 0.5, kv)
 s.masked_fill(q < kv, -INF)
 s.clamp_min(0) + s.clamp_max(0.1) + torch.clip(s, max=row[q]) + torch.clamp(scalar, min=s)
 row[q - kv] + row[-1] + matrix[h][kv] + matrix[1, q] + matrix[..., kv][h] + matrix[h, 2:][q]
-matrix[:, kv].sum() + matrix[None, h, q][0] + matrix[b, order[kv]] + row[order][q]
+matrix[:, kv].sum() + matrix[None, h, q][0] + matrix[b, order[kv]] + row[order][q] + matrix[h].clone().to(s.device)[q]
 scalar * s + s * scalar - scalar / (q + 1) + 2 ** s + scalar ** kv + single + (single < s)
 np.float32(0.5) * s + np.int64(3) * q + torch.where(q > kv, np.float64(2), 0) + (True | (q > kv))
 (q + 1) ** 0.5 + (q + 1) ** -0.5 + (q + 1.0) ** -2 + q ** 2.0 + s.square() + (q + 1) ** 1.5
@@ -41,11 +41,27 @@ xy[q].max(0).indices + (xy[q] < xy[kv]).all() + (xy[q] * xy[0]).sum() + (xy[q] +
 torch.stack([s, row[q]]).amax(0) + (xy[q][:, None] * xy[kv]).sum((0, 1)) + xy[q].view(-1, 1).sum()
 torch.sin(q * 1000.0 + kv) + torch.exp(s * 50 - 200) + torch.tanh(s * 40) + (q * 0.0).log().exp()
 (1 / (-(q * 0.0) // 0.75)).clamp(-1, 1) + (1 / ((q * -0.01) // -0.75)).clamp(-2, 2)
+(q / 4).to(int) + (q / 4).to(bool) + (s * 3).to(dtype=int) + (s * 5).to(tensor=q) + (s * 7).to("cpu", int, True)
+(s * 3).type(torch.LongTensor) + (s * 5).type("torch.IntTensor") + (s * 7).type_as(other=q) + q.type(torch.Tensor)
+torch.stack([q // 4, s]).sum() + torch.stack([small[q], kv * 100]).sum() + torch.full_like(q, 2.5, dtype=float)
+(halves[None] * (s + 0.01)).sum() + (small[q].view(1) + small[:3] + kv).sum() + (small[:3] / (kv + 300)).sum()
+xy[q].sum(axis=0, keepdims=True)[0] + torch.sum(input=xy[kv], dim=(), dtype=int) + torch.exp(s, out=None)
+torch.linalg.norm(xy[:3] * s, 1) + torch.linalg.matrix_norm(xy[:2] - xy[q], -INF) + (xy[:2] * s).norm(1)
+in_place(halves[q] * 1, s, small[kv] + 0, q * 99) + F.relu(s * 1, inplace=True) + F.dropout(s, 0.5, training=False)
+torch.hypot(s * 1e30, row[q] * 1e30) / 1e30 + torch.hypot(s * 1e-30, row[q] * 1e-30).log() + torch.rsub(q, kv, alpha=2)
+torch.add(q, small[kv], alpha=3) + (q + 2**40).masked_fill(q < kv, 0.5) % 7 + halves[q] * 99 // 0.1
 s * -2.0
 s * 0
 kv
 1.5
 """.strip().splitlines()
+
+
+def in_place(real, score, whole, position):
+    kept = real.clone()
+    real += score
+    whole += position
+    return real + kept * whole
 
 
 def build(text, device):
@@ -64,7 +80,7 @@ def build(text, device):
         "quarter": torch.randn(11).to(torch.float8_e5m2),
         "xy": torch.randn(11, 3),
     }
-    scope = {"torch": torch, "F": torch.nn.functional, "np": np, "INF": INF}
+    scope = {"torch": torch, "F": torch.nn.functional, "np": np, "INF": INF, "in_place": in_place}
     return eval(
         f"lambda s, b, h, q, kv: {text}", scope | {n: t.to(device) for n, t in tensors.items()}
     )
@@ -91,6 +107,82 @@ def test_integers_stay_exact_past_32_bits(device):
         assert torch.equal(blocks.to_dense().bool(), on_grid(mask_mod, (1, 1, 90, 90), device))
 
 
+def test_a_bound_beyond_an_integers_range_does_not_wrap():
+    ids = torch.arange(9, dtype=torch.uint8)
+    mask_mod = lambda b, h, q, kv: ids[q].clamp(-1, 2**40) == kv
+    assert torch.equal(kept_by_kernel(mask_mod, (1, 1, 9, 9), "cpu")[0, 0], torch.eye(9).bool())
+
+
+def test_one_element_does_not_narrow_a_position():
+    offset = torch.tensor([255], dtype=torch.uint8)
+    assert kept_by_kernel(lambda b, h, q, kv: q + offset >= 255, (1, 1, 4, 1), "cpu").all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_integers_turn_into_the_default_dtype(dtype, request):
+    def mask_mod(b, h, q, kv):
+        q = q * 7 + (2**8 if dtype.itemsize == 2 else 2**24)
+        kinds = (
+            q / 1,
+            q * 1.0,
+            torch.where(q > 0, q, 0.5),
+            q.sqrt().floor(),
+            3 / q,
+            q.hypot(q * 0.0),
+        )
+        assert {value.dtype for value in kinds} == {dtype}
+        return (torch.stack(kinds).long().sum() % 8 == kv) ^ (q > 258.9)
+
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    shape = (1, 1, 40, 8)
+    assert torch.equal(kept_by_kernel(mask_mod, shape, "cpu"), on_grid(mask_mod, shape, "cpu"))
+
+
+def test_positions_are_int64_when_compiled_too():
+    def attend(x):
+        mask_mod = lambda b, h, q, kv: (q.double() * 2**32).to(q.dtype) >> 32 >= kv
+        return foveate.flex_attention(x, x, x, mask_mod=mask_mod)
+
+    x = torch.randn(1, 1, 4, 8)
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(x), attend(x))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch.rand((), device=s.device)",
+        "torch.randint(3, (9,), generator=torch.Generator())[q]",
+        "torch.randn_like(s)",
+        "s.sigmoid().bernoulli()",
+        "s.new_zeros(()).uniform_()",
+        "F.dropout(s)",
+        "F.dropout(row)[q]",
+        "torch.native_dropout(row, 0.5, True)[0][q]",
+        "torch.distributions.Gamma(2.0, 1.0).sample()",
+    ],
+)
+def test_random_numbers_are_refused(device, text):
+    q = torch.zeros(1, 1, 4, 8, device=device)
+    with pytest.raises(TypeError, match="dropout_p"):
+        foveate.flex_attention(q, q, q, build(text, device))
+    assert torch.rand(9).std() > 0
+
+
+def test_dropout_is_left_alone_in_pytorchs_own_batched_gradients():
+    x = torch.ones(99, requires_grad=True)
+    y = x.clone()
+    y.register_hook(lambda slope: slope * torch.native_dropout(torch.ones(99), 0.5, True)[0])
+    (slopes,) = torch.autograd.grad(y, x, torch.ones(2, 99), is_grads_batched=True)
+    assert slopes.unique().tolist() == [0, 2]
+
+
+def _reads_what_it_overwrote(s, b, h, q, kv):
+    distance = q
+    distance -= kv
+    return s + distance * q
+
+
 def _keeps_a_position(state):
     return lambda s, b, h, q, kv: s + state.setdefault("q", q)
 
@@ -107,6 +199,20 @@ def _keeps_a_position(state):
         (lambda s, b, h, q, kv: torch.lgamma(s), TypeError, "lgamma is not supported"),
         (lambda s, b, h, q, kv: s.cumsum(0), TypeError, "cumsum is not supported"),
         (lambda s, b, h, q, kv: s.add_(1), TypeError, r"x = x\.add\("),
+        (_reads_what_it_overwrote, TypeError, "in place under another name"),
+        (lambda s, b, h, q, kv: torch.exp(s, out=torch.ones(())), TypeError, "exp with .* 'out'"),
+        (lambda s, b, h, q, kv: s.norm(ord=1), TypeError, "norm with .* 'ord'"),
+        (lambda s, b, h, q, kv: s.to(other=q), TypeError, "to with .* 'other'"),
+        (lambda s, b, h, q, kv: s.to("int64"), RuntimeError, "device"),
+        (lambda s, b, h, q, kv: s.to(complex), TypeError, "real dtype"),
+        (lambda s, b, h, q, kv: s.view(torch.int32), TypeError, "not another dtype"),
+        (lambda s, b, h, q, kv: s.new_ones((), requires_grad=True), TypeError, "requires_grad"),
+        (lambda s, b, h, q, kv: q.add(kv, alpha=0.5), TypeError, "alpha"),
+        (lambda s, b, h, q, kv: q.new_ones(2).mean(), TypeError, r"x\.float\(\)"),
+        (lambda s, b, h, q, kv: torch.linalg.norm(s.new_ones(2, 2), 2), TypeError, "order 2"),
+        (lambda s, b, h, q, kv: q.int().masked_fill(q > kv, -INF), ValueError, "fit torch.int32"),
+        (lambda s, b, h, q, kv: s.new_ones(10**10).sum(), ValueError, "at most 4096"),
+        (lambda s, b, h, q, kv: s.sum(1), IndexError, "dim"),
         (lambda s, b, h, q, kv: s + torch.ones(9)[s], TypeError, "must be an integer"),
         (lambda s, b, h, q, kv: s & q, TypeError, "parentheses"),
         (lambda s, b, h, q, kv: s + "1", TypeError, "str"),
@@ -139,6 +245,21 @@ def test_the_limit_on_operations():
         return foveate.flex_attention(*[torch.zeros(1, 1, 1, 8)] * 3, score_mod, return_lse=True)[1]
 
     assert lse_after(4096).item() == 4096
-    for additions in (4097, 10**6):
-        with pytest.raises(ValueError, match="at most 4096"):
-            lse_after(additions)
+    with pytest.raises(ValueError, match="at most 4096"):
+        lse_after(4097)
+
+
+def test_a_runaway_function_is_stopped_at_the_limit_and_typed_once(monkeypatch):
+    steps, typed, result_dtype = [], [], foveate._core.result_dtype
+    count = lambda function: typed.extend(function[0]) or result_dtype(function)
+    monkeypatch.setattr(foveate._core, "result_dtype", count)
+
+    def endless(s, b, h, q, kv):
+        while s.dtype == torch.float32:
+            s = s + 1
+            steps.append(s)
+
+    with pytest.raises(ValueError, match="at most 4096"):
+        foveate.flex_attention(*[torch.zeros(1, 1, 1, 8)] * 3, endless)
+    assert len(steps) == 4096
+    assert len(typed) < 100

@@ -1,5 +1,6 @@
 """What a user's function is called with. Each operation on a proxy is written to its tape."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -8,7 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveate import _core
+from foveate._record import randomness
+from foveate._record.keywords import in_usual_form, mismatch_of
 from foveate._record.tape import Op, Tape
+from foveate._tensors import dtype_code
 
 Operation = Callable[..., Any]
 Items = np.ndarray[Any, Any]
@@ -22,11 +27,29 @@ def operation(names: str) -> Callable[[Operation], Operation]:
 
     def register(function: Operation) -> Operation:
         for name in names.split():
-            _OPERATIONS[name] = function
-            setattr(Proxy, name, function)
+            _OPERATIONS[name] = function if name[:2] == "__" else _with_keywords(name, function)
+            setattr(Proxy, name, _OPERATIONS[name])
         return function
 
     return register
+
+
+def _with_keywords(name: str, function: Operation) -> Operation:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            kwargs = in_usual_form(kwargs)
+            if kwargs.pop("inplace", False):
+                return overwrite(args[0], call(*args, **kwargs))
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            if mismatch := mismatch_of(function, args, kwargs):
+                raise TypeError(
+                    f"a mask or score function cannot call {name} with these arguments: {mismatch}"
+                ) from None
+            raise
+
+    return call
 
 
 class Proxy:
@@ -51,12 +74,14 @@ class Proxy:
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if not args and "input" in kwargs:
-            args = (kwargs.pop("input"),)
-        return _implementation_of(func)(*args, **kwargs)
+        return _implementation_of(func)(*args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
+        if name in type(self).__slots__:
+            raise TypeError(
+                f"{self.tape.name} reads a value that it has changed in place under another name: "
+                "write x = x + y for x += y"
+            )
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a torch.Tensor has no attribute {name!r}")
         raise _unsupported(name)
@@ -152,11 +177,41 @@ class Selection(Proxy):
         return items
 
 
+_PLAIN = frozenset((Value, int, float))  # For these, asking whether they are tensors is slow.
+
+
 def load(tape: Tape, tensor: Tensor, indices: Sequence[int]) -> Value:
     result = tape.tensor(tensor)
     for index in indices:
         result = tape.emit(Op.Subscript, result, index)
     return Value(tape, result)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Any:
+    code = dtype_code(dtype, "the dtype of a cast")
+    return Value(value.tape, value.tape.emit(Op.Cast, value.index, code))
+
+
+def overwrite(target: Any, result: Any) -> Any:
+    """`result`, as an in-place operation leaves it. Other names for `target` are then refused."""
+    if result.dtype != target.dtype and torch.can_cast(result.dtype, target.dtype):
+        result = result.to(target.dtype)
+    result = result.clone()
+    if isinstance(target, Selection):
+        del target.indices
+    else:
+        for value in {id(item): item for item in items_of(target.tape, target).flat}.values():
+            del value.index
+    return result
+
+
+def empty_items(shape: Sequence[int]) -> Items:
+    if math.prod(shape) > _core.MAX_OPERATIONS:
+        raise ValueError(
+            f"a mask or score function computes on axes of shape {list(shape)}, but must have at "
+            f"most {_core.MAX_OPERATIONS} operations"
+        )
+    return np.empty(shape, object)
 
 
 def tape_among(operands: Sequence[Any]) -> Tape:
@@ -168,7 +223,8 @@ def tape_among(operands: Sequence[Any]) -> Tape:
 
 def instruction_of(tape: Tape, scalar: Any) -> int:
     if type(scalar) is not Value:
-        return tape.tensor(scalar) if isinstance(scalar, Tensor) else tape.number(scalar)
+        is_tensor = type(scalar) not in _PLAIN and isinstance(scalar, Tensor)
+        return tape.tensor(scalar) if is_tensor else tape.number(scalar)
     if scalar.tape is not tape:
         raise TypeError(f"{tape.name} uses a position or a score that it kept from another call")
     return scalar.index
@@ -194,29 +250,58 @@ def proxy_of(items: Items | Value) -> Proxy:
     return proxy
 
 
-def broadcasting(function: Operation) -> Operation:
-    """Extends a function of values and numbers to tensors and arrays."""
+def broadcasting(function: Operation, *, real: bool = False, promotes: bool = True) -> Operation:
+    """Extends a function of values and numbers to tensors and arrays.
 
+    A `real` one makes floats of integers before it promotes them.
+    """
+
+    @functools.wraps(function)
     def on_anything(*args: Any, **kwargs: Any) -> Any:
         operands = (*args, *kwargs.values()) if kwargs else args
         for operand in operands:
-            if type(operand) is not Value and isinstance(operand, (Proxy, Tensor)):
+            if type(operand) not in _PLAIN and isinstance(operand, (Proxy, Tensor)):
                 break
         else:
             return function(*args, **kwargs)
         tape = tape_among(operands)
-        arrays = np.broadcast_arrays(*(items_of(tape, operand) for operand in operands))
-        results = np.empty(arrays[0].shape, object)
-        for at in np.ndindex(results.shape):
-            scalars = [array[at] for array in arrays]
-            named = dict(zip(kwargs, scalars[len(args) :], strict=True))
-            results[at] = function(*scalars[: len(args)], **named)
+        arrays = [items_of(tape, operand) for operand in operands]
+        if promotes:
+            arrays = _adapted_to_vectors(arrays, real)
+        each = np.broadcast(*arrays)
+        results = empty_items(each.shape)
+        flat = results.reshape(-1)
+        for at, scalars in enumerate(each):
+            named = dict(zip(kwargs, scalars[len(args) :], strict=True)) if kwargs else kwargs
+            flat[at] = function(*scalars[: len(args)], **named)
         return proxy_of(results)
 
     return on_anything
 
 
+def _adapted_to_vectors(arrays: list[Items], real: bool) -> list[Items]:
+    """As in PyTorch, a single value takes the dtype of vectors of its own category.
+
+    A tensor of one element alone stands for a number, and narrows nothing.
+    """
+    singles = {
+        at: a.item() for at, a in enumerate(arrays) if not a.ndim and type(a.item()) is Value
+    }
+    if not singles or all(array.size == 1 for array in arrays):
+        return arrays
+    dtype = functools.reduce(torch.promote_types, [a.flat[0].dtype for a in arrays if a.ndim])
+    if real and not dtype.is_floating_point:
+        return arrays
+    if all(torch.can_cast(single.dtype, dtype) for single in singles.values()):
+        for at, single in singles.items():
+            if single.dtype not in (dtype, torch.bool):
+                arrays[at] = items_of(single.tape, cast(single, dtype))
+    return arrays
+
+
 def _unsupported(name: str) -> TypeError:
+    if randomness.is_random(name):
+        return randomness.refusal()
     in_place = name.removesuffix("_") in _OPERATIONS
     advice = (
         f"write x = x.{name[:-1]}(...)"
@@ -237,7 +322,7 @@ def _implementation_of(func: Any) -> Operation:
             raise _unsupported(qualified)
         body: Operation = definition._init_fn
         return body
-    name = func.__name__.partition(".")[0].removeprefix("special_").removeprefix("linalg_")
+    name = func.__name__.partition(".")[0].removeprefix("special_")
     if name == "where" and func is not Tensor.where:
         name = "torch_where"
     if name not in _OPERATIONS:

@@ -3,40 +3,71 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from foveate._record.proxies import Operation, Proxy, items_of, operation, proxy_of
+from foveate._record.arithmetic import as_dtype, computed_in, maximum, minimum, where, widened
+from foveate._record.composites import has_gradient
+from foveate._record.conversions import dtype_from
+from foveate._record.indexing import axes_of
+from foveate._record.proxies import Operation, Proxy, broadcasting, items_of, operation, proxy_of
+
+Reducer = Callable[[list[Any]], Any]
 
 
-def _fold(combine: Operation, x: Proxy, dim: Any, keepdim: bool) -> Any:
+def _reduce(reducer: Reducer, x: Proxy, dim: Any, keepdim: bool) -> Any:
+    """No axes stand for all of them."""
     items = items_of(x.tape, x)
-    if items.ndim == 0:
-        return x
-    axes = range(items.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    for axis in axes:
-        parts = [proxy_of(part) for part in np.split(items, items.shape[axis], axis)]
-        items = items_of(x.tape, functools.reduce(combine, parts))
-    return proxy_of(items if keepdim else items.squeeze(tuple(axes)))
+    axes = sorted((dim is not None and axes_of(x, dim)) or range(items.ndim))
+    kept = [axis for axis in range(items.ndim) if axis not in axes]
+    rows = items.transpose(*kept, *axes).reshape(-1, math.prod(items.shape[a] for a in axes))
+    results = np.empty(len(rows), object)
+    for at, row in enumerate(rows):
+        results[at] = reducer(list(row)).clone()
+    shape = [1 if axis in axes else size for axis, size in enumerate(items.shape)]
+    return proxy_of(results.reshape(shape if keepdim else [shape[axis] for axis in kept]))
 
 
 def _accumulating(combine: Operation) -> Operation:
     def reduce(x: Proxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-        dtype = dtype or (x.dtype if x.dtype.is_floating_point else torch.int64)
-        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        return _fold(combine, x.to(dtype).to(wide), dim, keepdim).to(dtype)
+        dtype = dtype_from(dtype, x.dtype if x.dtype.is_floating_point else torch.int64)
+
+        def reducer(row: list[Any]) -> Any:
+            terms = [widened(item, dtype, x) for item in row]
+            return as_dtype(functools.reduce(combine, terms), dtype, x)
+
+        return _reduce(reducer, x, dim, keepdim)
 
     return reduce
 
 
-def _plain(combine: Operation) -> Operation:
-    return lambda x, dim=None, keepdim=False: _fold(combine, x, dim, keepdim)
-
-
 def _logical(combine: Operation) -> Operation:
-    return lambda x, dim=None, keepdim=False: _fold(combine, x.bool(), dim, keepdim)
+    def reduce(x: Proxy, dim: Any = None, keepdim: bool = False) -> Any:
+        truths = x.bool()
+        if dim not in ((), []):  # Here alone, no axes stand for none.
+            truths = _reduce(lambda row: functools.reduce(combine, row), truths, dim, keepdim)
+        return truths.byte() if x.dtype == torch.uint8 else truths
+
+    return reduce
+
+
+def _shared_extreme(combine: Operation) -> Operation:
+    """`amax` and `amin`, whose gradient is shared evenly among equal entries."""
+
+    def reducer(row: list[Any]) -> Any:
+        if len(row) < 3 or not has_gradient(row[0]):
+            return functools.reduce(combine, row)
+        best = functools.reduce(combine, row).detach()
+        # Each term is zero, but has a slope. An infinite one would be NaN.
+        ties = [(item - best) == 0 for item in row]
+        terms = [where(tie, item - best, 0) for tie, item in zip(ties, row, strict=True)]
+        count = functools.reduce(operator.add, ties[1:], ties[0].int()).clamp(min=1)
+        return best + functools.reduce(operator.add, terms) / count
+
+    return lambda x, dim=None, keepdim=False: _reduce(reducer, x, dim, keepdim)
 
 
 class _Extremes(NamedTuple):
@@ -44,41 +75,63 @@ class _Extremes(NamedTuple):
     indices: Any
 
 
-def _extreme(combine: Operation) -> Operation:
+def _extreme(combine: Operation, beats: Operation) -> Operation:
     """torch.max and torch.min: of two tensors, of one, or along an axis."""
+    shared, on_vectors = _shared_extreme(combine), broadcasting(combine)
+
+    def first_best(row: list[Any]) -> _Extremes:
+        best, index = row[0], row[0].new_zeros((), dtype=torch.int64)
+        for at, item in enumerate(row[1:], 1):
+            wins = beats(item, best)
+            if item.dtype.is_floating_point:
+                wins = wins | (item.isnan() & (best == best))
+            best = where(wins, item, best) if has_gradient(item) else combine(best, item)
+            index = where(wins, at, index)
+        return _Extremes(best, index)
 
     def reduce(x: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
         if other is not None or isinstance(dim, (Proxy, torch.Tensor)):
-            return combine(x, dim if other is None else other)
-        values = _fold(combine, x, dim, keepdim)
+            return on_vectors(x, dim if other is None else other)
         if dim is None:
-            return values
-        indices = torch.zeros_like(values, dtype=torch.int64)
-        for at, part in reversed(list(enumerate(x.unbind(dim)))):
-            item = part.unsqueeze(dim) if keepdim else part
-            indices = torch.where((item == values) | item.isnan(), at, indices)
-        return _Extremes(values, indices)
+            return shared(x, None, keepdim)
+        indices = []
+
+        def reducer(row: list[Any]) -> Any:
+            best, index = first_best(row)
+            indices.append(index)
+            return best
+
+        values = _reduce(reducer, x, operator.index(dim), keepdim)
+        return _Extremes(values, torch.stack(indices).view(values.shape))
 
     return reduce
 
 
 _sum = operation("sum")(_accumulating(operator.add))
 operation("prod")(_accumulating(operator.mul))
-operation("amax")(_plain(torch.maximum))
-operation("amin")(_plain(torch.minimum))
-operation("max")(_extreme(torch.maximum))
-operation("min")(_extreme(torch.minimum))
+operation("amax")(_shared_extreme(maximum))
+operation("amin")(_shared_extreme(minimum))
+operation("max")(_extreme(maximum, operator.gt))
+operation("min")(_extreme(minimum, operator.lt))
 operation("any")(_logical(operator.or_))
 operation("all")(_logical(operator.and_))
 
 
+def real_dtype(x: Proxy, dtype: Any, name: str) -> torch.dtype:
+    found = dtype_from(dtype, x.dtype)
+    if not found.is_floating_point:
+        raise TypeError(f"{x.tape.name} takes the {name} of {found}: write x.float() first")
+    return found
+
+
 @operation("mean")
-def _mean(x: Proxy, dim: Any = None, keepdim: bool = False) -> Any:
-    total = _sum(x, dim, keepdim, dtype=torch.promote_types(x.dtype, torch.float32))
-    return (total / (x.numel() // total.numel())).to(x.dtype)
+def _mean(x: Proxy, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    dtype = real_dtype(x, dtype, "mean")
+    total = _sum(x, dim, keepdim, dtype=computed_in(dtype))
+    return (total / (x.numel() // total.numel())).to(dtype)
 
 
-@operation("dot vdot inner matmul __matmul__ __rmatmul__")
+@operation("dot vdot inner matmul linalg_matmul __matmul__ __rmatmul__")
 def _dot(x: Any, other: Any) -> Any:
     if x.ndim != 1 or x.shape != other.shape:
         raise ValueError(
@@ -86,26 +139,4 @@ def _dot(x: Any, other: Any) -> Any:
             f"but the shapes are {list(x.shape)} and {list(other.shape)}"
         )
     dtype = torch.promote_types(x.dtype, other.dtype)
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    return (x.to(wide) * other.to(wide)).sum().to(dtype)
-
-
-@operation("vector_norm")
-def _vector_norm(x: Proxy, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
-    size = x.abs().to(torch.promote_types(x.dtype, torch.float32))
-    if math.isinf(ord):
-        norm = size.amax(dim, keepdim) if ord > 0 else size.amin(dim, keepdim)
-    elif ord == 0:
-        norm = (size != 0).sum(dim, keepdim)
-    else:
-        total = (size**ord).sum(dim, keepdim)
-        # As in PyTorch, the gradient at zero is zero.
-        norm = torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / ord))
-    return norm.to(x.dtype)
-
-
-@operation("norm")
-def _norm(x: Proxy, p: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    x = x.to(options.get("dtype") or x.dtype)
-    order = options.get("ord", p)
-    return _vector_norm(x, 2 if order in (None, "fro") else order, dim, keepdim)
+    return (x.to(computed_in(dtype)) * other.to(computed_in(dtype))).sum().to(dtype)

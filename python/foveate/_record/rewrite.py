@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from foveate._record.proxies import Value, instruction_of
-from foveate._record.tape import FIELDS, Op, Tape
+from foveate._record.tape import FIELDS, LEAVES, Op, Tape
 
-_LEAVES = (Op.Number, Op.Constant, Op.Tensor)
 _POSITIONS, _INPUTS = 4, 5
 
 
@@ -20,7 +19,7 @@ def moved(tape: Tape | None, move: Callable[..., Sequence[Any]]) -> Tape | None:
     places = [*[instruction_of(new, position) for position in positions], _POSITIONS]
     for at in range(_INPUTS * FIELDS, len(tape.code), FIELDS):
         op, *fields = tape.code[at : at + FIELDS]
-        operands = 0 if op in _LEAVES else 1 if op == Op.Cast else 3  # An unused one is ignored.
+        operands = 0 if op in LEAVES else 1 if op == Op.Cast else 3  # An unused one is ignored.
         places.append(new.emit(op, *[places[f] for f in fields[:operands]], *fields[operands:]))
     new.result = places[tape.result]
     return new

@@ -20,14 +20,22 @@ FIELDS = 4  # An instruction is an operation and three integers.
 _INPUTS = [
     field for op in (Op.Batch, Op.Head, Op.Query, Op.Key, Op.Score) for field in (op, 0, 0, 0)
 ]
-# The core counts exactly. This only stops a runaway loop: an operation has up to three leaves.
-_LONGEST_CODE = len(_INPUTS) + FIELDS * 4 * _core.MAX_OPERATIONS
+LEAVES = (Op.Number, Op.Constant, Op.Tensor)
+WITH_DTYPE = (*LEAVES, Op.Cast)  # In their second field.
+_LAST_LEAF, _SUBSCRIPT = max(LEAVES), Op.Subscript
+
+# All that promotion needs to know of an instruction: its dtype, and whether it is a number.
+Kind = tuple[int, bool]
+_INPUT_KINDS = [(INT64, False)] * 4 + [(DTYPES.index(torch.float32), False)]
 
 
 class Tape:
     """It never reads a pointer or a value, so it can also record fake and symbolic ones."""
 
-    __slots__ = ("_captured", "bits", "code", "device", "name", "numbers", "result", "tensors")
+    __slots__ = (
+        "_captured", "_kinds", "_room",
+        "bits", "code", "device", "name", "numbers", "result", "tensors",
+    )  # fmt: skip
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name = name
@@ -38,13 +46,16 @@ class Tape:
         self.tensors: list[Tensor] = []
         self.bits: Tensor | None = None  # A costly mask's values, for the shapes of one call.
         self._captured: dict[int, int] = {}
+        self._kinds = _INPUT_KINDS.copy()  # As far as a dtype has been asked for.
+        self._room = _core.MAX_OPERATIONS
 
     def emit(self, op: int, a: int = 0, b: int = 0, c: int = 0) -> int:
-        length = len(self.code)
-        if length >= _LONGEST_CODE:
-            raise ValueError(f"{self.name} must have at most {_core.MAX_OPERATIONS} operations")
+        if op > _LAST_LEAF:
+            self._room -= 1
+            if self._room < 0:
+                raise ValueError(f"{self.name} must have at most {_core.MAX_OPERATIONS} operations")
         self.code += (op, a, b, c)
-        return length // FIELDS
+        return len(self.code) // FIELDS - 1
 
     def number(self, value: object) -> int:
         """A number that each call passes anew."""
@@ -94,7 +105,7 @@ class Tape:
         return index
 
     def dtype_of(self, index: int) -> torch.dtype:
-        return _last_dtype(tuple(self.code[: FIELDS * (index + 1)]))
+        return DTYPES[self._kind_of(index)[0]]
 
     def uses_batch_and_head(self) -> tuple[bool, bool]:
         return _core.inputs_of(self._structure())
@@ -105,6 +116,18 @@ class Tape:
     def describe(self, trainable: Sequence[int] = ()) -> Fields:
         tensors = [describe(tensor, "a captured tensor") for tensor in self.tensors]
         return self.code, self.result, self.numbers, tensors, trainable
+
+    def _kind_of(self, index: int) -> Kind:
+        kinds = self._kinds
+        while (at := len(kinds)) <= index:
+            op, a, b, c = self.code[FIELDS * at : FIELDS * (at + 1)]
+            if op in WITH_DTYPE:
+                kinds.append(_stated_kind(op, b))
+            elif op == _SUBSCRIPT:
+                kinds.append(kinds[a])
+            else:
+                kinds.append(_result_kind(op, kinds[a], kinds[b], kinds[c]))
+        return kinds[index]
 
     def _structure(self) -> Fields:
         return self.code, self.result, [0] * len(self.numbers), [], ()
@@ -119,7 +142,37 @@ class Tape:
         return value
 
 
-@functools.lru_cache(maxsize=256)
-def _last_dtype(code: tuple[int, ...]) -> torch.dtype:
-    count = len(code) // FIELDS
-    return DTYPES[_core.result_dtype((list(code), count - 1, [0] * count, [], ()))]
+class TapeWithOtherDefault(Tape):
+    """Where integers turn into floats, the core takes fp32, and PyTorch its default dtype."""
+
+    __slots__ = ()
+
+    def emit(self, op: int, a: int = 0, b: int = 0, c: int = 0) -> int:
+        if op < Op.Select:
+            return super().emit(op, a, b, c)
+        fields = [a, b, c]
+        kinds = [self._kind_of(field) for field in fields]
+        if any(DTYPES[dtype].is_floating_point and not number for dtype, number in kinds):
+            return super().emit(op, *fields)
+        if any(DTYPES[dtype].is_floating_point for dtype, _ in (*kinds, _result_kind(op, *kinds))):
+            default = DTYPES.index(torch.get_default_dtype())
+            for at in (1, 2) if op == Op.Select else (0, 1):
+                if op == Op.Select or not kinds[at][1]:
+                    fields[at] = super().emit(Op.Cast, fields[at], default)
+        return super().emit(op, *fields)
+
+
+@functools.cache
+def _stated_kind(op: int, dtype: int) -> Kind:
+    if op in (Op.Number, Op.Constant):
+        return dtype, True
+    return _core.result_dtype(([Op.Tensor, 0, dtype, 0], 0, [], [], ())), False
+
+
+@functools.cache
+def _result_kind(op: int, *operands: Kind) -> Kind:
+    """The core alone knows the rules. It is asked once about each case."""
+    code = [
+        f for dtype, number in operands for f in (Op.Number if number else Op.Tensor, 0, dtype, 0)
+    ]
+    return _core.result_dtype(([*code, op, 0, 1, 2], 3, [0], [], ())), False
