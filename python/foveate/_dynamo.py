@@ -44,11 +44,13 @@ class _WithFunctions(HigherOrderOperator):
         score_captures: tuple[Any, ...] = (),
         mask_captures: tuple[Any, ...] = (),
     ) -> Any:
-        return _TARGETS[target](
-            lambda *inputs: score_graph(*inputs, *score_captures),
-            lambda *inputs: block_mask[-1](*inputs, *mask_captures),
-            *arguments,
-        )
+        # The recorder needs `__torch_function__`, which is off in a graph that met a subclass.
+        with torch._C._EnableTorchFunction():
+            return _TARGETS[target](
+                lambda *inputs: score_graph(*inputs, *score_captures),
+                lambda *inputs: block_mask[-1](*inputs, *mask_captures),
+                *arguments,
+            )
 
 
 _with_functions = _WithFunctions()

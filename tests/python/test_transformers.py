@@ -1,80 +1,22 @@
 """Small models with random weights, against Transformers' eager attention."""
 
-import copy
-
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoModel
 
 import foveate
-
-SIZES = {
-    "vocab_size": 99,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.15,
-}
-DECODER = SIZES | {
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DECODERS = {
-    "llama": DECODER,
-    "gemma2": DECODER
-    | {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
-    "gemma3_text": DECODER
-    | {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
-    "gpt_oss": DECODER
-    | {
-        "sliding_window": 24,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 2,
-        "experts_implementation": "eager",
-    },
-}
-LENGTH = 150
+from tiny_models import DECODER, DECODERS, GEMMA4, LENGTH, SIZES, assert_agree, attend, batch, pair
 
 
-@pytest.fixture(autouse=True)
-def inference():
-    foveate.hf.register()
-    with torch.no_grad():
-        yield
-
-
-def pair(name, sizes, device, kind=AutoModelForCausalLM):
-    config = AutoConfig.for_model(name, **sizes)
-    dtype = torch.float32 if device == "cpu" else torch.float16
-    ours, eager = (
-        kind.from_config(copy.deepcopy(config), attn_implementation=which).to(device, dtype).eval()
-        for which in ("foveate", "eager")
-    )
-    for parameter_name, parameter in eager.named_parameters():
-        if parameter_name.endswith("sinks"):
-            parameter.normal_(2, 1)
-    ours.load_state_dict(eager.state_dict())
-    return ours, eager
-
-
-def batch(device, side="left"):
-    tokens = torch.randint(2, 99, (3, LENGTH), device=device)
-    real = torch.arange(LENGTH, device=device) >= torch.tensor([[0], [5], [131]], device=device)
-    return tokens, (real if side == "left" else real.flip(1)).long()
-
-
-def assert_agree(ours, eager):
-    tolerance = 1e-4 if ours.is_cpu else 2e-2
-    assert (ours.float() - eager.float()).abs().max() <= tolerance * eager.abs().max()
+@pytest.fixture
+def no_dense_mask(monkeypatch):
+    monkeypatch.delattr("foveate.hf._mask.Rule.build")
 
 
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.usefixtures("no_dense_mask")
 def test_padding(device, name, side):
     tokens, real = batch(device, side)
     assert_agree(
@@ -90,10 +32,8 @@ def test_gradients(device, name):
     tokens, real = batch(device, "right")
     gradients = []
     for model in pair(name, DECODERS[name], device):
-        with torch.enable_grad():
-            model(tokens, attention_mask=real).logits[real.bool()].float().logsumexp(
-                -1
-            ).sum().backward()
+        logits = model.requires_grad_()(tokens, attention_mask=real).logits
+        logits[real.bool()].float().logsumexp(-1).sum().backward()
         attention = model.model.layers[0].self_attn
         gradients.append(
             torch.cat([parameter.grad.flatten() for parameter in attention.parameters()])
@@ -103,17 +43,9 @@ def test_gradients(device, name):
     ) * gradients[1].float().norm()
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_packed_sequences(device, name):
-    ours, eager = pair(name, DECODERS[name], device)
-    documents = [torch.randint(2, 99, (1, n), device=device) for n in (70, 3, 140)]
-    positions = torch.cat([torch.arange(d.shape[1], device=device) for d in documents])[None]
-    packed = ours(torch.cat(documents, 1), position_ids=positions, use_cache=False).logits
-    assert_agree(packed, torch.cat([eager(document).logits for document in documents], 1))
-
-
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.usefixtures("no_dense_mask")
 def test_generate(device, name, cache):
     ours, eager = pair(name, DECODERS[name], device)
     tokens, real = batch(device)
@@ -128,6 +60,7 @@ def test_generate(device, name, cache):
     assert_agree(torch.stack(result.logits, 1), logits[:, LENGTH - 1 : -1])
 
 
+@pytest.mark.usefixtures("no_dense_mask")
 def test_generate_with_a_compiled_step(device):
     """On a GPU this is the default, with CUDA graphs."""
     ours, eager = pair("llama", DECODER, device)
@@ -148,6 +81,7 @@ def test_generate_with_a_compiled_step(device):
     assert_agree(torch.stack(result.logits), torch.stack(eager.generate(tokens, **options).logits))
 
 
+@pytest.mark.usefixtures("no_dense_mask")
 def test_a_compiled_model(device):
     ours, eager = pair("gemma2", DECODERS["gemma2"], device)
     tokens, real = batch(device)
@@ -199,9 +133,86 @@ def test_position_biases_and_cross_attention(device):
     )
 
 
-def test_a_selection_of_keys_is_refused_rather_than_ignored():
-    q = torch.zeros(1, 1, 4, 8)
-    with pytest.raises(NotImplementedError, match="indices"):
-        transformers.AttentionInterface()["foveate"](
-            torch.nn.Identity(), q, q, q, None, indices=q.long()
-        )
+@pytest.mark.parametrize(
+    ("name", "sizes", "cache"),
+    [
+        ("gemma4_text", GEMMA4, "dynamic"),
+        ("gpt2", {"vocab_size": 99, "n_embd": 64, "n_layer": 2, "n_head": 4}, "static"),
+    ],
+)
+@pytest.mark.usefixtures("no_dense_mask")
+def test_a_model_that_slices_or_inspects_its_mask(device, name, sizes, cache):
+    tokens, real = batch(device)
+    results = [
+        model.generate(
+            tokens, attention_mask=real, max_new_tokens=1, cache_implementation=cache,
+            disable_compile=True, output_logits=True, return_dict_in_generate=True, pad_token_id=0,
+        ).logits[0]
+        for model in pair(name, sizes, device)
+    ]  # fmt: skip
+    assert_agree(*results)
+
+
+def test_a_model_that_computes_on_its_mask(device):
+    tokens, real = batch(device, "right")
+    models = pair("doge", SIZES | {"num_key_value_heads": 2, "pad_token_id": 0}, device)
+    assert_agree(*[m(tokens, attention_mask=real).logits[real.bool()] for m in models])
+
+
+def test_a_model_that_adds_a_bias_to_its_mask(device):
+    sizes = SIZES | {"image_size": 32, "patch_size": 8, "use_relative_position_bias": True}
+    models = pair("beit", sizes, device, AutoModel)
+    for parameters in zip(*[m.parameters() for m in models], strict=True):
+        parameters[1].copy_(parameters[0].normal_(0, 0.15))  # The biases start as zeros.
+    images = torch.randn(2, 3, 32, 32).to(device, models[0].dtype)
+    assert_agree(*[m(images).last_hidden_state for m in models])
+
+
+def test_a_decoder_that_is_told_to_look_ahead():
+    tokens, _ = batch("cpu")
+    assert_agree(*[m(tokens, is_causal=False).logits for m in pair("llama", DECODER, "cpu")])
+
+
+def test_keywords_that_only_pass_through_are_let_be():
+    tokens, _ = batch("cpu")
+    models = pair("llama", DECODER, "cpu")
+    assert_agree(*[m(tokens, token_type_ids=tokens * 0).logits for m in models])
+
+
+def test_an_exported_model():
+    ours, eager = pair("llama", DECODER | {"num_hidden_layers": 1}, "cpu")
+    tokens, real = batch("cpu", "right")
+    options = {"attention_mask": real, "use_cache": False}
+    exported = torch.export.export(ours, (tokens,), options).module()
+    assert_agree(*[m(tokens, **options).logits for m in (exported, eager)])
+
+
+@pytest.mark.parametrize("shape", [(2,), (3, 2, 9, 1), (1, 2, 1, 1)])
+def test_sinks_for_each_head_or_row(device, shape):
+    q, k, v = torch.randn(3, 3, 2, 9, 16, device=device, requires_grad=True)
+    sinks = torch.randn(shape, device=device, requires_grad=True)
+    column = sinks.view(2, 1, 1) if sinks.dim() == 1 else sinks
+    scores = torch.cat([q @ k.mT / 4, column.expand(3, 2, 9, 1)], -1)
+    expected = (scores.softmax(-1)[..., :-1] @ v).transpose(1, 2)
+    found = attend(q, k, v, None, sinks=sinks)
+    assert_agree(found, expected)
+    gradients = [torch.autograd.grad(out.square().sum(), (q, sinks)) for out in (found, expected)]
+    for ours, eager in zip(*gradients, strict=True):
+        assert_agree(ours, eager)
+
+
+@pytest.mark.parametrize(
+    ("options", "keeps"),
+    [
+        ({}, lambda distance: distance > -99),
+        ({"is_causal": True}, lambda distance: distance >= 0),
+        ({"is_causal": True, "sliding_window": 3}, lambda d: (d >= 0) & (d < 3)),
+        ({"sliding_window": 3}, lambda distance: distance.abs() < 3),
+        ({"dropout": 0.5, "module": torch.nn.Identity().eval()}, lambda distance: distance > -99),
+    ],
+)
+def test_without_a_mask(options, keeps):
+    q, k, v = torch.randn(3, 1, 2, 9, 16)
+    keep = keeps(torch.arange(9)[:, None] - torch.arange(9))
+    expected = (q @ k.mT / 4).masked_fill(~keep, -torch.inf).softmax(-1) @ v
+    assert_agree(attend(q, k, v, None, **options), expected.transpose(1, 2))

@@ -1,0 +1,201 @@
+"""The function that Transformers calls for each layer's attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.attention.flex_attention import BlockMask
+
+from foveate import masks
+from foveate._attention import ScoreMod, flex_attention
+from foveate._block_mask import MaskMod
+from foveate.hf._code import may_skip_masks
+from foveate.hf._keywords import check_keywords
+from foveate.hf._mask import LazyMask, Rule, Window, build
+from foveate.hf._packing import (
+    check_other_layers,
+    has_lengths,
+    starts_from_lengths,
+    starts_from_positions,
+    within_documents,
+)
+from foveate.hf._refusal import refusal
+
+Shape = tuple[int, int, int, int]  # Of the scores: batch, heads, queries, keys.
+
+
+def attend(
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | BlockMask | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    owner = type(module)
+    check_keywords(owner, options)
+    if query.dim() != 4:
+        raise refusal(owner, f"its query has {query.dim()} axes, not 4")
+    # Eager attention's matmuls broadcast, and some models keep the rotary embedding in fp32.
+    if query.shape[0] == 1 and key.shape[0] != 1:
+        query = query.expand(key.shape[0], -1, -1, -1)
+    if query.dtype != value.dtype or key.dtype != value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    shape = (query.shape[0], query.shape[1], query.shape[2], key.shape[2])
+    if shape[2] > 1:
+        check_other_layers(module, options)
+
+    biases = []
+    if position_bias is not None:
+        biases.append(_over_scores(owner, "position_bias", position_bias, shape))
+    block_mask, mask_mod = None, None
+    if isinstance(attention_mask, LazyMask) and _fits(attention_mask.window, shape):
+        mask_mod = _window_function(owner, attention_mask.window, options, query.device)
+    elif isinstance(attention_mask, BlockMask):
+        if has_lengths(options):
+            raise refusal(owner, "it got both a BlockMask and `cu_seq_lens_q`", "give one")
+        block_mask = attention_mask
+    else:
+        if attention_mask is None:
+            mask_mod = _unstated_mask(module, is_causal, options.get("sliding_window"), shape)
+        elif attention_mask.is_floating_point():
+            dense = (
+                build(attention_mask) if isinstance(attention_mask, LazyMask) else attention_mask
+            )
+            biases.append(_over_scores(owner, "attention_mask", dense, shape))
+        else:
+            mask_mod = _boolean_function(owner, attention_mask, shape)
+        if has_lengths(options):
+            starts = starts_from_lengths(owner, options, (shape[0], *shape[2:]), query.device)
+            mask_mod = within_documents(mask_mod, starts, restart=False)
+
+    head_sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
+    out = flex_attention(
+        query, key, value, _score_function(softcap, biases), block_mask, scaling, enable_gqa=True,
+        return_lse=row_sinks is not None, kernel_options=options.get("kernel_options"),
+        mask_mod=mask_mod, sinks=head_sinks, dropout_p=dropout if module.training else 0.0,
+    )  # fmt: skip
+    if row_sinks is not None:
+        out, lse = out
+        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _fits(window: Window, shape: Shape) -> bool:
+    """Whether the rule can stand for the mask. If not, the mask is built, and may broadcast."""
+    sizes = (window.rule.shape[0], window.rows, window.columns)
+    return sizes == (shape[0], shape[2], shape[3]) and window.rule.holds()
+
+
+def _window_function(
+    owner: type, window: Window, options: dict[str, Any], device: torch.device
+) -> MaskMod:
+    rule = window.rule
+    function: MaskMod = rule.keeps
+    if has_lengths(options):
+        starts: Tensor | None = starts_from_lengths(owner, options, rule.shape, device)
+    else:
+        starts = _starts_that_the_rule_lacks(rule, options.get("position_ids"))
+    if starts is not None:
+        # Chunks count from a document's start. Other functions may index tensors by the token.
+        restart = rule.is_chunked and rule.is_plain and rule.unpadded is None
+        function = within_documents(function, starts, restart=restart)
+    if window.row == 0 and window.column == 0:
+        return function
+    return lambda b, h, q, kv: function(b, h, q + window.row, kv + window.column)
+
+
+def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:
+    """Transformers finds packed documents only without a cache, and models make one by default."""
+    _, length, keys = rule.shape
+    if length == 1 or length != keys or not rule.is_plain or rule.unpadded is not None:
+        return None
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] != length:
+        return None
+    if torch.compiler.is_compiling():  # A checkpointed layer may have no side effect.
+        return starts_from_positions(positions)
+    if not rule.sought_starts:
+        rule.starts, rule.sought_starts = starts_from_positions(positions), True
+    return rule.starts
+
+
+def _unstated_mask(
+    module: Module, is_causal: bool | None, window: int | None, shape: Shape
+) -> MaskMod | None:
+    """A model that builds no mask says with these what it means."""
+    if is_causal is None:
+        is_causal = (
+            getattr(module, "is_causal", False)
+            and getattr(getattr(module, "config", None), "is_causal", True)
+            and not may_skip_masks(type(module))
+        )
+    causal = bool(is_causal) and shape[2] > 1
+    if window is not None and window < shape[3]:
+        return masks.shifted(masks.sliding_window(window, causal=causal), shape[3] - shape[2])
+    return masks.causal if causal else None
+
+
+def _over_scores(owner: type, name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    """`tensor` with four axes, each the size of the scores' or 1."""
+    full = tensor[(None,) * (4 - tensor.dim())] if tensor.dim() < 4 else tensor
+    if full.dim() == 4 and full.shape[3] > shape[3]:
+        full = full[..., : shape[3]]  # A mask may have room for more keys.
+    if full.dim() != 4 or any(
+        size != 1 and size != wanted for size, wanted in zip(full.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} but must broadcast to {list(shape)}, "
+            f"the scores of {owner.__name__}"
+        )
+    return full
+
+
+def _broadcast_at(tensor: Tensor, *position: Tensor) -> Tensor:
+    """The entry at `position`, where an axis of size 1 serves every index."""
+    return tensor[
+        tuple(i * 0 if size == 1 else i for i, size in zip(position, tensor.shape, strict=True))
+    ]
+
+
+def _boolean_function(owner: type, mask: Tensor, shape: Shape) -> MaskMod:
+    if mask.dim() != 4:
+        raise refusal(owner, f"its {mask.dtype} mask has {mask.dim()} axes, not 4")
+    keep = _over_scores(owner, "attention_mask", mask, shape)
+    return lambda b, h, q, kv: _broadcast_at(keep, b, h, q, kv).bool()
+
+
+def _score_function(softcap: float | None, biases: list[Tensor]) -> ScoreMod | None:
+    if not softcap and not biases:
+        return None
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        if softcap:
+            score = softcap * torch.tanh(score / softcap)
+        for bias in biases:
+            score = score + _broadcast_at(bias, b, h, q, kv)
+        return score
+
+    return score_mod
+
+
+def _sinks(
+    owner: type, s_aux: Tensor | None, sinks: Tensor | None, shape: Shape
+) -> tuple[Tensor | None, Tensor | None]:
+    """Sinks for each head, which the kernel takes, or else for each row, as one more score."""
+    if s_aux is not None and sinks is not None:
+        raise refusal(owner, "it passes both `s_aux` and `sinks`")
+    given = sinks if s_aux is None else s_aux
+    if given is None or given.dim() == 1:
+        return given, None
+    if given.dim() != 4 or given.shape[3] != 1:
+        raise refusal(owner, f"its sinks have shape {list(given.shape)}, not [H] or [B, H, L, 1]")
+    return None, _over_scores(owner, "sinks", given, (*shape[:3], 1))

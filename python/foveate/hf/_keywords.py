@@ -1,0 +1,34 @@
+"""Sees to it that no keyword which could change the result is dropped."""
+
+from typing import Any
+
+from foveate.hf._code import only_passes_through
+from foveate.hf._refusal import refusal
+
+_OBEYED = {"cu_seq_lens_q", "cu_seq_lens_k", "position_ids", "sliding_window", "kernel_options"}
+_HINTS = {"max_length_q", "max_length_k", "deterministic"}  # For FlashAttention's launches.
+_FOR_OTHER_LAYERS = {
+    "cache_position",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+    "seq_idx",
+    "use_cache",
+}
+_KNOWN = frozenset(_OBEYED | _HINTS | _FOR_OTHER_LAYERS)
+_SELECTIONS = ("indices", "block_indices")
+
+
+def check_keywords(owner: type, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is None or name in _KNOWN:
+            continue
+        if name == "output_attentions":
+            if value:
+                cause = "`output_attentions` asks for weights that are never stored"
+                raise refusal(owner, cause, 'use "eager"')
+        elif name in _SELECTIONS:
+            raise refusal(owner, f"it selects its keys through `{name}`")
+        elif not only_passes_through(owner, name):
+            raise refusal(owner, f"it passes `{name}`, which Foveate does not know")

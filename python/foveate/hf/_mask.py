@@ -1,0 +1,268 @@
+"""The mask that a model gets: eager attention's to the model, and a function to Foveate."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from foveate import masks
+from foveate._block_mask import MaskMod
+from foveate._record import record_mask
+from foveate.hf._packing import check_compression
+
+# What the placeholder can answer. `__get__` and `__set__` stand for the properties.
+_METADATA = frozenset(
+    {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel"}
+    | {"is_floating_point", "is_complex", "get_device", "is_inference", "is_conj", "is_neg"}
+    | {"_is_view", "element_size", "stride", "storage_offset", "untyped_storage", "data_ptr"}
+)
+
+
+class Rule:
+    """Which keys each query sees. A mask and its slices share one."""
+
+    def __init__(
+        self,
+        function: MaskMod,
+        shape: tuple[int, int, int],
+        q_offset: int | Tensor,
+        kv_offset: int,
+        unpadded: Tensor | None,
+        *,
+        dtype: torch.dtype,
+        use_vmap: bool,
+        is_plain: bool,
+        is_chunked: bool,
+    ) -> None:
+        self.function = function
+        self.shape = shape  # Batch, queries, keys.
+        self.q_offset = q_offset
+        self.kv_offset = kv_offset
+        self.unpadded = unpadded
+        self.dtype = dtype
+        self.use_vmap = use_vmap
+        self.is_plain = is_plain  # Causal, with at most a window or chunks.
+        self.is_chunked = is_chunked
+        self.dense: Tensor | None = None
+        self.starts: Tensor | None = None  # Of packed documents, which the first layer looks for.
+        self.sought_starts = False
+
+    def keeps(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        kv = kv + self.kv_offset
+        # Eager attention evaluates a model's own function for the first head alone.
+        keep = self.function(b, h * 0 if self.use_vmap else h, q + self.q_offset, kv)
+        if self.unpadded is None:
+            return keep
+        return keep & self.unpadded[b if self.unpadded.shape[0] > 1 else 0, kv]
+
+    def build(self, device: torch.device) -> Tensor:
+        if self.dense is None:
+            if torch.compiler.is_compiling():
+                self.dense = self._eager_mask(device)
+            else:
+                with torch.inference_mode(False):  # So that it counts writes.
+                    self.dense = self._eager_mask(device)
+        return self.dense
+
+    def _eager_mask(self, device: torch.device) -> Tensor:
+        return masking_utils.eager_mask(
+            *self.shape, cast(int, self.q_offset), self.kv_offset, self.function, self.unpadded,
+            dtype=self.dtype, use_vmap=self.use_vmap, device=device,
+        )  # fmt: skip
+
+    def holds(self) -> bool:
+        """False once the model may have written to the mask."""
+        if self.dense is None:
+            return True
+        return not torch.compiler.is_compiling() and self.dense._version == 0
+
+    def to(self, device: torch.device) -> "Rule":
+        moved = copy.copy(self)
+        moved.dense, moved.starts, moved.sought_starts = None, None, False
+        if isinstance(self.q_offset, Tensor):
+            moved.q_offset = self.q_offset.to(device)
+        if self.unpadded is not None:
+            moved.unpadded = self.unpadded.to(device)
+        return moved
+
+
+class Window:
+    """The rows and columns of a rule that a mask shows."""
+
+    def __init__(self, rule: Rule, row: int, column: int, rows: int, columns: int) -> None:
+        self.rule = rule
+        self.row, self.column = row, column
+        self.rows, self.columns = rows, columns
+
+
+class LazyMask(Tensor):
+    """Eager attention's additive `[B, 1, L, S]` mask, built only if a model computes on it.
+
+    It must be a tensor: models take a BlockMask for FlexAttention's, and some then leave it out.
+    """
+
+    window: Window
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if args and isinstance(args[0], LazyMask) and args[0].window.rule.holds():
+            lazy = _still_lazy(args[0], name, args[1:], kwargs)
+            if lazy is not None:
+                return lazy
+        return func(*_built(args), **{key: _built(value) for key, value in kwargs.items()})
+
+    # The properties that hold values.
+    data = property(lambda self: build(self).data)
+    real = property(lambda self: build(self).real)
+    T = property(lambda self: build(self).T)
+    mT = property(lambda self: build(self).mT)
+    mH = property(lambda self: build(self).mH)
+
+
+class _TracedMask(LazyMask):
+    """For `torch.export`, whose fake tensors cannot change class. Dynamo cannot take this one."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return func(*_built(args), **(kwargs or {}))
+
+
+def _lazy(window: Window, device: torch.device | str) -> LazyMask:
+    # NaN, so that code which gets past `__torch_function__` cannot go unnoticed.
+    placeholder = torch.full((), torch.nan, dtype=window.rule.dtype, device=device)
+    shape = (window.rule.shape[0], 1, window.rows, window.columns)
+    if type(placeholder) is Tensor or torch.compiler.is_dynamo_compiling():
+        mask = placeholder.expand(shape).as_subclass(LazyMask)
+    else:
+        mask = Tensor._make_wrapper_subclass(
+            _TracedMask, shape, dtype=placeholder.dtype, device=placeholder.device
+        )
+    mask.window = window
+    return mask
+
+
+def build(mask: LazyMask) -> Tensor:
+    window = mask.window
+    rows = slice(window.row, window.row + window.rows)
+    columns = slice(window.column, window.column + window.columns)
+    return window.rule.build(mask.device)[:, :, rows, columns]
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, LazyMask):
+        return build(value)
+    if type(value) in (tuple, list):
+        return type(value)([_built(item) for item in value])
+    return value
+
+
+def _still_lazy(
+    mask: LazyMask, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> LazyMask | None:
+    """The result of an operation that needs no values, such as `generate` and Accelerate apply."""
+    if name in ("contiguous", "detach"):
+        return mask
+    if name == "__getitem__":
+        return _sliced(mask, args[0])
+    if name == "to":
+        target = torch.empty(0, 0, 0, 0, dtype=mask.dtype, device=mask.device)
+        moved = target.to(*_built(args), **kwargs)
+        if moved.dtype == mask.dtype and not kwargs.get("copy"):
+            return mask if moved.device == mask.device else _moved(mask, moved.device)
+    return None
+
+
+def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
+    whole, window = slice(None), mask.window
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if parts and parts[0] is Ellipsis:
+        parts = [whole] * (5 - len(parts)) + parts[1:]
+    parts += [whole] * (4 - len(parts))
+    if len(parts) != 4 or not all(isinstance(part, slice) and part.step is None for part in parts):
+        return None
+    if any(part.start is not None or part.stop is not None for part in parts[:2]):
+        return None
+    row, rows = _span(parts[2], window.rows)
+    column, columns = _span(parts[3], window.columns)
+    return _lazy(
+        Window(window.rule, window.row + row, window.column + column, rows, columns), mask.device
+    )
+
+
+def _span(part: slice, size: int) -> tuple[int, int]:
+    """A slice's start and length. `slice.indices` would fix the sizes of a compiled model."""
+
+    def place(index: Any, default: int) -> int:
+        if index is None:
+            return default
+        index = int(index) if isinstance(index, Tensor) else index
+        placed: int = max(index + size, 0) if index < 0 else min(index, size)
+        return placed
+
+    start = place(part.start, 0)
+    return start, max(place(part.stop, size) - start, 0)
+
+
+def _moved(mask: LazyMask, device: torch.device) -> LazyMask | None:
+    window = mask.window
+    if torch.compiler.is_compiling() or record_mask(window.rule.function, mask.device).tensors:
+        return None  # The tensors in a closure cannot be moved.
+    moved = copy.copy(window)
+    moved.rule = window.rule.to(device)
+    return _lazy(moved, device)
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskMod = masks.causal,
+    attention_mask: Tensor | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    config: Any = None,
+    **_: Any,
+) -> LazyMask | None:
+    """Takes the arguments of Transformers' `eager_mask`, and stands for its result."""
+    sees_all = local_size is None or kv_length < local_size
+    if allow_is_bidirectional_skip and attention_mask is None and sees_all:
+        return None
+    if attention_mask is None and q_length == kv_length > 1 and not use_vmap:
+        check_compression(config, mask_function, batch_size, q_length, device)
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # A static cache advances it in place, before the layers run.
+    unpadded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    rule = Rule(
+        mask_function,
+        (batch_size, q_length, kv_length),
+        q_offset,
+        kv_offset,
+        None if unpadded is None else unpadded.bool(),
+        dtype=dtype,
+        use_vmap=use_vmap,
+        is_plain=allow_is_causal_skip,
+        is_chunked=local_size is not None
+        and local_size == getattr(config, "attention_chunk_size", None),
+    )
+    return _lazy(Window(rule, 0, 0, q_length, kv_length), device)

@@ -1,0 +1,131 @@
+"""Documents that are packed into one row, as `cu_seq_lens_q` or `position_ids` mark them."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.utils.import_utils import is_tracing
+
+from foveate._block_mask import MaskMod
+from foveate._tensors import check_tensor
+from foveate.hf._refusal import refusal
+
+# Every layer gets the same tensors, and only the first should wait for the device to read them.
+_checked_for: Any = WeakIdKeyDictionary()
+
+# Kinds of layer that mix neighbouring tokens where no mask reaches.
+_RECURRENT = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding"}
+_COMPRESSING = {"compressed_sparse_attention", "heavily_compressed_attention"}
+
+
+def has_lengths(options: dict[str, Any]) -> bool:
+    return options.get("cu_seq_lens_q") is not None or options.get("cu_seq_lens_k") is not None
+
+
+def _has_layers(config: Any, kinds: set[str]) -> bool:
+    listed = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    return any(kind in kinds for kind in listed or ())
+
+
+def check_other_layers(module: Module, options: dict[str, Any]) -> None:
+    """Recurrent layers learn of documents only through `seq_idx`."""
+    if options.get("seq_idx") is not None:
+        return
+    if not _has_layers(getattr(module, "config", None), _RECURRENT):
+        return
+    if has_lengths(options) or _count_twice(options.get("position_ids")):
+        raise refusal(
+            type(module),
+            "the model's recurrent layers would mix the packed documents",
+            "pad them instead, or pass `seq_idx` if those layers' kernels take it",
+        )
+
+
+def _count_twice(positions: Any) -> bool:
+    """Whether a row counts 0, 1 twice. Padding may repeat either number, but does not count."""
+    if not isinstance(positions, Tensor) or is_tracing(positions) or positions in _checked_for:
+        return False
+    counts = (positions[..., :-1] == 0) & (positions[..., 1:] == 1)
+    if positions.dim() == 2 and (counts.sum(-1) > 1).any():
+        return True
+    _checked_for[positions] = ()
+    return False
+
+
+def check_compression(config: Any, function: MaskMod, batch: int, length: int, device: Any) -> None:
+    """These models tell only the mask of their documents: a token does not see the one before."""
+    if not _has_layers(config, _COMPRESSING) or is_tracing():
+        return
+    rows, tokens = torch.arange(batch, device=device), torch.arange(length, device=device)
+    if not function(rows[:, None], tokens[0], tokens[1:], tokens[:-1]).all():
+        cause = "the model compresses keys across the ends of packed documents"
+        raise refusal(type(config), cause, "pad them instead")
+
+
+def starts_from_lengths(
+    owner: type, options: dict[str, Any], shape: tuple[int, int, int], device: torch.device
+) -> Tensor:
+    """`[B, L]`: where each token's document starts in its row. Lengths count across rows."""
+    batch, length, keys = shape
+    ends, key_ends = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
+    if ends is None or key_ends is None:
+        raise ValueError("only one of cu_seq_lens_q and cu_seq_lens_k is given, but both must be")
+    check_tensor(ends, "cu_seq_lens_q")
+    check_tensor(key_ends, "cu_seq_lens_k")
+    if length != keys:
+        raise refusal(
+            owner,
+            f"it got `cu_seq_lens_q` for {length} queries and {keys} keys",
+            "pack documents only for self-attention, with no cached keys",
+        )
+    if not is_tracing(ends) and _checked_for.get(key_ends) != (id(ends), batch, length):
+        _check_lengths(owner, ends, key_ends, batch, length)
+        _checked_for[key_ends] = (id(ends), batch, length)
+    ends = ends.to(device).flatten()
+    tokens = torch.arange(batch * length, dtype=ends.dtype, device=device).view(batch, length)
+    starts: Tensor = ends[torch.searchsorted(ends, tokens, right=True) - 1]
+    return starts if batch == 1 else starts - tokens[:, :1]
+
+
+def _check_lengths(owner: type, ends: Tensor, key_ends: Tensor, batch: int, length: int) -> None:
+    listed = ends.flatten().tolist()
+    rises = all(a <= b for a, b in itertools.pairwise(listed))
+    if listed[:1] != [0] or listed[-1] != batch * length or not rises:
+        raise ValueError(
+            f"cu_seq_lens_q is {ends} but must rise from 0 to {batch * length}, "
+            f"the number of tokens that {owner.__name__} got"
+        )
+    if key_ends.flatten().tolist() != listed:
+        raise refusal(owner, "`cu_seq_lens_k` differs from `cu_seq_lens_q`", "make them equal")
+    if length and not set(range(0, batch * length, length)) <= set(listed):
+        raise refusal(
+            owner, "a document of `cu_seq_lens_q` spans two rows", "flatten the batch into one"
+        )
+
+
+def starts_from_positions(positions: Tensor) -> Tensor | None:
+    """The same, for documents that start at position 0. None if each row is known to be one."""
+    is_first = positions == 0
+    if not is_tracing(positions) and not is_first[:, 1:].any():
+        return None
+    tokens = torch.arange(positions.shape[1], device=positions.device)
+    return (tokens * is_first).cummax(1).values
+
+
+def within_documents(mask_mod: MaskMod | None, starts: Tensor, *, restart: bool) -> MaskMod:
+    """With `restart`, `mask_mod` sees positions that count from each document's start."""
+
+    def packed(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        row = b if starts.shape[0] > 1 else 0
+        q_start, kv_start = starts[row, q], starts[row, kv]
+        same = q_start == kv_start
+        if mask_mod is None:
+            return same
+        if restart:
+            q, kv = q - q_start, kv - kv_start
+        return same & mask_mod(b, h, q, kv)
+
+    return packed

@@ -1,0 +1,95 @@
+"""To a model, the mask is eager attention's tensor."""
+
+import copy
+
+import pytest
+import torch
+from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
+
+from foveate.hf._mask import LazyMask, make_mask
+from tiny_models import assert_agree, attend
+
+
+def masks():
+    real = torch.arange(12) >= torch.tensor([[0], [2]])
+    arguments = (2, 8, 10, 4, 2, sliding_window_causal_mask_function(5), real)
+    return make_mask(*arguments), eager_mask(*arguments)
+
+
+def written(mask):
+    mask[:, :, :, 0] = 0
+    return mask
+
+
+def written_through_a_slice(mask):
+    mask[..., :3].zero_()
+    return mask
+
+
+def written_after_slicing(mask):
+    rows = mask[:, :, 2:]
+    mask.mul_(0)
+    return rows
+
+
+def read(mask):
+    assert mask.min() < 0
+    return mask
+
+
+STAY_FUNCTIONS = {
+    "last rows": lambda m: m[:, :, -3:, :],
+    "twice": lambda m: m[:, :, 1:99][..., 2:, 1:-1],
+    "to": lambda m: m.to("cpu", torch.float32).contiguous().detach(),
+    "read": read,
+}
+BECOME_TENSORS = {
+    "add": lambda m: torch.arange(10.0) + m,
+    "cat": lambda m: torch.cat([m, m], dim=-1),
+    "keyword": lambda m: torch.add(torch.ones(()), other=m),
+    "compare": lambda m: (m != 0) * -1e9,
+    "steps": lambda m: m[:, :, ::2],
+    "one batch": lambda m: m[1:],
+    "mT": lambda m: m.mT.mT,
+    "data": lambda m: m.data,
+    "double": lambda m: m.to(torch.float64).float(),
+    "deepcopy": copy.deepcopy,
+    "written": written,
+    "written through a slice": written_through_a_slice,
+    "written after slicing": written_after_slicing,
+}
+
+
+@pytest.mark.parametrize("name", STAY_FUNCTIONS | BECOME_TENSORS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_what_a_model_does_to_it(name, mode):
+    with mode():
+        ours, eager = map((STAY_FUNCTIONS | BECOME_TENSORS)[name], masks())
+        q, k = torch.randn(2, 2, eager.shape[2], 16), torch.randn(2, 2, eager.shape[3], 16)
+        assert_agree(
+            attend(q, k, k, ours), ((q @ k.mT / 4 + eager).softmax(-1) @ k).transpose(1, 2)
+        )
+    assert (isinstance(ours, LazyMask) and ours.window.rule.holds()) == (name in STAY_FUNCTIONS)
+    assert torch.equal(ours, eager)
+
+
+def test_its_form_is_known_without_building_it():
+    ours, eager = masks()
+    form = lambda m: (m.shape, m.size(-1), m.ndim, m.dim(), len(m), m.dtype, m.device)
+    assert form(ours) == form(eager)
+    moved = ours.to("meta")
+    assert moved.is_meta
+    assert moved.window.rule.unpadded.is_meta
+    assert ours.window.rule.dense is None
+
+
+def test_one_row_serves_every_query():
+    ours, eager = (mask[:, :, -1:] for mask in masks())
+    q, k = torch.randn(2, 2, 8, 16), torch.randn(2, 2, 10, 16)
+    assert_agree(attend(q, k, k, ours), attend(q, k, k, eager))
+
+
+def test_a_mask_of_another_size_is_an_error():
+    q = torch.randn(2, 2, 10, 16)
+    with pytest.raises(ValueError, match=r"attention_mask has shape \[2, 1, 8, 10\]"):
+        attend(q, q, q, masks()[0])

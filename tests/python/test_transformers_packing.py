@@ -1,0 +1,114 @@
+"""Packed documents give what each gives alone."""
+
+import pytest
+import torch
+from transformers import AutoModel
+
+from tiny_models import (
+    DECODER,
+    DECODERS,
+    GEMMA4,
+    SIZES,
+    assert_agree,
+    attend,
+    build,
+    flattened,
+    pair,
+)
+
+LLAMA4 = DECODER | {
+    "attention_chunk_size": 16,
+    "no_rope_layers": [1, 0],
+    "num_local_experts": 2,
+    "intermediate_size_mlp": 64,
+    "moe_layers": [],
+}
+MODELS = DECODERS | {"llama4_text": LLAMA4}
+
+
+def documents(device="cpu"):
+    return [torch.randint(2, 99, (n,), device=device) for n in (70, 1, 3, 140)]
+
+
+def alone(model, packed):
+    return torch.cat([model(document[None])[0] for document in packed], 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"), [("llama", True), ("gemma2", False), ("llama4_text", True)]
+)
+def test_a_flattened_batch(device, name, lengths):
+    ours, eager = pair(name, MODELS[name], device)
+    packed = documents(device)
+    inputs = flattened(packed, return_flash_attn_kwargs=lengths)
+    assert_agree(ours(**inputs).logits, alone(eager, packed))
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+def test_either_mark_suffices_without_a_cache(device, lengths):
+    ours, eager = pair("gemma2", DECODERS["gemma2"], device)
+    packed = documents(device)
+    inputs = flattened(packed, return_flash_attn_kwargs=lengths, return_position_ids=not lengths)
+    assert_agree(ours(**inputs, use_cache=False).logits, alone(eager, packed))
+
+
+def test_an_encoder(device):
+    ids = dict.fromkeys([f"{name}_token_id" for name in "pad bos eos cls sep".split()], 1)
+    ours, eager = pair("modernbert", SIZES | ids | {"local_attention": 16}, device, AutoModel)
+    packed = documents(device)
+    assert_agree(ours(**flattened(packed, return_flash_attn_kwargs=True))[0], alone(eager, packed))
+
+
+def test_only_the_last_queries():
+    ours, eager = pair("gemma4_text", GEMMA4, "cpu")
+    packed = documents()
+    inputs = flattened(packed, return_flash_attn_kwargs=True)
+    assert_agree(ours(**inputs, logits_to_keep=150).logits, alone(eager, packed)[:, -150:])
+
+
+def test_lengths_count_through_the_batch():
+    q, ends = torch.randn(2, 2, 8, 16), torch.tensor([0, 3, 8, 8, 14, 16])
+    found = attend(q, q, q, None, cu_seq_lens_q=ends, cu_seq_lens_k=ends)
+    parts = q.transpose(1, 2).flatten(0, 1).split([3, 5, 6, 2])
+    expected = [attend(*[part.transpose(0, 1)[None]] * 3, None)[0] for part in parts]
+    assert_agree(found.flatten(0, 1), torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    ("ends", "key_ends", "keys", "error", "words"),
+    [
+        ([0, 8, 16], None, 8, ValueError, "both must be"),
+        ([0, 8, 12], [0, 8, 12], 8, ValueError, "must rise from 0 to 16"),
+        ([0, 8, 4, 16], [0, 8, 4, 16], 8, ValueError, "must rise"),
+        ([0, 8, 16], [0, 4, 16], 8, NotImplementedError, "differs"),
+        ([0, 5, 16], [0, 5, 16], 8, NotImplementedError, "two rows"),
+        ([0, 8, 16], [0, 9, 18], 9, NotImplementedError, "8 queries and 9 keys"),
+    ],
+)
+def test_lengths_that_do_not_fit(ends, key_ends, keys, error, words):
+    q, k = torch.zeros(2, 1, 8, 16), torch.zeros(2, 1, keys, 16)
+    key_ends = key_ends and torch.tensor(key_ends)
+    with pytest.raises(error, match=words):
+        attend(q, k, k, None, cu_seq_lens_q=torch.tensor(ends), cu_seq_lens_k=key_ends)
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+def test_recurrent_layers_would_mix_documents(lengths):
+    model = build("lfm2", DECODER | {"layer_types": ["conv", "full_attention"]})
+    with pytest.raises(NotImplementedError, match=r"Lfm2Attention.*recurrent"):
+        model(**flattened(documents(), return_flash_attn_kwargs=lengths))
+
+
+def test_the_positions_of_padding_are_not_taken_for_documents():
+    real = torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
+    tokens, positions = torch.randint(2, 99, (2, 5)), (real.cumsum(1) - 1) * real
+    models = pair("lfm2", DECODER | {"layer_types": ["conv", "full_attention"]}, "cpu")
+    assert_agree(*[m(tokens, real, position_ids=positions).logits[real.bool()] for m in models])
+
+
+def test_compressed_keys_would_mix_documents():
+    sizes = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    sizes |= {"q_lora_rank": 16, "o_lora_rank": 16, "o_groups": 2, "num_key_value_heads": 1}
+    model = build("deepseek_v4", DECODER | sizes)
+    with pytest.raises(NotImplementedError, match=r"DeepseekV4.*compresses"):
+        model(**flattened(documents()), use_cache=False)
