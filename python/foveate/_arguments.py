@@ -24,7 +24,9 @@ def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
 
 def check_heads(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        check_axes(tensor, name, "batch", "heads", "length", "head size")
+        check_tensor(tensor, name)
+        if tensor.dim() != 4:
+            check_axes(tensor, name, "batch", "heads", "length", "head size")
 
 
 def check_optional(**tensors: Tensor | None) -> None:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 _LIBRARY = torch.library.Library("foveate", "IMPL")
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None), bool, int, float))
 _RECORDING = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 Result = TypeVar("Result")
@@ -38,7 +38,7 @@ def may_be_replayed(like: Tensor) -> bool:
 
 
 def needs_gradients(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
 
 
 def is_observed(values: Sequence[Any]) -> bool:

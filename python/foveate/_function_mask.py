@@ -27,18 +27,26 @@ class _Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Origin, (self.lists, self.entries, self.is_untouched())
 
+    def hand_out(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.versions = None
+
     def is_untouched(self) -> bool:
         return self.versions == [t._version for t in self.lists] if self.versions else False
 
 
-def _watched(name: str) -> Any:
+def _part(name: str, is_list: bool = True) -> Any:
+    """An attribute whose replacement makes the lists rule."""
+
     def read(mask: "FunctionMask") -> Any:
-        if mask._origin is not None and not torch.compiler.is_compiling():
-            mask._origin.versions = None
+        if is_list and mask._origin is not None:
+            mask._origin.hand_out()
         return getattr(mask, name)
 
-    def write(mask: "FunctionMask", value: Tensor | None) -> None:
-        mask._forget_origin()
+    def write(mask: "FunctionMask", value: Any) -> None:
+        if mask._origin is not None:
+            mask._origin.hand_out()  # From here on, nobody watches this way to the lists.
+            mask._origin = None
         setattr(mask, name, value)
 
     return property(read, write)
@@ -63,25 +71,17 @@ class FunctionMask(BlockMask):
 
     _origin: _Origin | None = None  # None in a slice, and once a part was replaced.
 
-    kv_num_blocks = _watched("_kv_num_blocks")
-    kv_indices = _watched("_kv_indices")
-    full_kv_num_blocks = _watched("_full_kv_num_blocks")
-    full_kv_indices = _watched("_full_kv_indices")
+    kv_num_blocks = _part("_kv_num_blocks")
+    kv_indices = _part("_kv_indices")
+    full_kv_num_blocks = _part("_full_kv_num_blocks")
+    full_kv_indices = _part("_full_kv_indices")
+    mask_mod = _part("_mask_mod", is_list=False)
+    BLOCK_SIZE = _part("_block_size", is_list=False)
 
     shape = property(_keeping_lists(vars(BlockMask)["shape"].fget))
     sparsity = _keeping_lists(BlockMask.sparsity)
     to_dense = _keeping_lists(BlockMask.to_dense)
     __repr__ = _keeping_lists(BlockMask.__repr__)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("mask_mod", "BLOCK_SIZE"):
-            self._forget_origin()
-        super().__setattr__(name, value)
-
-    def _forget_origin(self) -> None:
-        if self._origin is not None and not torch.compiler.is_compiling():
-            self._origin.versions = None  # From here on, nobody watches this way to the lists.
-        self._origin = None
 
     def to(self, device: torch.device | str) -> BlockMask:
         origin = self._origin

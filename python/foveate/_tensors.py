@@ -37,31 +37,38 @@ def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in steps) if all(sizes) else 0
 
 
-def readable(tensor: Tensor, name: str) -> Tensor:
-    """The tensor, or a copy, with its values in memory. PyTorch's own copies do not check that."""
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise ValueError(f"{name} is on {tensor.device} but must be on the CPU or a CUDA device")
-    if tensor._is_zerotensor():  # As autograd gives for sgn.
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if span := span_of(tensor.shape, tensor.stride()):
-        size, offset = tensor.itemsize, tensor.storage_offset()
-        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() != offset * size else 0
-        if held < (offset + span) * size:
-            raise ValueError(
-                f"{name} has {held} bytes of storage but must have {(offset + span) * size} for "
-                f"shape {list(tensor.shape)}: it was freed or shrunk, or only wraps other tensors"
-            )
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
 def describe(tensor: Tensor, name: str) -> Fields:
-    return describe_own(readable(tensor, name), name)
+    """Of the tensor, or of a copy if its memory does not hold its values. That comes last."""
+    device = tensor.get_device()
+    if not (tensor.is_cpu if device == _CPU else tensor.is_cuda):
+        raise ValueError(f"{name} is on {tensor.device} but must be on the CPU or a CUDA device")
+    address, sizes, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
+    if span := span_of(sizes, strides):
+        size = tensor.itemsize
+        start = tensor.storage_offset() * size
+        held = 0 if address == start else tensor.untyped_storage().nbytes()
+        if held < start + span * size:
+            if tensor._is_zerotensor():  # As autograd gives for sgn.
+                return describe(torch.zeros(sizes, dtype=tensor.dtype, device=tensor.device), name)
+            raise ValueError(
+                f"{name} has {held} bytes of storage but must have {start + span * size} for "
+                f"shape {list(sizes)}: it was freed or shrunk, or only wraps other tensors"
+            )
+    if tensor.is_neg():
+        return describe(tensor.resolve_neg(), name)
+    return address, dtype_code(tensor.dtype, name), device, sizes, strides, tensor
 
 
 def describe_own(tensor: Tensor, name: str) -> Fields:
-    """Of a tensor that is known to be readable."""
+    """Quicker, for a result that was just allocated or checked."""
     dtype = dtype_code(tensor.dtype, name)
     return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
+
+
+def readable(tensor: Tensor, name: str) -> Tensor:
+    """For a tensor that PyTorch is to copy, which does not check its storage."""
+    found: Tensor = describe(tensor, name)[-1]
+    return found
 
 
 def describe_optional(tensor: Tensor | None, name: str) -> Fields | None:

@@ -11,7 +11,6 @@ from foveate._tensors import (
     check_tensor,
     describe,
     describe_optional,
-    describe_own,
     readable,
 )
 
@@ -37,14 +36,12 @@ def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
 
 def describe_rows(tensor: Tensor, name: str) -> Fields:
     """Of the tensor, or of a copy if the kernels cannot read its rows in place."""
-    tensor = readable(tensor, name)
-    *strides, last = tensor.stride()
-    offsets = tensor.data_ptr()
+    offsets, _, _, _, (*strides, last), tensor = fields = describe(tensor, name)
     for stride in strides:
         offsets |= stride * tensor.itemsize
     if last != 1 or offsets % ALIGNMENT:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return describe_own(tensor, name)
+        return describe(tensor.clone(memory_format=torch.contiguous_format), name)
+    return fields
 
 
 def describe_gather(
