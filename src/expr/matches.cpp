@@ -27,9 +27,8 @@ std::vector<Match> matches_of(const Program& mask) {
 MatchTables match_tables(const Program& mask, const Tiling& tiling, i64 least_pairs) {
   constexpr int kLeastQueries = 256;
   const i64 keys = tiling.keys;
-  if (tiling.queries < kLeastQueries ||
-      tiling.queries * keys < least_pairs / std::max<i64>(tiling.slices(), 1))
-    return {};
+  const i64 least_in_slice = least_pairs / std::max<i64>(tiling.slices(), 1);
+  if (tiling.queries < kLeastQueries || tiling.queries * keys < least_in_slice) return {};
   return {nullptr, static_cast<int>(matches_of(mask).size()), static_cast<u32>(keys * 3 / 2 + 1)};
 }
 
