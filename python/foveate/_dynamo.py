@@ -68,7 +68,9 @@ def trace(target: str, device: torch.device, score_mod: Any, mask_mod: Any, *arg
     probe = torch.empty((), dtype=torch.float32, device=device)  # Dynamo's scores are made like it.
     score_mod = _unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if mask_mod is None else mask_mod
-    # Dynamo's positions are int32, and a function may ask for their dtype.
-    wide_score = lambda s, b, h, q, kv: score_mod(s, b.long(), h.long(), q.long(), kv.long())
+    # Dynamo's positions are int32, and it refuses `score += ...` on an input.
+    wide_score = lambda s, b, h, q, kv: score_mod(
+        s.clone(), b.long(), h.long(), q.long(), kv.long()
+    )
     wide_mask = lambda b, h, q, kv: mask_mod(b.long(), h.long(), q.long(), kv.long())
     return _with_functions(probe, target, arguments, wide_score, (wide_mask,), None, {})

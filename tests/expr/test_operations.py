@@ -1,6 +1,10 @@
 """The ways to spell an operation, against eager PyTorch."""
 
+import json
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,6 +104,13 @@ def test_spelling(device, text):
     )
 
 
+def test_pytorchs_own_samples():
+    program = Path(__file__).parents[1] / "operator_samples.py"
+    run = subprocess.run([sys.executable, program, "--few"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert json.loads(run.stdout.splitlines()[-1])["operations that agree"] >= 130
+
+
 def test_integers_stay_exact_past_32_bits(device):
     for factor in (3, 2**20, 2**31, 2**55):
         mask_mod = lambda b, h, q, kv, factor=factor: (q * kv * factor + kv) % 1009 < 400
@@ -139,11 +150,12 @@ def test_integers_turn_into_the_default_dtype(dtype, request):
     assert torch.equal(kept_by_kernel(mask_mod, shape, "cpu"), on_grid(mask_mod, shape, "cpu"))
 
 
-def test_positions_are_int64_when_compiled_too():
-    def attend(x):
-        mask_mod = lambda b, h, q, kv: (q.double() * 2**32).to(q.dtype) >> 32 >= kv
-        return foveate.flex_attention(x, x, x, mask_mod=mask_mod)
+def test_a_compiled_function_means_the_same():
+    def score_mod(s, b, h, q, kv):
+        s += (kv.double() * 2**32).to(q.dtype) >> 32
+        return s
 
+    attend = lambda x: foveate.flex_attention(x, x, x, score_mod)
     x = torch.randn(1, 1, 4, 8)
     assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(x), attend(x))
 

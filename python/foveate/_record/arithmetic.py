@@ -190,4 +190,4 @@ def _select(condition: Any, x: Any, other: Any) -> Any:
 where = broadcasting(_select)
 
 # PyTorch's own form, which rounds twice.
-elementwise("__rtruediv__ __rdiv__", real=True)(lambda x, other: x.reciprocal() * other)
+operation("__rtruediv__ __rdiv__")(lambda x, other: x.reciprocal() * other)
