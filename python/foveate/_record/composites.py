@@ -143,7 +143,8 @@ def _lerp(x: Any, end: Any, weight: Any) -> Any:
 
 
 def _hypot(x: Any, other: Any) -> Any:
-    larger = torch.fmax(x.abs(), other.abs()).detach()
+    x, other = x.abs(), other.abs()  # Over a tile, their squares are then known to be positive.
+    larger = torch.fmax(x, other).detach()
     if x.dtype == torch.float32 and not has_gradient(x):
         # Rounded as PyTorch's is, and simple enough to bound over a tile.
         length = (x.double().square() + other.double().square()).sqrt().float()
