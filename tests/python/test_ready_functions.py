@@ -160,7 +160,7 @@ def test_a_layer_compiles_and_exports():
 def test_they_can_be_made_while_compiling():
     def attend(x, ends, offset):
         own = masks.documents(cu_seqlens=ends, length=24) | masks.neighbourhood([24], [3])
-        mask_mod = ~masks.streaming(1, 2) & own | masks.prefix_lm(offset)
+        mask_mod = masks.streaming(1, 2) & own | masks.prefix_lm(offset)
         score_mod = scores.shifted(scores.alibi(x[0, :, 0, 0]), offset)
         return foveate.flex_attention(x, x, x, score_mod, mask_mod=mask_mod)
 
