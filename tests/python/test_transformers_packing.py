@@ -78,7 +78,7 @@ def test_lengths_count_through_the_batch():
     ("ends", "key_ends", "keys", "error", "words"),
     [
         ([0, 8, 16], None, 8, ValueError, "both must be"),
-        ([0, 8, 12], [0, 8, 12], 8, ValueError, "must rise from 0 to 16"),
+        ([0, 8, 12], [0, 8, 12], 8, NotImplementedError, "16 tokens.*ends at 12"),
         ([0, 8, 4, 16], [0, 8, 4, 16], 8, ValueError, "must rise"),
         ([0, 8, 16], [0, 4, 16], 8, NotImplementedError, "differs"),
         ([0, 5, 16], [0, 5, 16], 8, NotImplementedError, "two rows"),

@@ -129,19 +129,21 @@ def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:
 
 
 def _unstated_mask(
-    module: Module, is_causal: bool | None, window: int | None, shape: Shape
+    module: Module, is_causal: bool | None, window: Any, shape: Shape
 ) -> MaskMod | None:
-    """A model that builds no mask says with these what it means."""
+    """A model that builds no mask says with these what it means, as it does to SDPA."""
+    _, _, length, keys = shape
+    if may_skip_masks(type(module)) and not is_causal:
+        return None
     if is_causal is None:
-        is_causal = (
-            getattr(module, "is_causal", False)
-            and getattr(getattr(module, "config", None), "is_causal", True)
-            and not may_skip_masks(type(module))
-        )
-    causal = bool(is_causal) and shape[2] > 1
-    if window is not None and window < shape[3]:
-        return masks.shifted(masks.sliding_window(window, causal=causal), shape[3] - shape[2])
-    return masks.causal if causal else None
+        config = getattr(module, "config", None)
+        is_causal = getattr(module, "is_causal", False) and getattr(config, "is_causal", True)
+    if window is None:
+        return masks.causal if is_causal and length > 1 else None
+    if not isinstance(window, int):
+        raise refusal(type(module), f"it builds no mask, and its `sliding_window` is {window}")
+    in_window = masks.sliding_window(window, causal=bool(is_causal))
+    return masks.shifted(in_window, keys - 1) if length == 1 else in_window
 
 
 def _over_scores(owner: type, name: str, tensor: Tensor, shape: Shape) -> Tensor:

@@ -93,10 +93,13 @@ def starts_from_lengths(
 def _check_lengths(owner: type, ends: Tensor, key_ends: Tensor, batch: int, length: int) -> None:
     listed = ends.flatten().tolist()
     rises = all(a <= b for a, b in itertools.pairwise(listed))
-    if listed[:1] != [0] or listed[-1] != batch * length or not rises:
-        raise ValueError(
-            f"cu_seq_lens_q is {ends} but must rise from 0 to {batch * length}, "
-            f"the number of tokens that {owner.__name__} got"
+    if listed[:1] != [0] or not rises:
+        raise ValueError(f"cu_seq_lens_q is {ends} but must rise from 0")
+    if listed[-1] != batch * length:  # Some models hand the text's lengths to their vision tower.
+        raise refusal(
+            owner,
+            f"it got {batch * length} tokens and a `cu_seq_lens_q` that ends at {listed[-1]}",
+            'count every token, or name only the part that is meant: {"text_config": "foveate"}',
         )
     if key_ends.flatten().tolist() != listed:
         raise refusal(owner, "`cu_seq_lens_k` differs from `cu_seq_lens_q`", "make them equal")
