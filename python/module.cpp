@@ -113,7 +113,8 @@ void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::han
   const AttentionGradients gradients{tensor_from(fields[0]),    address<float>(fields[1]),
                                      tensor_from(fields[2]),    tensor_from(fields[3]),
                                      tensor_from(fields[4]),    address<float>(fields[5]),
-                                     address<float>(fields[6]), nb::cast<bool>(fields[7])};
+                                     address<float>(fields[6]), nb::cast<bool>(fields[7]),
+                                     address<float>(fields[8]), nb::cast<bool>(fields[9])};
   const nb::gil_scoped_release unlocked;
   flex_attention_backward(borrowed, inputs, results, gradients);
 }

@@ -62,6 +62,13 @@ struct AttentionGradients {
   float* captured = nullptr;  // Those of `score_mod`'s trainable tensors, dense and end to end.
 
   bool deterministic = false;
+
+  // For calls that each have only some of the keys that `results` came from, as in context
+  // parallelism: contiguous [B, Hq, L, 3], and zero at first. Call for each part with
+  // `only_row_sums`, which makes no gradients, and then for each part without. If the first call
+  // leaves all zeros, so would the others of its round.
+  float* row_sums = nullptr;
+  bool only_row_sums = false;
 };
 
 // `results` are those of `flex_attention` on the same arguments, with `lse`.

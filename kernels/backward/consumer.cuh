@@ -40,7 +40,7 @@ struct BackwardConsumer {
       turns.take();
       start_scores(scores, at), start_d_weights(d_weights, at);
       turns.pass();
-      RowTerms row_terms[kThreadRows] = {};
+      OwnTerms row_terms[kThreadRows] = {};
       if constexpr (!kShape.by_key()) rows.load_terms(storage.tasks[at.stage], row_terms);
 
       for (;;) {
@@ -106,6 +106,32 @@ struct BackwardConsumer {
     }
   }
 
+  // The same steps with the first two matmuls alone.
+  FOVEATE_INLINE void sum_rows() const {
+    const Turns<kShape.warpgroups> turns{warp / 4};
+    turns.begin();
+    ThreadRowSums sums{rows.score_factor()};
+    Cursor<1> row_at;
+    for (Stage at;; at.advance()) {
+      const TileStep<TileColumns> step = await_step(at);
+      if (step.is(Step::kStop)) return;
+      if (step.is(Step::kFirstOfTask)) storage.row_ring.await(row_at);
+      const Task task = storage.tasks[at.stage];
+      Tile scores, d_weights;
+      turns.take();
+      start_scores(scores, at), start_d_weights(d_weights, at);
+      turns.pass();
+      const OwnTerms unused[kThreadRows] = {};
+      const auto pairs = rows.pairs_of(task, step, unused, storage.column_terms[at.stage]);
+      await_matmul<0>(scores);
+      d_weights.pin();
+      release_columns(at);
+      if (step.is(Step::kLastOfTask)) storage.row_ring.release_for_warp(row_at), row_at.advance();
+      pairs.add_to(sums, scores, d_weights);
+      if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums), sums = {rows.score_factor()};
+    }
+  }
+
  private:
   using TileColumns = Columns<kColumns, kShape.run_columns>;
   using Stage = Cursor<kShape.stages>;
@@ -136,7 +162,7 @@ struct BackwardConsumer {
 
   // Masks while the step's two matmuls run, and then turns them into weights and their gradients.
   FOVEATE_INLINE void weigh(const TileStep<TileColumns>& step, Stage at,
-                            const RowTerms (&row_terms)[kThreadRows], Tile& scores, Tile& d_weights,
+                            const OwnTerms (&row_terms)[kThreadRows], Tile& scores, Tile& d_weights,
                             typename Rows::Shares& shares) const {
     const Task& task = storage.tasks[at.stage];
     const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);

@@ -3,43 +3,50 @@
 
 #include "kernels/backward/parts.cuh"
 #include "kernels/backward/query_sums.cuh"
+#include "kernels/tile/row_sums.cuh"
 
 namespace foveate::instance {
 
-// kLanesPerRow lanes to each row, padding included.
-extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
-    foveate_row_terms(const __grid_constant__ RowTermsParams params) {
-  await_earlier_kernels();
+// kLanesPerRow lanes to each row, padding included. A block's rows vote together.
+FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
   const i64 thread = i64{blockIdx.x} * kRowTermsThreads + threadIdx.x,
             index = thread / kLanesPerRow;
   for (i64 at = 4 * thread; at < params.query_sums_count; at += 4 * kWarpSize * warps_in_grid()) {
     store_global(params.query_sums + at, {});
   }
-  const i64 stream = index / params.terms.padded_queries,
-            query = index - stream * params.terms.padded_queries;
-  const int batch = static_cast<u32>(stream) / params.heads,
-            head = static_cast<u32>(stream) % params.heads;
-  const bool real = stream < params.streams && query < params.queries;
-  float dot = 0;
-  FOVEATE_UNROLL for (int first = 0; first < kShape.value_size; first += 8 * kLanesPerRow) {
-    const int column = first + threadIdx.x % kLanesPerRow * 8;
-    if (!real || column >= params.out.columns) continue;
-    const Element* out = params.out.row<Element>(batch, head, query) + column;
-    const Element* d_out = params.d_out.row<Element>(batch, head, query) + column;
-    if (column + 8 <= params.out.columns) {
-      dot += dot_of_eight(out, d_out);
-    } else {
-      for (int i = 0; column + i < params.out.columns; ++i) {
-        dot += decode(out[i]) * decode(d_out[i]);
-      }
+  const u32 stream = blockIdx.x / static_cast<u32>(params.terms.padded_queries / kVotingRows);
+  const int batch = stream / params.heads, head = stream % params.heads;
+  const i64 query = index - stream * params.terms.padded_queries,
+            row = i64{stream} * params.queries + query;
+  const bool real = query < params.queries, leads = threadIdx.x % kLanesPerRow == 0;
+  const bool far = real && is_far(params.inputs.lse[row]);
+  const OutputSums output = sum_output<kLanesPerRow, kShape.value_size>(
+      params.out.row<Element>(batch, head, query), params.d_out.row<Element>(batch, head, query),
+      params.out.row<Element>(batch, head, neighbour_of(query, params.queries)),
+      real ? params.out.columns : 0);
+  if (leads) {
+    const PartialKeys& given = params.partial_keys;
+    RowTerms terms;
+    if (real && given.has_sums() && given.sums[row].weights != 0) {
+      terms = params.inputs.terms(row, head, given.sums[row], params.score_factor);
+    } else if (real) {
+      terms = params.inputs.terms(row, head, output.dot);
     }
+    params.terms.set(index, terms, kShape.plain_score);
   }
-  dot = sum_lanes<kLanesPerRow>(dot);
-  if (threadIdx.x % kLanesPerRow != 0 || stream >= params.streams) return;
-  const RowTerms terms = real ? params.inputs.terms(stream * params.queries + query, head, dot)
-                              : RowTerms::without_weights();
-  params.terms.lse[index] = terms.lse * params.lse_scale;
-  params.terms.delta[index] = terms.delta;
+  const int alike = __syncthreads_count(leads && output.is_like_neighbour(sizeof(Element)));
+  const bool some_far = __syncthreads_or(far) != 0;
+  if (threadIdx.x != 0) return;
+  const bool doubtful =
+      some_far || are_mostly_alike(alike, lesser<i64>(params.queries - query, kVotingRows));
+  params.terms.votes[blockIdx.x] = doubtful;
+  if (doubtful) atomicOr(params.terms.doubts, kSomeDoubtful | (some_far ? kSomeFar : 0));
+}
+
+extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
+    foveate_row_terms(const __grid_constant__ RowTermsParams params) {
+  await_earlier_kernels();
+  if constexpr (kShape.sums_rows()) write_row_terms(params);
 }
 
 extern "C" __global__ void __launch_bounds__(128)
@@ -51,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(128)
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     foveate_merge(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  Parts<Element, kShape>::merge(params);
+  if constexpr (!kShape.sums_rows()) Parts<Element, kShape>::merge(params);
 }
 
 }  // namespace foveate::instance

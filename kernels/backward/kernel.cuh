@@ -18,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   Storage& storage = shared[0];
   storage.init();
   await_earlier_kernels();
+  if (kShape.sums_rows() && *params.terms.doubts == 0) return;
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<kShape.kProducerRegisters>();
@@ -25,19 +26,27 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
       run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
-        const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
-        const auto rows = runs_of_rows<kShape.order()>(task.first_query);
-        Storage::RowProducts::prefetch(params.row_products, at, rows);
-        if constexpr (kShape.needs_d_scores()) {
-          Storage::RowValues::prefetch(params.row_values, at, rows);
+        if (!has_work<kShape>(params, task)) return false;
+        if (elected()) {
+          const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
+          const auto rows = runs_of_rows<kShape.order()>(task.first_query);
+          Storage::RowProducts::prefetch(params.row_products, at, rows);
+          if constexpr (kShape.needs_d_scores()) {
+            Storage::RowValues::prefetch(params.row_values, at, rows);
+          }
         }
+        return true;
       });
     }
   } else {
     grow_registers<kShape.consumer_registers()>();
-    BackwardConsumer<Element, kShape, Mask, Score, Dropout>{
-        params, {params, mask, score, dropout, (warp - 4) * kWarpRows}, storage, warp - 4}
-        .run();
+    const BackwardConsumer<Element, kShape, Mask, Score, Dropout> consumer{
+        params, {params, mask, score, dropout, (warp - 4) * kWarpRows}, storage, warp - 4};
+    if constexpr (kShape.sums_rows()) {
+      consumer.sum_rows();
+    } else {
+      consumer.run();
+    }
   }
 }
 

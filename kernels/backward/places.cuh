@@ -23,6 +23,30 @@ FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 
          query;
 }
 
+FOVEATE_INLINE bool is_doubtful(const BackwardParams& params, const Task& task, u32 query) {
+  if (query >= params.walk.schedule.queries) return false;
+  const u8* own = params.terms.votes + terms_at(params, task, query) / kVotingRows;
+  return (own[query < kVotingRows ? 0 : -1] | own[0] | own[1]) != 0;
+}
+
+// A whole warp calls this.
+template <BackwardShape kShape>
+FOVEATE_INLINE bool has_work(const BackwardParams& params, const Task& task) {
+  if constexpr (!kShape.sums_rows()) return true;
+  const u32 row = task.first_query + lane_index() * kWarpRows % kShape.tile_rows();
+  return __any_sync(kAllLanes, is_doubtful(params, task, kShape.order().query_of(row)));
+}
+
+// What to add to the flags of every step.
+FOVEATE_INLINE int far_rows_flag(const BackwardParams& params) {
+  return (*params.terms.doubts & kSomeFar) != 0 ? Step::kFarRows : 0;
+}
+
+// Where the rows are queries.
+struct OwnTerms {
+  float lse, delta;
+};
+
 // Where the columns are queries.
 template <int kColumns>
 struct alignas(16) ColumnTerms {

@@ -3,6 +3,7 @@
 
 #include "kernels/backward/captured.cuh"
 #include "kernels/backward/parts.cuh"
+#include "kernels/tile/row_sums.cuh"
 
 namespace foveate {
 
@@ -24,15 +25,19 @@ struct BackwardRows {
   // `d_weights`.
   struct Pairs {
     const BackwardRows& self;
+    const Task& task;
     TileColumns columns;
-    const RowTerms (&row_terms)[kThreadRows];
+    const OwnTerms (&row_terms)[kThreadRows];
     const ColumnTerms<kColumns>& column_terms;
-    bool partial;
+    bool partial, far;
     KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
 
     // Here lse is in base 2.
     FOVEATE_INLINE void weigh_plain(Tile& scores) const {
-      if (partial) kept.apply(scores);
+      if (partial) {
+        kept.apply(scores);
+        if (far) correct(scores, [](float score, float shift) { return score - shift; });
+      }
       const float scale = self.params.factor * kLog2E;
       scores.for_each([&](float& value, int row, int slot) {
         value = approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)));
@@ -47,6 +52,8 @@ struct BackwardRows {
 
     FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
                                                 const OnRows<Score>& on, Shares& shares) const {
+      const auto times = [](float value, float factor) { return value * factor; };
+      if (kShape.needs_d_scores() && far) correct(d_weights, times);
       typename Shares::Diagonals diagonals;
       update_pairs<Score::kUnroll>(
           scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
@@ -63,6 +70,30 @@ struct BackwardRows {
       if constexpr (kShape.makes_d_query()) {
         shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
       }
+      if (kShape.makes_d_value() && far) correct(scores, times);
+    }
+
+    FOVEATE_INLINE void add_to(ThreadRowSums& sums, Tile& scores, Tile& d_weights) const {
+      if constexpr (!kShape.plain_score) {
+        const OnRows<Score> on = self.on_rows(self.score, task);
+        update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
+          value = on.evaluate(self.score, row, columns.key(slot), value).score;
+        });
+      }
+      if (partial) kept.apply(scores);
+      d_weights.for_each([&](float& value, int row, int slot) { drop(value, row, slot); });
+      sums.add(scores, d_weights);
+    }
+
+    // Far rows are rare, so their corrections stay in global memory.
+    template <class Combine>
+    FOVEATE_INLINE void correct(Tile& tile, Combine combine) const {
+      const float* corrections = self.params.terms.corrections + terms_at(self.params, task, 0);
+      tile.for_each([&](float& value, int row, int slot) {
+        const auto key = columns.key(slot);
+        value = combine(value,
+                        corrections[kShape.by_key() ? key.index() : self.padded_query(task, row)]);
+      });
     }
 
     FOVEATE_INLINE static float of_column(const float* values, int slot) {
@@ -75,9 +106,13 @@ struct BackwardRows {
     FOVEATE_INLINE float delta(int row, int slot) const {
       return kShape.by_key() ? of_column(column_terms.delta, slot) : row_terms[row].delta;
     }
-    FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
+    FOVEATE_INLINE bool drop(float& d_weight, int row, int slot) const {
       const bool dropped = kShape.drops && !undropped.has(row, slot);
       if constexpr (kShape.drops) d_weight = dropped ? 0 : d_weight * self.params.kept_scale;
+      return dropped;
+    }
+    FOVEATE_INLINE float d_score(float& weight, float d_weight, int row, int slot) const {
+      const bool dropped = drop(d_weight, row, slot);
       const float result = weight * (d_weight - delta(row, slot));
       if (dropped) weight = 0;
       return result;
@@ -86,11 +121,16 @@ struct BackwardRows {
 
   // It evaluates the masks, which needs no scores.
   FOVEATE_INLINE Pairs pairs_of(const Task& task, const TileStep<TileColumns>& step,
-                                const RowTerms (&row_terms)[kThreadRows],
+                                const OwnTerms (&row_terms)[kThreadRows],
                                 const ColumnTerms<kColumns>& column_terms) const {
     const int columns = params.walk.schedule.keys;
-    Pairs pairs{*this, step.columns, row_terms, column_terms,
-                step.is(Step::kStoredBits | Step::kEvaluateMask)};
+    Pairs pairs{*this,
+                task,
+                step.columns,
+                row_terms,
+                column_terms,
+                step.is(Step::kStoredBits | Step::kEvaluateMask | Step::kFarRows),
+                step.is(Step::kFarRows)};
     if (step.is(Step::kStoredBits)) {
       pairs.kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
                       2 * first_row + lane_index());
@@ -110,12 +150,28 @@ struct BackwardRows {
     return pairs;
   }
 
-  FOVEATE_INLINE void load_terms(const Task& task, RowTerms (&terms)[kThreadRows]) const {
+  FOVEATE_INLINE void load_terms(const Task& task, OwnTerms (&terms)[kThreadRows]) const {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const i64 index = terms_at(
-          params, task, lesser<u32>(position(task, row).query, params.walk.schedule.queries));
+      const i64 index = terms_at(params, task, padded_query(task, row));
       terms[row] = {params.terms.lse[index], params.terms.delta[index]};
     }
+  }
+
+  // Only those of doubtful rows, so that no result depends on the height of a tile.
+  FOVEATE_INLINE void store_sums(const Task& task, const ThreadRowSums& all) const {
+    all.finish([&](int row, RowSums sums) {
+      const u32 query = position(task, row).query;
+      if (!is_doubtful(params, task, query)) return;
+      const i64 stream = i64{task.batch} * params.query_heads + task.first_head,
+                number = stream * params.walk.schedule.queries + query;
+      if (RowSums* so_far = params.partial_keys.sums; so_far != nullptr) {
+        so_far[number] = so_far[number].joined(sums, score_factor());
+      } else {
+        params.terms.set(terms_at(params, task, query),
+                         params.inputs.terms(number, task.first_head, sums, score_factor()),
+                         kShape.plain_score);
+      }
+    });
   }
 
   template <class Functor>
@@ -157,6 +213,11 @@ struct BackwardRows {
   }
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
     return {task.batch, task.first_head, row_of(task, first_row + row_in_warp(row))};
+  }
+  FOVEATE_INLINE float score_factor() const { return kShape.plain_score ? params.factor : 1; }
+  // Rows past the end share the first terms of the padding.
+  FOVEATE_INLINE u32 padded_query(const Task& task, int row) const {
+    return lesser<u32>(position(task, row).query, params.walk.schedule.queries);
   }
   FOVEATE_INLINE bool is_real(u32 row) const { return row < params.walk.schedule.queries; }
 };

@@ -53,17 +53,19 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
   using TileColumns = typename BackwardStorage<Element, kShape>::TileColumns;
   typename StepQueue<TileColumns>::At queue_at;
   Cursor<1> row_at;
+  const int far_rows = far_rows_flag(params);
   for (Cursor<kShape.stages> at;; at.advance()) {
     Task task;
     TileStep<TileColumns> step;
     storage.queue.pop(queue_at, task, step);
+    step.flags |= far_rows;
     Barrier& loaded = storage.column_ring.claim(at);
     storage.tasks[at.stage] = task;
     storage.steps[at.stage] = step;
     if (step.is(Step::kStop)) return loaded.arrive();
 
     if constexpr (kShape.by_key()) {
-      loaded.expect(kShape.tile_columns * sizeof(RowTerms));
+      loaded.expect(kShape.tile_columns * kColumnTermsBytes);
       FOVEATE_UNROLL for (int run = 0; run < TileColumns::kRuns; ++run) {
         // Only a missing run can be unaligned, and it keeps nothing.
         const i64 first = terms_at(params, task, step.columns.starts[run] & ~3);

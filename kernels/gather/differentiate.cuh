@@ -4,10 +4,34 @@
 #pragma once
 
 #include "kernels/expr/approximate.cuh"
+#include "kernels/gather/row_sums.cuh"
 #include "kernels/gather/scatter.cuh"
 #include "kernels/gather/storage.cuh"
 
 namespace foveate {
+
+// One warpgroup does this beforehand.
+template <class Element, GatherShape kShape>
+FOVEATE_INLINE void sum_rows(const GatherParams& params, GatherStorage<Element, kShape>& storage) {
+  GatherRowSums sums(params.scale);
+  Cursor<1> query_at;
+  storage.for_each_step([&](const GatherStep<kShape>& step, bool first, bool last, auto at) {
+    if (first) storage.query_ring.await(query_at);
+    storage.key_ring.await(at);
+    Accumulator<kStepSlots> products, d_weights;
+    start_times_transposed(products, storage.query.by_columns(), storage.keys[0]);
+    start_matmul<Element, kLatentSize, false>(d_weights, storage.d_out.by_columns(),
+                                              storage.keys[0].by_columns(), false);
+    await_matmul<0>(products);
+    d_weights.pin();
+    storage.key_ring.release_for_warp(at);
+    if (last) storage.query_ring.release_for_warp(query_at), query_at.advance();
+    sums.add(step.used, products, d_weights);
+    if (!last) return;
+    sums.store(params, step.task, row_in_group(0) - row_in_warp(0));
+    sums = GatherRowSums(params.scale);
+  });
+}
 
 template <class Element, GatherShape kShape, int kGroup>
 class Differentiator {
@@ -54,18 +78,21 @@ class Differentiator {
       const int head = row_in_group(row);
       const RowTerms terms = head < task.heads
                                  ? params_.row_terms[task.row_number(params_.schedule, head)]
-                                 : RowTerms::without_weights();
-      terms_[row] = kGroup == 0 ? terms.lse : terms.delta;
+                                 : RowTerms{};
+      shift_[row] = terms.shift, lse_[row] = terms.lse * kLog2E;
+      share_[row] = approximate(op::Exp{}, -terms.sunk), delta_[row] = terms.delta * share_[row];
     }
   }
 
+  // They leave the sink out at first: beside a high one, fp16 would lose them.
   FOVEATE_INLINE void make_weights(const UsedSlots used) {
     Accumulator<kStepSlots> scores;
     start_times_transposed(scores, storage_.query.by_columns(), storage_.keys[0]);
     await_matmul<0>(scores);
     const float scale = params_.scale * kLog2E;
     scores.for_each([&](float& value, int row, int slot) {
-      value = used.has(slot) ? approximate(op::Exp2{}, fmaf(value, scale, -terms_[row])) : 0;
+      value = used.has(slot) ? approximate(op::Exp2{}, fmaf(value - shift_[row], scale, -lse_[row]))
+                             : 0;
     });
     RegisterTile<Element, kStepSlots> weights;
     weights.round_from(scores);
@@ -81,15 +108,22 @@ class Differentiator {
     start_matmul<Element, kLatentSize, false>(d_weights, storage_.d_out.by_columns(),
                                               storage_.keys[0].by_columns(), false);
     await_matmul<0>(d_weights);
-    d_weights.for_each(
-        [&](float& value, int row, int) { value = (value - terms_[row]) * params_.scale; });
+    d_weights.for_each([&](float& value, int row, int) {
+      value = fmaf(value, share_[row], -delta_[row]) * params_.scale;
+    });
     meet();
     meet();
-    RegisterTile<Element, kStepSlots> tile;
-    storage_.weights.read_warp_rows(first_row_, tile);
-    d_weights.for_each([&](float& value, int row, int slot) { value *= tile.at(row, slot); });
-    tile.round_from(d_weights);
-    storage_.d_scores.write_warp_rows(first_row_, tile);
+    RegisterTile<Element, kStepSlots> weights, d_scores;
+    storage_.weights.read_warp_rows(first_row_, weights);
+    d_weights.for_each([&](float& value, int row, int slot) { value *= weights.at(row, slot); });
+    d_scores.round_from(d_weights);
+    storage_.d_scores.write_warp_rows(first_row_, d_scores);
+    if (params_.row_inputs.sinks.given()) {
+      d_weights.for_each(
+          [&](float& value, int row, int slot) { value = weights.at(row, slot) * share_[row]; });
+      weights.round_from(d_weights);
+      storage_.weights.write_warp_rows(first_row_, weights);
+    }
     fence_async_proxy();
     meet();
   }
@@ -138,7 +172,8 @@ class Differentiator {
   const GatherParams& params_;
   GatherStorage<Element, kShape>& storage_;
   int first_row_;
-  float terms_[kThreadRows] = {};
+  float shift_[kThreadRows] = {}, lse_[kThreadRows] = {};    // For the first warpgroup.
+  float share_[kThreadRows] = {}, delta_[kThreadRows] = {};  // For the second.
   Accumulator<kColumns> d_latent_;
   Accumulator<kRotarySize> d_rotary_;
 };

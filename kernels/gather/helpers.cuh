@@ -3,6 +3,7 @@
 
 #include "kernels/gather/scatter.cuh"
 #include "kernels/tile/results.cuh"
+#include "kernels/tile/row_sums.cuh"
 
 namespace foveate::instance {
 
@@ -13,22 +14,21 @@ FOVEATE_INLINE void write_row_terms(const GatherParams& params) {
   const u32 queries = row / params.schedule.heads();
   const int batch = queries / params.schedule.queries, query = queries % params.schedule.queries;
   const int head = row - i64{queries} * params.schedule.heads();
-  float dot = 0;
-  FOVEATE_UNROLL for (int first = 0; first < kLatentSize; first += 8 * kWarpSize) {
-    const int column = first + 8 * lane_index();
-    dot += dot_of_eight(params.out_rows.row<Element>(batch, query, head) + column,
-                        params.d_out_rows.row<Element>(batch, query, head) + column);
-  }
-  dot = sum_lanes<kWarpSize>(dot);
+  const OutputSums output = sum_output<kWarpSize, kLatentSize>(
+      params.out_rows.row<Element>(batch, query, head),
+      params.d_out_rows.row<Element>(batch, query, head),
+      params.out_rows.row<Element>(batch, neighbour_of(query, params.schedule.queries), head),
+      kLatentSize);
   if (lane_index() != 0) return;
-  const RowTerms terms = params.row_inputs.terms(row, head, dot);
-  params.row_terms[row] = {terms.lse * kLog2E, terms.delta};
+  params.row_terms[row] = params.row_inputs.terms(row, head, output.dot);
+  params.row_doubts[row] = (output.is_like_neighbour(sizeof(Element)) ? kLikeNeighbour : 0) |
+                           (is_far(params.row_inputs.lse[row]) ? kFar : 0);
 }
 
 extern "C" __global__ void __launch_bounds__(kGatherHelperThreads)
     foveate_prepare(const __grid_constant__ GatherParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.job == GatherJob::kDifferentiate) write_row_terms(params);
+  if constexpr (kShape.job == GatherJob::kSumRows) write_row_terms(params);
 }
 
 // Combines the splits, or rounds the keys' gradients. Aiming at more blocks, ptxas would keep too
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(kGatherHelperThreads, 4)
         params.results, {row, static_cast<int>(row % params.schedule.heads())},
         params.schedule.splits, warp_in_grid() % kWarpsToCombine * kColumns,
         static_cast<Element*>(params.results.out.data) + i64{row} * kLatentSize);
-  } else if constexpr (!kShape.sums_heads()) {
+  } else if constexpr (!kShape.sums_heads() && kShape.job != GatherJob::kSumRows) {
     Scatter<Element, kShape>::finish(params);
   }
 }

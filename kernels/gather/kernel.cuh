@@ -41,6 +41,8 @@ FOVEATE_INLINE void run_gather(const GatherParams& params,
     } else {
       Differentiator<Element, kShape, 1>(params, storage, warp % kGroupWarps).run();
     }
+  } else if constexpr (kShape.job == GatherJob::kSumRows) {
+    sum_rows(params, storage);
   } else if constexpr (kShape.sums_heads()) {
     sum_heads(params, storage);
   } else {

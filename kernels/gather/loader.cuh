@@ -30,7 +30,7 @@ class GatherLoader {
     if (elected()) {
       Barrier& loaded = storage_.query_ring.claim(query_at_);
       const int heads = params_.schedule.heads_in_tile();
-      if constexpr (Storage::kDifferentiates) {
+      if constexpr (kShape.has_d_out()) {
         storage_.d_out.join_load(params_.d_out, step.task.coordinates(), loaded, heads);
       }
       storage_.query.load(params_.query, step.task.coordinates(), loaded, heads);

@@ -14,7 +14,7 @@ class GatherScheduler {
       : params_(params), storage_(storage) {}
 
   FOVEATE_INLINE void run() {
-    for_each_task<kShape>(params_.schedule, [&](const GatherTask& task) { queue_task(task); });
+    for_each_task<kShape>(params_, [&](const GatherTask& task) { queue_task(task); });
     push({}, {0, {-1, -1}}, Step::kStop);
   }
 
@@ -31,7 +31,7 @@ class GatherScheduler {
     constexpr int kStepsPerTrip = 4;
     if (elected()) {
       Storage::Tile::prefetch(params_.query, task.coordinates());
-      if constexpr (Storage::kDifferentiates) {
+      if constexpr (kShape.has_d_out()) {
         storage_.d_out.prefetch(params_.d_out, task.coordinates());
       }
     }

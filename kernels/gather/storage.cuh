@@ -37,7 +37,7 @@ struct GatherStep {
 template <class Element, GatherShape kShape>
 struct GatherStorage {
   static constexpr bool kDifferentiates = kShape.job == GatherJob::kDifferentiate;
-  static constexpr int kQueuedSteps = kDifferentiates ? 3 : 4;
+  static constexpr int kQueuedSteps = kShape.has_d_out() ? 3 : 4;
   using Tile = SharedTile<Element, kWarpgroupRows, kShape.padded_columns()>;
   using Square = SharedTile<Element, kTaskHeads, kStepSlots>;
   struct NoTile {};
@@ -45,7 +45,7 @@ struct GatherStorage {
   Tile query, keys[kShape.stages()];
   Choose<kShape.square_tiles() >= 1, Square, NoTile> weights;
   Choose<kDifferentiates, Square, NoTile> d_scores;
-  Choose<kDifferentiates, SharedTile<Element, kTaskHeads, kLatentSize>, NoTile> d_out;
+  Choose<kShape.has_d_out(), SharedTile<Element, kTaskHeads, kLatentSize>, NoTile> d_out;
 
   GatherStep<kShape> steps[kQueuedSteps];
   float2 factors[kGroupWarps][kWarpSize / kQuad];  // For the rows of the second warpgroup.
@@ -64,7 +64,7 @@ struct GatherStorage {
     }
     if (schedule.heads_in_tile() < kTaskHeads) {  // No copy will fill the other rows.
       query.clear();
-      if constexpr (kDifferentiates) d_out.clear();
+      if constexpr (kShape.has_d_out()) d_out.clear();
     }
     fence_async_proxy();
     __syncthreads();

@@ -1,6 +1,7 @@
 // The tasks of a kernel that gathers single keys.
 #pragma once
 
+#include "kernels/hw/warp.cuh"
 #include "kernels/params/gather.h"
 
 namespace foveate {
@@ -45,12 +46,29 @@ FOVEATE_INLINE GatherTask task_of(const GatherSchedule& schedule, u32 number) {
           split};
 }
 
+// A whole warp calls this. The task's heads vote.
+FOVEATE_INLINE bool is_doubtful(const GatherParams& params, const GatherTask& task) {
+  int alike = 0;
+  bool far = false;
+  for (int first = 0; first < task.heads; first += kWarpSize) {
+    const int head = first + lane_index();
+    const u8 doubt =
+        head < task.heads ? params.row_doubts[task.row_number(params.schedule, head)] : 0;
+    alike += __popc(__ballot_sync(kAllLanes, (doubt & kLikeNeighbour) != 0));
+    far |= __any_sync(kAllLanes, (doubt & kFar) != 0);
+  }
+  return far || are_mostly_alike(alike, task.heads);
+}
+
+// Whole warps call this.
 template <GatherShape kShape, class Take>
-FOVEATE_INLINE void for_each_task(const GatherSchedule& schedule, Take take) {
+FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
+  const GatherSchedule& schedule = params.schedule;
   const u32 members = kShape.sums_heads() ? schedule.head_blocks : 1;
   for (u32 ticket = blockIdx.x; ticket < schedule.tasks; ticket += gridDim.x) {
     for (u32 member = 0; member < members; ++member) {
-      take(task_of<kShape>(schedule, ticket * members + member));
+      const GatherTask task = task_of<kShape>(schedule, ticket * members + member);
+      if (kShape.job != GatherJob::kSumRows || is_doubtful(params, task)) take(task);
     }
   }
 }

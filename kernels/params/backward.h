@@ -1,52 +1,22 @@
-// What the backward pass keeps for each row, and the kernels' constants and arguments.
+// The backward kernels' constants and arguments.
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
-#include "kernels/expr/ops.h"
+#include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
-#include "kernels/params/sinks.h"
 #include "kernels/params/walk.h"
 
 namespace foveate {
 
-// A weight is exp(score - lse), and its score's gradient is weight * (weight's gradient - delta).
-struct RowTerms {
-  float lse, delta;
-
-  FOVEATE_INLINE static RowTerms without_weights() { return {infinity(), 0}; }
-};
-
-// The forward pass's statistics and their gradients, contiguous [batch][head][query].
-struct RowInputs {
-  const float* lse;
-  const float* d_lse;  // This and `d_sinks` may be null.
-  float* d_sinks;      // Each row's share.
-  Sinks sinks;
-
-  // `dot` is the row's output times its gradient.
-  FOVEATE_INLINE RowTerms terms(i64 row, int head, float dot) const {
-    const float own = lse[row];
-    if (d_sinks != nullptr) d_sinks[row] = 0;
-    if (own == -infinity()) return RowTerms::without_weights();
-    float extra = 0;
-    if (sinks.given()) {
-      const float gap = sinks.of(head) - own;
-      extra = greater(gap, 0.F) +
-              op::apply(op::Log1p{}, op::apply(op::Exp{}, -op::apply(op::Abs{}, gap)));
-      if (d_sinks != nullptr) d_sinks[row] = -dot * op::apply(op::Sigmoid{}, gap);
-    }
-    // The caller's lse leaves the sink out, so it follows weights that are larger by exp(extra).
-    const float pull = d_lse == nullptr ? 0 : d_lse[row];
-    return {own + extra, pull == 0 ? dot : dot - pull * op::apply(op::Exp{}, extra)};
-  }
-};
-
 // Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and the
-// query's gradient is summed in no fixed order.
-enum class Pass : int { kQuery, kKey, kValue, kKeyAndValue, kAll };
+// query's gradient is summed in no fixed order. kSums makes none, but sums the doubtful rows.
+enum class Pass : int { kSums, kQuery, kKey, kValue, kKeyAndValue, kAll };
+
+constexpr bool is_by_key(Pass pass) { return pass > Pass::kQuery; }
 
 // The query's sums lie in patches: [batch][head][strip of queries][slab].
 constexpr int kPatchEntries = kWarpRows * kSlabColumns;
+constexpr int kColumnTermsBytes = 2 * sizeof(float);
 
 struct BackwardShape {
   Pass pass;
@@ -75,7 +45,8 @@ struct BackwardShape {
   static constexpr int kProducerRegisters = 24;
   constexpr int consumer_registers() const { return warpgroups == 2 ? 240 : 232; }
 
-  constexpr bool by_key() const { return pass != Pass::kQuery; }
+  constexpr bool by_key() const { return is_by_key(pass); }
+  constexpr bool sums_rows() const { return pass == Pass::kSums; }
   constexpr WalkShape walk() const {
     return {tile_rows(), tile_columns, run_columns, false, by_key(), true};
   }
@@ -83,14 +54,14 @@ struct BackwardShape {
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
-  constexpr bool makes_d_value() const { return pass != Pass::kQuery && pass != Pass::kKey; }
+  constexpr bool makes_d_value() const { return pass >= Pass::kValue; }
   // Each warp sends its results through 16 rows of a tile of this width.
   constexpr int staging_columns() const { return greater(head_size, value_size); }
   constexpr bool stages_output() const {
-    return aligned_output != 0 && warpgroups == 2 && staging_columns() <= 128;
+    return aligned_output != 0 && warpgroups == 2 && staging_columns() <= 128 && !sums_rows();
   }
   // A row's gradients, side by side.
-  constexpr int d_value_column() const { return needs_d_scores() ? head_size : 0; }
+  constexpr int d_value_column() const { return needs_d_scores() && !sums_rows() ? head_size : 0; }
   constexpr int gradient_columns() const {
     return d_value_column() + (makes_d_value() ? value_size : 0);
   }
@@ -106,9 +77,9 @@ struct BackwardShape {
     return warps.resident_bytes(tile_rows(), head_size) +
            (needs_d_scores() ? warps.resident_bytes(tile_rows(), value_size) : 16) +
            (pass == Pass::kAll ? warps.padded_bytes(tile_rows(), tile_columns) : 16) +
-           stages * (warps.padded_bytes(tile_columns, head_size) +
-                     warps.padded_bytes(tile_columns, value_size) +
-                     tile_columns * int{sizeof(RowTerms)});
+           stages *
+               (warps.padded_bytes(tile_columns, head_size) +
+                warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
   constexpr int hopper_bytes() const {
     constexpr int kBarriersAndQueues = 512;
@@ -117,31 +88,59 @@ struct BackwardShape {
            tile_bytes((needs_d_scores() ? tile_rows() : 0) + streamed, value_size) +
            (stages_output() ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
-           round_up(stages * tile_columns * int{sizeof(RowTerms)} + kBarriersAndQueues, 1024);
+           round_up(stages * tile_columns * kColumnTermsBytes + kBarriersAndQueues, 1024);
   }
 };
 
 // Each batch and head's terms are followed by those of this many rows without weights, and more.
 constexpr int kPaddingRows = 128;
 
-// Apart, since the kernel needs them at different times and has no registers to keep one in.
+// What a call's rows hold, as bits of one word.
+enum Doubts : u32 { kSomeDoubtful = 1, kSomeFar = 2 };
+
+// The terms as the kernels read them. They lie apart, since a kernel needs them at different times
+// and has no registers to keep one in.
 struct RowTermsTable {
-  float *lse, *delta;
-  i64 padded_queries;  // A multiple of 4.
+  float *lse, *delta;  // With the sink. For a plain score, lse is in base 2.
+  // Read only if some row is far. For a plain score, the shift. Otherwise the shift stands in for
+  // lse, and this is a factor on the weights, which delta already has.
+  float* corrections;
+  u8* votes;  // For each kVotingRows.
+  u32* doubts;
+  i64 padded_queries;  // A multiple of kVotingRows.
+
+  FOVEATE_INLINE void set(i64 index, RowTerms terms, bool plain_score) const {
+    const float total = terms.lse + terms.sunk;
+    if (plain_score) {
+      lse[index] = total * kLog2E, delta[index] = terms.delta, corrections[index] = terms.shift;
+      return;
+    }
+    const float factor = terms.shift == 0 ? 1 : op::apply(op::Exp{}, -total);
+    lse[index] = terms.shift == 0 ? total : terms.shift;
+    delta[index] = terms.delta * factor, corrections[index] = factor;
+  }
+};
+
+// Where a call has only some of its rows' keys, the doubtful rows' sums go through memory.
+struct PartialKeys {
+  RowSums* sums = nullptr;  // Contiguous [batch][head][query].
+  bool adds = false;        // If so, the call adds its keys to the sums, and does nothing else.
+
+  FOVEATE_INLINE bool has_sums() const { return sums != nullptr && !adds; }
 };
 
 struct RowTermsParams {
   RowInputs inputs;
+  PartialKeys partial_keys;
   StridedRows out, d_out;  // Rows start at multiples of 16 bytes.
   RowTermsTable terms;
-  i64 streams;
   int heads, queries;
-  float lse_scale;
+  float score_factor;
   // To be cleared. It costs less here than in a launch of its own.
   float* query_sums;
   i64 query_sums_count;  // A multiple of 4.
 };
-constexpr int kRowTermsThreads = 256, kLanesPerRow = 8, kMergeThreads = 1024;
+constexpr int kLanesPerRow = 8, kRowTermsThreads = kVotingRows * kLanesPerRow, kMergeThreads = 1024;
 
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
@@ -157,6 +156,8 @@ struct BackwardParams {
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).
+  RowInputs inputs;  // These two are for kSums.
+  PartialKeys partial_keys;
 };
 
 }  // namespace foveate

@@ -16,7 +16,8 @@ enum class GatherJob : int {
   kDifferentiate,
   kSumWeights,  // For each slot, over the heads: the attention weights.
   kSumScores,   // The same for the indexer's scores.
-  kDifferentiateScores
+  kDifferentiateScores,
+  kSumRows  // For kDifferentiate, the doubtful rows: see row_terms.h.
 };
 
 // How the keys' gradients are added up. The last two are the passes of a repeatable sum: one
@@ -39,25 +40,29 @@ struct GatherShape {
   constexpr bool sums_heads() const {
     return job == GatherJob::kSumWeights || job == GatherJob::kSumScores;
   }
+  constexpr bool has_d_out() const {
+    return job == GatherJob::kDifferentiate || job == GatherJob::kSumRows;
+  }
   constexpr int warpgroups() const { return job <= GatherJob::kDifferentiate ? 2 : 1; }
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups() + 1) * 128;
   }
   constexpr bool trades_registers() const { return !warps.portable() && warpgroups() == 2; }
-  constexpr int stages() const { return job == GatherJob::kDifferentiate ? 1 : 2; }
+  constexpr int stages() const { return has_d_out() ? 1 : 2; }
   constexpr int blocks_per_sm() const {
     if (warps.portable()) return 256 / threads();
     return sums_heads() && columns <= 128 ? 3 : 1;
   }
   // Of 64 x 64, for weights and the scores' gradients.
   constexpr int square_tiles() const {
-    return sums_heads() ? 0 : (job == GatherJob::kDifferentiate ? 2 : 1);
+    if (sums_heads() || job == GatherJob::kSumRows) return 0;
+    return job == GatherJob::kDifferentiate ? 2 : 1;
   }
   constexpr int shared_bytes() const {
     return warps.portable() ? portable_bytes() : hopper_bytes();
   }
   constexpr int portable_bytes() const {
-    const bool both = job == GatherJob::kDifferentiate;
+    const bool both = has_d_out();
     const int heads = task_heads(), slots = step_slots(), floats = warps.slices * heads * slots;
     return warps.resident_bytes(heads, padded_columns()) +
            (both ? warps.resident_bytes(heads, kLatentSize) : 16) +
@@ -67,7 +72,7 @@ struct GatherShape {
   constexpr int hopper_bytes() const {
     const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
     return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
-           (job == GatherJob::kDifferentiate ? tile_bytes(kTaskHeads, kLatentSize) : 0) +
+           (has_d_out() ? tile_bytes(kTaskHeads, kLatentSize) : 0) +
            square_tiles() * tile_bytes(kTaskHeads, kStepSlots);
   }
 };
@@ -79,6 +84,22 @@ struct GatherSchedule {
 
   FOVEATE_INLINE int heads() const { return groups * heads_per_group; }
   FOVEATE_INLINE int heads_in_tile() const { return lesser(heads_per_group, kTaskHeads); }
+};
+
+enum RowDoubt : u8 { kLikeNeighbour = 1, kFar = 2 };
+
+// Sums over a row need a positive factor, so they take the products times the scale's sign.
+struct SplitScale {
+  float sign, factor;
+
+  FOVEATE_INLINE explicit SplitScale(float scale)
+      : sign(scale > 0 ? 1.F : (scale < 0 ? -1.F : 0.F)), factor(scale == 0 ? 1 : sign * scale) {}
+
+  FOVEATE_INLINE RowTerms terms(const RowInputs& inputs, i64 row, int head, RowSums sums) const {
+    RowTerms found = inputs.terms(row, head, sums, factor);
+    found.shift *= sign;
+    return found;
+  }
 };
 
 // Everything without strides is contiguous. A row is [batch][query][head].
@@ -98,7 +119,8 @@ struct GatherParams {
 
   StridedRows out_rows, d_out_rows;
   RowInputs row_inputs;
-  RowTerms* row_terms;  // With lse in base 2.
+  RowTerms* row_terms;
+  u8* row_doubts;
   i64 rows;
 
   void *d_query, *d_keys;

@@ -14,6 +14,7 @@ constexpr int kWarps = kPlannerThreads / kWarpSize;
 extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     foveate_bound(const __grid_constant__ PlannerParams params, const __grid_constant__ Mask mask) {
   await_earlier_kernels();
+  if (!params.is_needed()) return;
   const Tiling& tiling = params.plan.tiling;
   const u32 per_slice = tiling.query_tiles + tiling.key_tiles;
   const u32 item = warp_in_grid(), slice = item / per_slice;
@@ -42,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
 extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     foveate_coarsen(const __grid_constant__ PlannerParams params) {
   await_earlier_kernels();
+  if (!params.is_needed()) return;
   const Tiling& tiling = params.plan.tiling;
   const u32 item = warp_in_grid(), slice = item / tiling.words_per_row();
   if (slice >= tiling.slices()) return;
@@ -140,6 +142,7 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
   __shared__ Reach reaches[kMostMatches];
   if (threadIdx.x == 0) undecided_count = kept_tiles = 0;
   await_earlier_kernels();
+  if (!params.is_needed()) return;
   const Tiling& tiling = params.plan.tiling;
   const u32 row = blockIdx.x, words = tiling.words_per_row();
   const TileRow known{static_cast<const RowBounds*>(params.row_bounds)[row], reaches};

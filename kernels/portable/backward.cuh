@@ -14,6 +14,7 @@ namespace foveate::instance {
 constexpr int kThreads = kShape.threads(), kRows = kShape.tile_rows();
 constexpr int kColumns = kShape.tile_columns, kSlices = kShape.warps.slices;
 constexpr bool kMakesAll = kShape.pass == Pass::kAll;
+constexpr bool kMakesProducts = kShape.d_value_column() > 0;
 using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
 
 struct ColumnTiles {
@@ -74,13 +75,13 @@ FOVEATE_INLINE void add_to_query(const BackwardParams& params, const auto& stora
   }
 }
 
-FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int warp) {
+FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int warp, int far_rows) {
   constexpr int kProductColumns = kShape.head_size / kSlices,
                 kValueColumns = kShape.value_size / kSlices;
   const BackwardParams& params = rows.params;
   const int slice = kSlices == 1 ? 0 : warp / kShape.warps.down;
   TaskWalk<kShape.walk()> walk(params.walk, ticket);
-  if (!walk.exists()) return;
+  if (!walk.exists() || !has_work<kShape>(params, walk.task())) return;
   const auto own = runs_of_rows<kShape.order()>(walk.task().first_query);
   const u32 end = params.walk.schedule.queries;
   load_tile<kShape.by_key()>(params, storage.row_products, params.row_inputs[0], walk.task(), own,
@@ -98,15 +99,17 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
   };
   load_next();
 
-  RowTerms row_terms[kThreadRows] = {};
-  if constexpr (!kShape.by_key()) rows.load_terms(walk.task(), row_terms);
-  Accumulator<kShape.needs_d_scores() ? kProductColumns : 16> d_products;
+  OwnTerms row_terms[kThreadRows] = {};
+  if constexpr (kShape.pass == Pass::kQuery) rows.load_terms(walk.task(), row_terms);
+  ThreadRowSums sums{rows.score_factor()};
+  Accumulator<kMakesProducts ? kProductColumns : 16> d_products;
   Accumulator<kShape.makes_d_value() ? kValueColumns : 16> d_value;
   d_products.clear(), d_value.clear();
   Rows::Shares shares;
   shares.clear();
   do {
-    const auto step = next;
+    auto step = next;
+    step.flags |= far_rows;
     const Task task = walk.task();
     const ColumnTiles& tiles = storage.columns[stage];
     next = walk.next().for_all_lanes();
@@ -117,12 +120,14 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
     Rows::Tile scores, d_weights{};
     times_transposed<kShape.head_size>(&scores, storage.row_products, rows.first_row,
                                        tiles.products);
-    if constexpr (kShape.plain_score) pairs.weigh_plain(scores);
+    if constexpr (kShape.plain_score && !kShape.sums_rows()) pairs.weigh_plain(scores);
     if constexpr (kShape.needs_d_scores()) {
       times_transposed<kShape.value_size>(&d_weights, storage.row_values, rows.first_row,
                                           tiles.values);
     }
-    if constexpr (kShape.plain_score) {
+    if constexpr (kShape.sums_rows()) {
+      pairs.add_to(sums, scores, d_weights);
+    } else if constexpr (kShape.plain_score) {
       pairs.differentiate_plain(scores, d_weights);
     } else {
       pairs.weigh_and_differentiate(scores, d_weights, rows.on_rows(rows.score, task), shares);
@@ -133,7 +138,7 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
     if constexpr (kShape.makes_d_value()) {
       add_times(&d_value, &weights, tiles.values, slice * kValueColumns);
     }
-    if constexpr (kShape.needs_d_scores()) {
+    if constexpr (kMakesProducts) {
       add_times(&d_products, &d_scores, tiles.products, slice * kProductColumns);
     }
     if constexpr (kMakesAll || kShape.stages == 1) __syncthreads();
@@ -142,7 +147,8 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
   } while (!next.is(Step::kStop));
 
   const auto unstaged = [](Coordinates) {};
-  if constexpr (kShape.needs_d_scores()) {
+  if constexpr (kShape.sums_rows()) rows.store_sums(walk.task(), sums);
+  if constexpr (kMakesProducts) {
     rows.store<false>(walk.task(), d_products, slice * kProductColumns, unstaged);
   }
   if constexpr (kShape.makes_d_value()) {
@@ -158,11 +164,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm())
                      const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   await_earlier_kernels();
+  if (kShape.sums_rows() && *params.terms.doubts == 0) return;
+  const int far_rows = far_rows_flag(params);
   const int warp = warp_index(), down = kShape.warps.down;
   const Rows rows{
       params, mask, score, dropout, warp % down * kWarpRows, kSlices == 1 || warp < down};
   for (u32 ticket = blockIdx.x; ticket < params.walk.schedule.tasks; ticket += gridDim.x) {
-    run_task(rows, shared[0], ticket, warp);
+    run_task(rows, shared[0], ticket, warp, far_rows);
   }
 }
 

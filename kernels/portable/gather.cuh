@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/gather/helpers.cuh"
+#include "kernels/gather/row_sums.cuh"
 #include "kernels/portable/gather_steps.cuh"
 
 namespace foveate::instance {
@@ -76,6 +77,14 @@ FOVEATE_INLINE void sum_heads(const auto& steps) {
   });
 }
 
+FOVEATE_INLINE void sum_rows(const auto& steps) {
+  GatherRowSums sums(steps.params.scale);
+  steps.for_each([&](Steps::Slots slots, const auto&, Products& products, Products& d_weights) {
+    if (steps.slice() == 0) sums.add(slots, products, d_weights);
+  });
+  if (steps.slice() == 0) sums.store(steps.params, steps.task, steps.first_head());
+}
+
 // The warps share out the patches of a step's share of the keys' gradients.
 FOVEATE_INLINE void add_to_keys(const auto& steps, const int* keys) {
   constexpr int kStrips = Steps::kSlots / kWarpRows;
@@ -109,8 +118,8 @@ FOVEATE_INLINE void differentiate(const auto& steps) {
   float head_weights[kThreadRows] = {}, d_head_weights[kThreadRows] = {};
   FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
     if constexpr (Steps::kHasValues) {
-      terms[row] = steps.is_real(row) ? params.row_terms[steps.row_number(row)]
-                                      : RowTerms::without_weights();
+      terms[row] = steps.is_real(row) ? params.row_terms[steps.row_number(row)] : RowTerms{};
+      terms[row].lse = (terms[row].lse + terms[row].sunk) * kLog2E;
     } else if (steps.is_real(row)) {
       head_weights[row] = params.per_row[steps.row_number(row)];
     }
@@ -120,7 +129,7 @@ FOVEATE_INLINE void differentiate(const auto& steps) {
   steps.for_each([&](Steps::Slots slots, const auto& keys, Products& products, Products& d) {
     products.for_each([&](float& value, int row, int slot) {
       if constexpr (Steps::kHasValues) {
-        const float power = fmaf(value, params.scale * kLog2E, -terms[row].lse);
+        const float power = fmaf(value - terms[row].shift, params.scale * kLog2E, -terms[row].lse);
         value = slots.has(slot) ? approximate(op::Exp2{}, power) : 0;
         d.at(row, slot) = value * (d.at(row, slot) - terms[row].delta) * params.scale;
       } else {
@@ -158,10 +167,12 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   extern __shared__ Steps::Storage shared[];
   await_earlier_kernels();
   const int warp = warp_index();
-  for_each_task<kShape>(params.schedule, [&](const auto& task) {
+  for_each_task<kShape>(params, [&](const auto& task) {
     const Steps steps{params, shared[0], task, warp};
     if constexpr (kShape.job == GatherJob::kAttend) {
       attend(steps);
+    } else if constexpr (kShape.job == GatherJob::kSumRows) {
+      sum_rows(steps);
     } else if constexpr (kShape.sums_heads()) {
       sum_heads(steps);
     } else {

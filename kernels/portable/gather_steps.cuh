@@ -14,7 +14,7 @@ class GatherSteps {
  public:
   static constexpr int kHeads = kShape.task_heads(), kSlots = kShape.step_slots();
   static constexpr int kSlices = kShape.warps.slices, kWarps = kShape.threads() / kWarpSize;
-  static constexpr bool kHasValues = kShape.job == GatherJob::kDifferentiate;
+  static constexpr bool kHasValues = kShape.has_d_out();
   using Products = Accumulator<kSlots>;
 
   struct Keys {

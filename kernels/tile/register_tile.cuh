@@ -46,18 +46,6 @@ FOVEATE_INLINE void store_pair(Element* to, float low, float high) {
   }
 }
 
-// Both start at multiples of 16 bytes.
-template <class Element>
-FOVEATE_INLINE float dot_of_eight(const Element* left, const Element* right) {
-  struct alignas(16) Chunk {
-    Element values[8];
-  };
-  const Chunk a = *reinterpret_cast<const Chunk*>(left), b = *reinterpret_cast<const Chunk*>(right);
-  float dot = 0;
-  FOVEATE_UNROLL for (int i = 0; i < 8; ++i) dot += decode(a.values[i]) * decode(b.values[i]);
-  return dot;
-}
-
 template <int kColumns>
 struct Accumulator {
   static constexpr int kSlots = kColumns / kQuad;

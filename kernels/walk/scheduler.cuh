@@ -53,14 +53,13 @@ FOVEATE_INLINE u32 ticket_after(const Walk& walk, u32 ticket) {
   return gridDim.x + uniform(drawn);
 }
 
-// One lane calls `prefetch(task)` as soon as a task is known.
-template <WalkShape kShape, class Queue, class Prefetch>
-FOVEATE_INLINE void run_scheduler(const Walk& walk, Queue& queue, Prefetch prefetch) {
+// The warp calls `begin(task)` as soon as a task is known, and skips it if that returns false.
+template <WalkShape kShape, class Queue, class Begin>
+FOVEATE_INLINE void run_scheduler(const Walk& walk, Queue& queue, Begin begin) {
   typename Queue::At at;
   for (u32 ticket = blockIdx.x; ticket < walk.schedule.tasks; ticket = ticket_after(walk, ticket)) {
     TaskWalk<kShape> steps(walk, ticket);
-    if (!steps.exists()) continue;
-    if (elected()) prefetch(steps.task());
+    if (!steps.exists() || !begin(steps.task())) continue;
     // Each step is held back until it is known whether it is the task's last.
     for (typename TaskWalk<kShape>::Move held{};;) {
       const Task task = steps.task();

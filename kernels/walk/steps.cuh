@@ -15,8 +15,15 @@ struct alignas(16) Task {
 
 struct Step {
   // A partial tile has either stored bits or a mask to evaluate.
-  enum Flag { kFirstOfTask = 1, kLastOfTask = 2, kStoredBits = 4, kEvaluateMask = 8, kStop = 16 };
-  static constexpr int kFlagBits = 5;  // Above them lies the slot of the stored bits.
+  enum Flag {
+    kFirstOfTask = 1,
+    kLastOfTask = 2,
+    kStoredBits = 4,
+    kEvaluateMask = 8,
+    kStop = 16,
+    kFarRows = 32  // In the backward pass, the rows' terms have corrections.
+  };
+  static constexpr int kFlagBits = 6;  // Above them lies the slot of the stored bits.
   int flags;
 
   FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }

@@ -130,8 +130,11 @@ def differentiate(
     lse: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
+    row_sums: Tensor | None = None,
+    only_row_sums: bool = False,
 ) -> Gradients:
-    """`trainable` names tensors of the score's tape by their slots."""
+    """`trainable` names tensors of the score's tape by their slots. The last two are
+    AttentionGradients'."""
     gradients = empty_gradients(call, trainable)
     if call.query.numel() == 0 or call.key.numel() == 0:
         for gradient in gradients:
@@ -147,6 +150,8 @@ def differentiate(
         0 if call.options.sinks is None else d_sinks.data_ptr(),
         d_captured.data_ptr(),
         torch.are_deterministic_algorithms_enabled(),
+        0 if row_sums is None else row_sums.data_ptr(),
+        only_row_sums,
     )
     arguments = call.describe(trainable), describe(out, "out"), lse.data_ptr(), fields
     launch(lambda context: _core.differentiate(context, *arguments), call.query, gradients)

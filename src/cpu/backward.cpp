@@ -1,131 +1,161 @@
 #include "src/cpu/backward.h"
 
 #include <algorithm>
-#include <numeric>
 #include <optional>
 
-#include "src/cpu/backward_products.h"
 #include "src/cpu/captured_sums.h"
+#include "src/cpu/key_sums.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
+#include "src/cpu/row_sums.h"
 #include "src/cpu/tile_mask.h"
 
 namespace foveate::cpu {
 namespace {
 
-// The tiles of queries that share a head of keys are dealt out to a few parts. Each part sums the
-// keys' and values' gradients by itself, and the parts are added in order.
-class KeySums {
- public:
-  KeySums(const Attention& call, const Backward& backward, int lanes)
-      : key_heads(call.key.sizes[1]),
-        streams(backward.d_key.sizes[0] * key_heads),
-        members(call.shape.batches * call.shape.heads / streams),
-        query_tiles(ceil_div<i64>(call.shape.queries, kTileQueries)),
-        parts(std::min(ceil_div(kWantedParts, streams), members * query_tiles)),
-        key_width(round_up(call.head_size(), lanes)),
-        value_width(round_up(call.value_size(), lanes)),
-        lanes(lanes),
-        keys_(round_up<i64>(call.shape.keys, kPairLines)),
-        sums_(streams * parts * size()) {}
-
-  i64 size() const { return keys_ * (key_width + value_width); }
-  float* of_keys(i64 part) const { return sums_.data() + part * size(); }
-  float* of_values(i64 part) const { return of_keys(part) + keys_ * key_width; }
-
-  const i64 key_heads, streams, members, query_tiles, parts;
-  const int key_width, value_width, lanes;
-
- private:
-  static constexpr i64 kWantedParts = 32;
-  i64 keys_;
-  Buffer<float> sums_;
-};
+// In pairs, the lanes are a summed axis too.
+int lanes_for(const VectorKernels& kernels, const Attention& call) {
+  return uses_pairs(kernels, call.query.dtype) ? kPairDepth : kernels.lanes;
+}
 
 template <class Products>
 class Worker {
  public:
   Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
-         const OwnedPlan& plan, const KeySums& sums, SharedSums captured,
-         const auto&... for_products)
+         const OwnedPlan& plan, const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         backward_(backward),
         plan_(plan),
-        sums_(sums),
-        captured_(captured),
         mask_(kernels, call.mask, plan.bits, false),
         score_(kernels, backward.by_query.score, false),
-        products_(kernels, call, backward, for_products...) {
+        products_(kernels, call, backward, for_products...),
+        output_(kernels, call.results.out, backward.d_out) {
     if (call.dropout) dropout_.emplace(kernels, *call.dropout, false);
   }
 
-  void operator()(i64 part) {
-    part_ = part;
-    std::fill_n(sums_.of_keys(part), sums_.size(), 0);
-    const i64 stream = part / sums_.parts, group = call_.heads_per_key_head();
-    for (i64 task = part % sums_.parts; task < sums_.members * sums_.query_tiles;
-         task += sums_.parts) {
-      const i64 member = task / sums_.query_tiles;
-      run_task(static_cast<int>(stream / sums_.key_heads + member / group),
-               static_cast<int>(stream % sums_.key_heads * group + member % group),
-               static_cast<int>(task % sums_.query_tiles));
+  void add_row_sums(int batch, int head, int query_tile) {
+    begin(batch, head, query_tile);
+    sum_doubtful_rows([&](int lane, RowSums sums) {
+      RowSums& so_far = backward_.partial_keys.sums[first_row_ + lane];
+      so_far = so_far.joined(sums, backward_.score_factor());
+    });
+  }
+
+  void differentiate(const KeySums::Task& task, KeySums& key_sums, CapturedSums& captured) {
+    begin(task.batch, task.head, task.query_tile);
+    const auto set_terms = [&](int lane, RowSums sums) {
+      terms_.set(
+          lane, backward_.rows.terms(first_row_ + lane, task.head, sums, backward_.score_factor()));
+    };
+    if (const PartialKeys& given = backward_.partial_keys; given.has_sums()) {
+      for (int lane = 0; lane < rows_.count; ++lane) {
+        const RowSums sums = given.sums[first_row_ + lane];
+        if (sums.weights != 0) set_terms(lane, sums);
+      }
+    } else {
+      sum_doubtful_rows(set_terms);
     }
+    int step = 0;
+    for_each_step([&](KeyTile tile, bool partial) {
+      weigh_and_differentiate(tile.first, tile.count, partial, captured);
+      key_sums.in_turn(task, step++, tile.first, [&](KeyGradients to) {
+        products_.accumulate(tile, weights_.data(), d_scores_.data(), to);
+      });
+    });
+    products_.write(rows_, backward_.by_query.score.factor);
+    captured.flush();
   }
 
  private:
-  void run_task(int batch, int head, int query_tile) {
-    begin({batch, head, 1, query_tile * kTileQueries, plan_.tiling.queries_in(query_tile),
-           sums_.lanes});
-    for_each_tile(plan_, batch, head, 1, query_tile,
-                  [&](int first_key, int keys, bool partial) { step(first_key, keys, partial); });
-    products_.write(rows_, backward_.by_query.score.factor);
-    captured_.flush();
-  }
+  static constexpr int kGroups = kTileQueries / kVotingRows;
 
-  void begin(const TileRows& rows) {
-    rows_ = rows;
+  void begin(int batch, int head, int query_tile) {
+    rows_ = {batch,
+             head,
+             1,
+             query_tile * kTileQueries,
+             plan_.tiling.queries_in(query_tile),
+             lanes_for(kernels_, call_)};
+    first_row_ = (batch * call_.shape.heads + head) * call_.shape.queries + rows_.queries[0];
     mask_.move_to(rows_);
     score_.move_to(rows_);
     if (dropout_) dropout_->move_to(rows_);
     products_.begin(rows_);
-    const i64 first_row =
-        (rows.batch * call_.shape.heads + rows.heads[0]) * call_.shape.queries + rows.queries[0];
-    for (int lane = 0; lane < rows.width; ++lane) {
-      const RowTerms terms =
-          lane < rows.count
-              ? backward_.rows.terms(first_row + lane, rows.heads[0], output_times_gradient(lane))
-              : RowTerms::without_weights();
-      lse_[lane] = terms.lse;
-      delta_[lane] = terms.delta;
+    for (int lane = rows_.count; lane < rows_.width; ++lane) terms_.set(lane, {});
+    bool votes[kGroups + 2];
+    for (int group = 0; group < kGroups + 2; ++group) votes[group] = read_group(group - 1);
+    for (int group = 0; group < kGroups; ++group) {
+      doubtful_[group] = votes[group] || votes[group + 1] || votes[group + 2];
     }
   }
 
-  float output_times_gradient(int lane) const {
-    const int size = call_.value_size();
-    const KeyTile row{rows_.batch, rows_.heads[0], rows_.queries[lane], 1};
-    const float* out = dense_rows(kernels_, call_.results.out, row, &widened_[0]);
-    const float* d_out = dense_rows(kernels_, backward_.d_out, row, &widened_[size]);
-    return std::transform_reduce(out, out + size, d_out, 0.F);
+  // Returns its vote, and sets the terms of those rows that are the tile's.
+  bool read_group(int group) {
+    const int head = rows_.heads[0];
+    const i64 first = rows_.queries[0] + i64{group} * kVotingRows,
+              end = std::min(first + kVotingRows, call_.shape.queries);
+    if (first < 0) return false;
+    int alike = 0;
+    bool far = false;
+    for (i64 query = first; query < end; ++query) {
+      const auto neighbour = static_cast<int>(neighbour_of(query, call_.shape.queries));
+      const OutputSums output = output_.sums_of({rows_.batch, head, static_cast<int>(query), 1},
+                                                {rows_.batch, head, neighbour, 1});
+      const int lane = static_cast<int>(query - rows_.queries[0]);
+      if (lane >= 0 && lane < rows_.count) {
+        terms_.set(lane, backward_.rows.terms(first_row_ + lane, head, output.dot));
+      }
+      alike += int{output.is_like_neighbour(size_of(call_.query.dtype))};
+      far |= is_far(backward_.rows.lse[first_row_ + lane]);
+    }
+    return far || are_mostly_alike(alike, static_cast<int>(end - first));
   }
 
-  void step(int first_key, int keys, bool partial) {
-    const KeyTile tile{rows_.batch, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
-    products_.recompute(tile, weights_.data(), d_scores_.data());
-    if (partial) mask_.evaluate(first_key, keys, kept_.data());
-    if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
-    differentiate(first_key, keys, partial);
-    products_.accumulate(tile, weights_.data(), d_scores_.data(),
-                         {sums_.of_keys(part_) + i64{first_key} * sums_.key_width,
-                          sums_.of_values(part_) + i64{first_key} * sums_.value_width});
+  // Calls `take(keys, partial)` with the products and masks of each step.
+  template <class Take>
+  void for_each_step(Take take) {
+    const int head = rows_.heads[0];
+    for_each_tile(plan_, rows_.batch, head, 1, rows_.queries[0] / kTileQueries,
+                  [&](int first_key, int keys, bool partial) {
+                    const KeyTile tile{rows_.batch, head / call_.heads_per_key_head(), first_key,
+                                       keys};
+                    products_.recompute(tile, weights_.data(), d_scores_.data());
+                    if (partial) mask_.evaluate(first_key, keys, kept_.data());
+                    if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
+                    take(tile, partial);
+                  });
   }
 
-  void differentiate(int first_key, int keys, bool partial) {
+  template <class Take>
+  void sum_doubtful_rows(Take take) {
+    if (std::ranges::count(doubtful_, true) == 0) return;
+    row_sums_.clear();
+    for_each_step([&](KeyTile tile, bool partial) {
+      if (!backward_.plain_score) {
+        const int whole_score = backward_.by_query.score.program->results[0];
+        score_.each_strip(tile.first, tile.count, weights_.data(),
+                          [&](const Routine& strip, int start, int count) {
+                            std::copy_n(strip.values<float>(whole_score), count, &weights_[start]);
+                          });
+      }
+      if (dropout_) {
+        kernels_.zero_unless(d_scores_.data(), undropped_.data(), tile.count * rows_.width);
+      }
+      row_sums_.add(kernels_, weights_.data(), d_scores_.data(), partial ? kept_.data() : nullptr,
+                    tile.count, rows_.width, backward_.score_factor());
+    });
+    for (int lane = 0; lane < rows_.count; ++lane) {
+      if (doubtful_[lane / kVotingRows]) take(lane, row_sums_.of(lane, call_.kept_scale));
+    }
+  }
+
+  void weigh_and_differentiate(int first_key, int keys, bool partial, CapturedSums& captured) {
     const auto weigh = [&](const float* scores, float factor, int start, int count) {
       kernels_.weigh({scores, &weights_[start], &d_scores_[start],
                       partial ? &kept_[start] : nullptr, dropout_ ? &undropped_[start] : nullptr,
-                      lse_.data(), delta_.data(), factor, call_.kept_scale, count / rows_.width,
-                      rows_.width});
+                      terms_.shift, terms_.lse, terms_.delta, factor, call_.kept_scale,
+                      count / rows_.width, rows_.width});
     };
     const BoundFunction& score = backward_.by_query.score;
     if (backward_.plain_score) return weigh(weights_.data(), score.factor, 0, keys * rows_.width);
@@ -139,7 +169,7 @@ class Worker {
                           const auto* offsets = strip.values<i64>(results[read + 1]);
                           for (int i = 0; i < count; ++i) {
                             if (gradients[i] != 0) {
-                              captured_.add(offsets[i], gradients[i] * amounts[i]);
+                              captured.add(offsets[i], gradients[i] * amounts[i]);
                             }
                           }
                         }
@@ -151,38 +181,46 @@ class Worker {
   const Attention& call_;
   const Backward& backward_;
   const Plan& plan_;
-  const KeySums& sums_;
-  CapturedSums captured_;
-  i64 part_ = 0;
   TileRows rows_;
+  i64 first_row_ = 0;
   TileMask mask_;
   TileFunction score_;
   Products products_;
   std::optional<TileFunction> dropout_;
-  Buffer<float> lse_{kTileQueries}, delta_{kTileQueries},
-      widened_{2 * std::size_t(call_.value_size())};
+  OutputReader output_;
+  LaneTerms terms_{};
+  LaneRowSums row_sums_;
+  bool doubtful_[kGroups] = {};
   Buffer<float> weights_{kTileEntries}, d_scores_{kTileEntries};
   Buffer<int> kept_{kTileEntries}, undropped_{kTileEntries};
 };
 
-// Adds up the parts for one tile of keys.
-void finish_keys(const Attention& call, const Backward& backward, const KeySums& sums, i64 stream,
-                 i64 first_key) {
-  const i64 keys = std::min<i64>(kTileKeys, call.shape.keys - first_key);
-  const auto finish = [&](const TensorView& to, float* first_part, int width, float factor) {
-    float* total = first_part + first_key * width;
-    for (i64 part = 1; part < sums.parts; ++part) {
-      const float* own = total + part * sums.size();
-      for (i64 i = 0; i < keys * width; ++i) total[i] += own[i];
-    }
-    for (i64 key = 0; key < keys; ++key) {
-      write_row(to, stream / sums.key_heads, stream % sums.key_heads, first_key + key,
-                total + key * width, 1, factor);
-    }
-  };
-  finish(backward.d_key, sums.of_keys(stream * sums.parts), sums.key_width,
-         backward.by_query.score.factor);
-  finish(backward.d_value, sums.of_values(stream * sums.parts), sums.value_width, call.kept_scale);
+template <class MakeWorker>
+void add_row_sums(const Attention& call, const Plan& plan, int threads, MakeWorker make_worker) {
+  const i64 tiles = plan.tiling.query_tiles, heads = call.shape.heads;
+  share_items(threads, call.shape.batches * heads * tiles, [&] {
+    return [&, worker = make_worker()](i64 item) mutable {
+      worker.add_row_sums(static_cast<int>(item / tiles / heads),
+                          static_cast<int>(item / tiles % heads), static_cast<int>(item % tiles));
+    };
+  });
+}
+
+template <class MakeWorker>
+void differentiate(const Backward& backward, KeySums key_sums, int threads,
+                   MakeWorker make_worker) {
+  std::vector<ExactSum> exact(backward.captured_count);
+  const SharedSums captured{backward.d_captured, exact.data(), backward.captured_count};
+  std::fill_n(captured.values, captured.count, 0);
+  share_items(threads, key_sums.count_tasks(), [&] {
+    return [&, worker = make_worker(), own = CapturedSums(captured),
+            task = KeySums::Task{}](i64) mutable {
+      key_sums.draw(task);
+      worker.differentiate(task, key_sums, own);
+    };
+  });
+  key_sums.write_gradients(threads);
+  for (i64 i = 0; i < captured.count; ++i) captured.values[i] += exact[i].total();
 }
 
 }  // namespace
@@ -190,31 +228,19 @@ void finish_keys(const Attention& call, const Backward& backward, const KeySums&
 void run_backward(const VectorKernels& kernels, const Attention& call, const Backward& backward,
                   int threads) {
   const OwnedPlan plan = plan_for(kernels, call, threads);
-  const bool in_pairs = uses_pairs(kernels, call.query.dtype);
-  // Here the lanes are a summed axis too.
-  const KeySums sums(call, backward, in_pairs ? kPairDepth : kernels.lanes);
-  std::vector<ExactSum> exact(backward.captured_count);
-  const SharedSums captured{backward.d_captured, exact.data(), backward.captured_count};
-  std::fill_n(captured.values, captured.count, 0);
   const auto run = [&]<class Products>(const auto&... for_products) {
-    share_items(threads, sums.streams * sums.parts, [&] {
-      return Worker<Products>(kernels, call, backward, plan, sums, captured, for_products...);
-    });
+    const auto make_worker = [&] {
+      return Worker<Products>(kernels, call, backward, plan, for_products...);
+    };
+    if (backward.partial_keys.adds) return add_row_sums(call, plan, threads, make_worker);
+    differentiate(backward, {call, backward, plan, lanes_for(kernels, call)}, threads, make_worker);
   };
-  if (in_pairs) {
+  if (uses_pairs(kernels, call.query.dtype)) {
     run.operator()<PairBackward>(
         TurnedTensor(*kernels.pairs, call.key, count_steps(plan, call.shape), threads));
   } else {
     run.operator()<WideBackward>();
   }
-
-  const i64 key_tiles = plan.tiling.key_tiles;
-  share_items(threads, sums.streams * key_tiles, [&] {
-    return [&](i64 item) {
-      finish_keys(call, backward, sums, item / key_tiles, item % key_tiles * kTileKeys);
-    };
-  });
-  for (i64 i = 0; i < captured.count; ++i) captured.values[i] += exact[i].total();
 }
 
 }  // namespace foveate::cpu

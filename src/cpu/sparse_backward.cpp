@@ -2,6 +2,7 @@
 
 #include "src/cpu/gathered_keys.h"
 #include "src/cpu/parallel.h"
+#include "src/cpu/row_sums.h"
 #include "src/cpu/sparse.h"
 
 namespace foveate::cpu {
@@ -22,8 +23,11 @@ class Differentiator {
         keys_(kernels, call),
         d_query_(kernels, heads_, call.columns()),
         d_out_(kernels, heads_, gradients.of_attention() ? kLatentSize : 0),
-        per_head_(lanes_for_heads(heads_)),
-        other_per_head_(lanes_for_heads(heads_)),
+        output_(kernels, gradients.out, gradients.d_out),
+        terms_(ceil_div(heads_, kTileQueries)),
+        row_sums_(terms_.size()),
+        head_weights_(lanes_for_heads(heads_)),
+        d_head_weights_(lanes_for_heads(heads_)),
         query_rows_(i64{heads_} * width_),
         d_out_rows_(i64{heads_} * width_),
         shares_(i64{call.selection.slots} * width_) {
@@ -46,7 +50,7 @@ class Differentiator {
       }
     });
     if (!gradients_.of_attention()) {
-      std::copy_n(other_per_head_.data(), heads_, gradients_.d_weights + keys_.first_row);
+      std::copy_n(d_head_weights_.data(), heads_, gradients_.d_weights + keys_.first_row);
     }
   }
 
@@ -79,38 +83,75 @@ class Differentiator {
       float* query = &query_rows_[i64{head} * width_];
       read_row(call_.q, head, query);
       for (int i = 0; i < call_.columns(); ++i) query[i] *= scale();
-      const RowTerms terms = gradients_.of_attention()
-                                 ? terms_of(head)
-                                 : RowTerms{gradients_.weights[keys_.first_row + head], 0};
-      per_head_[head] = terms.lse, other_per_head_[head] = terms.delta;
+      if (gradients_.of_attention())
+        read_row(gradients_.d_out, head, &d_out_rows_[i64{head} * width_]);
+    }
+    if (gradients_.of_attention()) {
+      if (read_terms()) sum_rows(task);
+    } else {
+      std::copy_n(gradients_.weights + keys_.first_row, heads_, head_weights_.data());
+      std::fill_n(d_head_weights_.data(), heads_, 0);
     }
   }
 
-  RowTerms terms_of(int head) {
-    float out[kLatentSize], dot = 0, *d_out = &d_out_rows_[i64{head} * width_];
-    read_row(gradients_.out, head, out);
-    read_row(gradients_.d_out, head, d_out);
-#pragma omp simd reduction(+ : dot)
-    for (int i = 0; i < kLatentSize; ++i) dot += out[i] * d_out[i];
-    return gradients_.rows.terms(keys_.first_row + head, keys_.first_head + head, dot);
+  // Returns whether the task's rows are doubtful.
+  bool read_terms() {
+    const auto neighbour = static_cast<int>(neighbour_of(keys_.query, call_.q.sizes[1]));
+    int alike = 0;
+    bool far = false;
+    for (int own = 0; own < heads_; ++own) {
+      const int head = keys_.first_head + own;
+      const OutputSums output =
+          output_.sums_of({keys_.batch, keys_.query, head, 1}, {keys_.batch, neighbour, head, 1});
+      set_terms(own, gradients_.rows.terms(keys_.first_row + own, head, output.dot));
+      alike += int{output.is_like_neighbour(size_of(call_.q.dtype))};
+      far |= is_far(gradients_.rows.lse[keys_.first_row + own]);
+    }
+    return far || are_mostly_alike(alike, heads_);
+  }
+
+  void sum_rows(i64 task) {
+    const SplitScale scale(call_.scale);
+    for (LaneRowSums& sums : row_sums_) sums.clear();
+    while (keys_.next_tile()) {
+      keys_.for_each_block([&](HeadBlock block) {
+        multiply(block);
+        for (int i = 0; i < keys_.count * block.width; ++i) weights_[i] *= scale.sign;
+        row_sums_[block.first / kTileQueries].add(kernels_, weights_.data(), d_products_.data(),
+                                                  nullptr, keys_.count, block.width, scale.factor);
+      });
+    }
+    for (int head = 0; head < heads_; ++head) {
+      set_terms(head, scale.terms(gradients_.rows, keys_.first_row + head, keys_.first_head + head,
+                                  row_sums_[head / kTileQueries].of(head % kTileQueries)));
+    }
+    keys_.begin_task(task);
+  }
+
+  void set_terms(int head, RowTerms terms) {
+    terms_[head / kTileQueries].set(head % kTileQueries, terms);
+  }
+
+  void multiply(HeadBlock block) {
+    keys_.multiply(block, weights_.data());
+    keys_.multiply(d_out_, block, d_products_.data());
   }
 
   void step(i64 task, HeadBlock block) {
-    const float* own = &per_head_[block.first];
-    float* other = &other_per_head_[block.first];
     if (gradients_.of_attention()) {
-      keys_.multiply(block, weights_.data());
-      keys_.multiply(d_out_, block, d_products_.data());
-      kernels_.weigh({weights_.data(), weights_.data(), d_products_.data(), nullptr, nullptr, own,
-                      other, call_.scale, 1, keys_.count, block.width});
+      const LaneTerms& terms = terms_[block.first / kTileQueries];
+      multiply(block);
+      kernels_.weigh({weights_.data(), weights_.data(), d_products_.data(), nullptr, nullptr,
+                      terms.shift, terms.lse, terms.delta, call_.scale, 1, keys_.count,
+                      block.width});
     } else {
       float d_sums[kTileKeys];
       for (int i = 0; i < keys_.count; ++i) {
         d_sums[i] = gradients_.d_scores[task * call_.selection.slots + keys_.slots[i]];
       }
       keys_.multiply(block, d_products_.data());
-      kernels_.differentiate_rectified(d_products_.data(), own, keys_.count, block.width, d_sums,
-                                       other);
+      kernels_.differentiate_rectified(d_products_.data(), &head_weights_[block.first], keys_.count,
+                                       block.width, d_sums, &d_head_weights_[block.first]);
     }
     keys_.accumulate(d_query_, block, ones_.data(), d_products_.data());
     add_to_shares(block, d_products_, query_rows_, block.first > 0);
@@ -131,8 +172,10 @@ class Differentiator {
   int heads_, width_;
   GatheredKeys keys_;
   HeadLanes d_query_, d_out_;
-  // For attention, lse and delta. For the indexer, the weights and their gradients.
-  Buffer<float> per_head_, other_per_head_;
+  OutputReader output_;
+  std::vector<LaneTerms> terms_;  // For each block of heads.
+  std::vector<LaneRowSums> row_sums_;
+  Buffer<float> head_weights_, d_head_weights_;     // The indexer's.
   Buffer<float> query_rows_, d_out_rows_, shares_;  // With rows of `width_`.
   Buffer<float> ones_{kMlaKeySize}, weights_{kTileEntries}, d_products_{kTileEntries};
   std::vector<int> share_keys_;

@@ -79,7 +79,7 @@ class HeadSummer {
       keys_.for_each_block([&](HeadBlock block) {
         keys_.multiply(block, products_.data());
         if (of_weights_) {
-          kernels_.weigh({products_.data(), products_.data(), nullptr, nullptr, nullptr,
+          kernels_.weigh({products_.data(), products_.data(), nullptr, nullptr, nullptr, nullptr,
                           &lse_[block.first], nullptr, call_.scale, 1, keys_.count, block.width});
         }
         kernels_.sum_rectified(products_.data(), &weights_[block.first], keys_.count, block.width,

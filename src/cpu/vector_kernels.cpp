@@ -109,21 +109,34 @@ void weigh(const Weighing& tile) {
   const float factor = tile.factor, kept_scale = tile.kept_scale;
   for (int vector = 0, count = tile.keys * stride; vector < stride; ++vector) {
     const Floats lse = reinterpret_cast<const Floats*>(tile.lse)[vector];
-    const auto weight_at = [&](int i) {
-      return exp2_of_negative((scores[i] * factor - lse) * kLog2E);
+    const auto weight_of = [&](Floats score) {
+      return exp2_of_negative((score * factor - lse) * kLog2E);
     };
     if (gradients == nullptr) {
-      for (int i = vector; i < count; i += stride) weights[i] = weight_at(i);
+      for (int i = vector; i < count; i += stride) weights[i] = weight_of(scores[i]);
       continue;
     }
-    const Floats delta = reinterpret_cast<const Floats*>(tile.delta)[vector];
+    const Floats shift = reinterpret_cast<const Floats*>(tile.shift)[vector],
+                 delta = reinterpret_cast<const Floats*>(tile.delta)[vector];
     for (int i = vector; i < count; i += stride) {
-      Floats weight = weight_at(i), gradient = gradients[i];
+      Floats weight = weight_of(scores[i] - shift), gradient = gradients[i];
       if (kept != nullptr) weight = kept[i] != 0 ? weight : Floats{};
       if (undropped != nullptr) gradient = undropped[i] != 0 ? gradient * kept_scale : Floats{};
       gradients[i] = weight * (gradient - delta);
       weights[i] = undropped == nullptr ? weight : (undropped[i] != 0 ? weight : Floats{});
     }
+  }
+}
+
+void sum_products(float* sums, const float* carry, const float* left, const float* right, int keys,
+                  int width) {
+  for (int vector = 0, stride = width / kLanes; vector < stride; ++vector) {
+    Floats added{};
+    for (int i = vector; i < keys * stride; i += stride) {
+      added += reinterpret_cast<const Floats*>(left)[i] * reinterpret_cast<const Floats*>(right)[i];
+    }
+    Floats& sum = reinterpret_cast<Floats*>(sums)[vector];
+    sum = sum * reinterpret_cast<const Floats*>(carry)[vector] + added;
   }
 }
 
@@ -249,11 +262,24 @@ Elementwise elementwise(Op op, DType dtype, DType operand, bool may_approximate)
 
 }  // namespace
 
-#define FOVEATE_TABLE(isa)                                                                        \
-  const VectorKernels isa##_kernels{#isa,    kLanes,      multiply,      softmax,                 \
-                                    largest, weigh,       zero_unless,   scale_nonzero,           \
-                                    widen,   elementwise, sum_rectified, differentiate_rectified, \
-                                    add,     quantize,    dequantize,    rank};
+#define FOVEATE_TABLE(isa)                                   \
+  const VectorKernels isa##_kernels{#isa,                    \
+                                    kLanes,                  \
+                                    multiply,                \
+                                    softmax,                 \
+                                    largest,                 \
+                                    weigh,                   \
+                                    sum_products,            \
+                                    zero_unless,             \
+                                    scale_nonzero,           \
+                                    widen,                   \
+                                    elementwise,             \
+                                    sum_rectified,           \
+                                    differentiate_rectified, \
+                                    add,                     \
+                                    quantize,                \
+                                    dequantize,              \
+                                    rank};
 #define FOVEATE_TABLE_FOR(isa) FOVEATE_TABLE(isa)
 FOVEATE_TABLE_FOR(FOVEATE_ISA)
 

@@ -37,9 +37,9 @@ struct SoftmaxState {
 // From scores and the weights' gradients to weights and, in their place, the scores' gradients.
 struct Weighing {
   const float* scores;          // May be `weights`.
-  float *weights, *gradients;   // Without gradients, all is kept and `delta` may be null.
+  float *weights, *gradients;   // Without gradients, all is kept, and only `lse` is read.
   const int *kept, *undropped;  // Either may be null.
-  const float *lse, *delta;
+  const float *shift, *lse, *delta;
   float factor, kept_scale;
   int keys, width;
 };
@@ -59,6 +59,9 @@ struct VectorKernels {
   // to[lane] = the largest kept score. `kept` may be null.
   void (*largest)(float* to, const float* scores, const int* kept, int keys, int width);
   void (*weigh)(const Weighing& tile);
+  // sums[lane] = carry[lane] * sums[lane] + the sum over keys of left[key][lane] * right[key][lane]
+  void (*sum_products)(float* sums, const float* carry, const float* left, const float* right,
+                       int keys, int width);
   void (*zero_unless)(float* values, const int* kept, int count);
   // A masked pair's factor may be NaN, so zeros stay zeros.
   void (*scale_nonzero)(float* values, const float* factors, int count);

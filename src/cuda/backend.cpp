@@ -116,14 +116,14 @@ class CudaBackend final : public Backend {
   }
 
   void differentiate(const Attention& call, const Backward& backward) override {
-    const BackwardModules modules = prepare(call, backward);
+    const auto modules = prepare(call, backward);
     if (!tune::is_survey(queue_.context)) {
-      launch_backward(queue_, modules, choice_.config, call, backward);
+      launch_backward(queue_, *modules, choice_.config, call, backward);
     }
   }
 
   Explanation describe(const Attention& call, const Backward& backward) override {
-    const BackwardModules modules = prepare(call, backward);
+    const auto modules = prepare(call, backward)->passes;
     Explanation found{.backend = path_of(call),
                       .config = name_of(choice_.config),
                       .configs = feasible_kernels(call, backward, queue_.target),
@@ -155,8 +155,8 @@ class CudaBackend final : public Backend {
     return is_portable(call, queue_.target) ? "portable" : "hopper";
   }
 
-  BackwardModules prepare(const Attention& call, const Backward& backward) {
-    BackwardModules modules;
+  std::shared_ptr<const BackwardModules> prepare(const Attention& call, const Backward& backward) {
+    std::shared_ptr<const BackwardModules> modules;
     const auto build = [&](const tune::Config& config) {
       if (config.splits > 1) {
         throw ValueError(
@@ -164,7 +164,7 @@ class CudaBackend final : public Backend {
       }
       modules = backward_modules(queue_.target, call, backward, config);
       std::string name;
-      for (const auto& module : modules) {
+      for (const auto& module : modules->passes) {
         name += (name.empty() ? "" : " + ") + name_of(module->shape);
       }
       return name;

@@ -1,12 +1,8 @@
 #pragma once
 
-#include <vector>
-
 #include "src/cuda/queue.h"
 
 namespace foveate::cuda {
-
-using BackwardModules = std::vector<std::shared_ptr<const BackwardModule>>;
 
 // Launches each module's pass, and all that must run before and after them.
 void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,

@@ -13,7 +13,7 @@ using Passes = std::vector<std::vector<BackwardShape>>;
 
 constexpr int kMostStages = 4;
 constexpr i64 kManyRows = 1 << 16;  // In a smaller launch, fewer compilations matter more.
-constexpr std::array<std::string_view, 5> kPassNames = {"dq", "dk", "dv", "dkv", "dqkv"};
+constexpr std::array<std::string_view, 6> kPassNames = {"sums", "dq", "dk", "dv", "dkv", "dqkv"};
 
 struct Problem {
   const Attention& call;
@@ -29,14 +29,15 @@ struct Problem {
 
 BackwardShape shape_for(const Problem& problem, Pass pass, int height, int columns, int stages) {
   const auto& [call, backward, target] = problem;
-  const bool by_key = pass != Pass::kQuery;
+  const bool by_key = is_by_key(pass);
   const bool aligned = std::ranges::all_of(
       std::array{backward.d_query, backward.d_key, backward.d_value}, tma_can_store);
   // Sums along diagonals take the columns to be consecutive.
   const bool sums = backward.captured_count > 0 && (pass == Pass::kQuery || pass == Pass::kAll);
   // Both of the keys' gradients in one launch leave nothing to gain from slices.
+  const bool of_products = pass == Pass::kQuery || pass == Pass::kKey;
   const int sliced =
-      pass == Pass::kValue ? call.value_size() : (pass <= Pass::kKey ? call.head_size() : 1);
+      pass == Pass::kValue ? call.value_size() : (of_products ? call.head_size() : 1);
   const WarpGrid warps =
       problem.portable() ? warps_for(call.query.dtype, sliced, height / kWarpRows) : WarpGrid{};
   const int multiple = 16 * std::max(warps.slices, 1);
@@ -59,7 +60,7 @@ BackwardShape shape_for(const Problem& problem, Pass pass, int height, int colum
 
 bool fits(const BackwardShape& shape, const Target& target) {
   // A function's values need registers too.
-  const int beside_tiles = shape.plain_score != 0 || shape.pass != Pass::kQuery ? 32 : 64;
+  const int beside_tiles = shape.plain_score != 0 || shape.by_key() ? 32 : 64;
   if (shape.tile_columns > shape.tile_rows()) return false;
   if (const WarpGrid& warps = shape.warps; warps.portable()) {
     const int operands = warps.element_bytes == 4 ? 32 + shape.tile_columns : 16;
@@ -157,7 +158,7 @@ Passes passes_named(const Problem& problem, const std::string& kernel) {
 
 bool has_fine_rows(const Problem& problem, Pass pass) {
   const auto& [call, backward, target] = problem;
-  const bool by_key = pass != Pass::kQuery;
+  const bool by_key = is_by_key(pass);
   const bool has_patches =
       backward.captured_count == 0 && line_for(call.grain, backward.side(by_key).shape.queries) > 0;
   return is_fine(by_key ? call.grain.keys : call.grain.queries) && !has_patches;
@@ -165,7 +166,7 @@ bool has_fine_rows(const Problem& problem, Pass pass) {
 
 // Roughly how many columns a row meets.
 bool meets_at_most(const Problem& problem, Pass pass, i64 most) {
-  const i64 columns = problem.backward.side(pass != Pass::kQuery).shape.keys;
+  const i64 columns = problem.backward.side(is_by_key(pass)).shape.keys;
   return problem.call.rows() >= kManyRows && columns <= (problem.call.masked() ? 2 * most : most);
 }
 
@@ -269,6 +270,13 @@ Passes passes_to_try(const Attention& call, const Backward& backward, const tune
                      const Target& target) {
   const Problem problem{call, backward, target};
   return config.kernel.empty() ? passes_by_rule(problem) : passes_named(problem, config.kernel);
+}
+
+std::vector<BackwardShape> sums_to_try(const Attention& call, const Backward& backward,
+                                       const Target& target) {
+  const Problem problem{call, backward, target};
+  return problem.portable() ? portable_shapes_by_rule(problem, Pass::kSums)
+                            : backward_shapes(problem, Pass::kSums, 2 * kWarpgroupRows);
 }
 
 tune::Alternatives alternatives_to(const tune::Config& config, const Attention& call,

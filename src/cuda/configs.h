@@ -52,6 +52,9 @@ std::vector<std::vector<BackwardShape>> passes_to_try(const Attention& call,
                                                       const Backward& backward,
                                                       const tune::Config& config,
                                                       const Target& target);
+// For the launch that sums the doubtful rows. It has nothing to do in most calls, so is not tuned.
+std::vector<BackwardShape> sums_to_try(const Attention& call, const Backward& backward,
+                                       const Target& target);
 
 tune::Alternatives alternatives_to(const tune::Config& config, const Attention& call,
                                    const Target& target);

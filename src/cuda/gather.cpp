@@ -1,6 +1,7 @@
 #include "src/cuda/gather.h"
 
 #include <limits>
+#include <optional>
 
 #include "src/cuda/sparse_modules.h"
 #include "src/cuda/tensor_maps.h"
@@ -61,6 +62,10 @@ struct Launch {
       }
       return others;
     };
+    if (shape.job == GatherJob::kSumRows) {  // It has nothing to do in most calls.
+      build(config);
+      return;
+    }
     config = tune::choose(queue.context, queue.target.device, {},
                           tuning_key(call, shape, has_output, queue.target), build, alternatives)
                  .config;
@@ -133,6 +138,8 @@ void launch_differentiate(const Queue& queue, const Gather& call,
   const GatherJob job =
       gradients.of_attention() ? GatherJob::kDifferentiate : GatherJob::kDifferentiateScores;
   Launch first(queue, call, job, call.deterministic ? KeySums::kMeasure : KeySums::kFloat);
+  std::optional<Launch> sums;
+  if (gradients.of_attention() && call.rows() > 0) sums.emplace(queue, call, GatherJob::kSumRows);
   if (tune::is_survey(queue.context)) return;
   GatherParams& params = first.params;
   params.per_row = gradients.weights;
@@ -144,13 +151,16 @@ void launch_differentiate(const Queue& queue, const Gather& call,
   params.bounds = call.deterministic ? queue.begin_sums(queue.allocate<float>(call.key_rows()),
                                                         call.key_rows(), true)
                                      : SharedSums{nullptr, nullptr, call.key_rows()};
-  if (gradients.of_attention() && call.rows() > 0) {
+  if (sums) {
     params.d_out = first.map_of(gradients.d_out);
     params.out_rows = rows_of(gradients.out);
     params.d_out_rows = rows_of(gradients.d_out);
     params.row_inputs = gradients.rows;
     params.row_terms = queue.allocate<RowTerms>(call.rows());
-    first.run_helper(first.module.prepare, call.rows());
+    params.row_doubts = queue.allocate<u8>(call.rows());
+    sums->params = params;
+    sums->run_helper(sums->module.prepare, call.rows());
+    sums->run();
   }
   first.run();
   if (call.deterministic) {

@@ -183,30 +183,31 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
   });
 }
 
-std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
-                                                                    const Attention& call,
-                                                                    const Backward& backward,
-                                                                    const tune::Config& config) {
-  using Modules = std::vector<std::shared_ptr<const BackwardModule>>;
-  static auto& cache = *new LruCache<Modules>(kModulesKept);
-  const auto passes = passes_to_try(call, backward, config, target);
+std::shared_ptr<const BackwardModules> backward_modules(const Target& target, const Attention& call,
+                                                        const Backward& backward,
+                                                        const tune::Config& config) {
+  static auto& cache = *new LruCache<BackwardModules>(kModulesKept);
+  auto passes = passes_to_try(call, backward, config, target);
+  passes.push_back(sums_to_try(call, backward, target));
   std::string key = key_of(target, config.max_registers, config.register_usage);
   for (const std::vector<BackwardShape>& shapes : passes) {
     const Backward::Side& side = backward.side(shapes.at(0).by_key());
     key += key_of(target, call.query.dtype, shapes.size(), shapes[0], side.mask.program->id,
                   side.score.program->id, side.dropout ? side.dropout->program->id : 0);
   }
-  return *cache.get(key, [&] {
+  return cache.get(key, [&] {
     std::vector<std::future<std::shared_ptr<const BackwardModule>>> building;
     building.reserve(passes.size());
     for (const std::vector<BackwardShape>& shapes : passes) {
       building.push_back(std::async(std::launch::async, [&] {
-        return build_backward(target, call, backward, shapes, config);
+        return build_backward(target, call, backward, shapes,
+                              shapes[0].sums_rows() ? tune::Config{} : config);
       }));
     }
     if (call.masked()) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
-    auto modules = std::make_shared<Modules>();
-    for (auto& module : building) modules->push_back(module.get());
+    auto modules = std::make_shared<BackwardModules>(building.back().get());
+    building.pop_back();
+    for (auto& module : building) modules->passes.push_back(module.get());
     return modules;
   });
 }

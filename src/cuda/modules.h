@@ -39,10 +39,13 @@ struct BackwardModule {
   jit::Resources resources;
   jit::Kernel kernel, row_terms, finish_query, merge;
 };
-// One for each launch. On a miss they compile side by side.
-std::vector<std::shared_ptr<const BackwardModule>> backward_modules(const Target& target,
-                                                                    const Attention& call,
-                                                                    const Backward& backward,
-                                                                    const tune::Config& config);
+struct BackwardModules {
+  std::shared_ptr<const BackwardModule> sums;  // It has `row_terms`, and the others the last two.
+  std::vector<std::shared_ptr<const BackwardModule>> passes;
+};
+// On a miss they compile side by side.
+std::shared_ptr<const BackwardModules> backward_modules(const Target& target, const Attention& call,
+                                                        const Backward& backward,
+                                                        const tune::Config& config);
 
 }  // namespace foveate::cuda

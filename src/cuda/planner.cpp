@@ -70,8 +70,10 @@ PlannerParams Planner::params_in(std::byte* memory) const {
           0};
 }
 
-void Planner::build(const Queue& queue, std::byte* memory) const {
-  classify(queue, params_in(memory));
+void Planner::build(const Queue& queue, std::byte* memory, const u32* needed) const {
+  PlannerParams params = params_in(memory);
+  params.needed = needed;
+  classify(queue, params);
 }
 
 void Planner::write_bits(const Queue& queue, const MaskBits& bits) const {

@@ -21,7 +21,8 @@ class Planner {
   std::string key() const;
 
   Plan plan_in(std::byte* memory) const;
-  void build(const Queue& queue, std::byte* memory) const;
+  // See PlannerParams for `needed`.
+  void build(const Queue& queue, std::byte* memory, const u32* needed = nullptr) const;
 
   // The planner's tiling must be that of `bits`.
   void write_bits(const Queue& queue, const MaskBits& bits) const;

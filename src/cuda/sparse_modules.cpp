@@ -135,6 +135,7 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
       {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
       {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},
       {"backward, fp32", gather(kDifferentiate, kMlaKeySize, KeySums::kFloat, 0, DType::kFloat32)},
+      {"backward, row sums", gather(kSumRows, kMlaKeySize)},
       {"mean weights", gather(kSumWeights, kMlaKeySize)},
       {"index scores", gather(kSumScores, kIndexSize)},
       {"index scores, backward", gather(kDifferentiateScores, kIndexSize)},

@@ -35,15 +35,17 @@ std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& requ
   }
 
   const Planner planner(request.mask, tiling, request.mask_bits, request.transposed);
-  const auto build = [&](std::byte* memory) { planner.build(queue, memory); };
   std::byte* memory = nullptr;
   if (lasting != nullptr && (request.mask.varies & kOnMemory) == 0 &&
       planner.bytes() <= StreamMemory::kLargestPlan) {
-    memory = lasting->plan(planner.key(), planner.bytes(), build);
+    memory = lasting->plan(planner.key(), planner.bytes(),
+                           [&](std::byte* room) { planner.build(queue, room); });
   } else {
-    build(memory = queue.allocate<std::byte>(planner.bytes()));
+    memory = queue.allocate<std::byte>(planner.bytes());
+    planner.build(queue, memory, request.needed);
   }
-  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1) {
+  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1 ||
+      request.needed != nullptr) {
     return {planner.plan_in(memory), {}};
   }
   const i64 users = request.shape.batches * request.shape.heads / tiling.slices();

@@ -19,6 +19,7 @@ struct WalkRequest {
   int tiles_per_block;  // Or 0, for one block to each worker.
   MaskBits mask_bits;
   bool transposed;
+  const u32* needed = nullptr;  // If given, the kernel has nothing to do where this holds 0.
 
   int runs_per_step() const { return tile_keys / run_keys; }
 };

@@ -188,7 +188,8 @@ Backward BoundCall::backward_of(const AttentionGradients& gradients, i64 capture
           {call_.results.lse, gradients.lse, gradients.sinks, call_.sinks},
           gradients.captured,
           captured_count,
-          gradients.deterministic};
+          gradients.deterministic,
+          {reinterpret_cast<RowSums*>(gradients.row_sums), gradients.only_row_sums}};
 }
 
 void BoundCall::choose_functions(const AttentionArguments& arguments, MaskShape shape) {

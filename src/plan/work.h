@@ -66,8 +66,11 @@ struct Backward {
   float* d_captured;
   i64 captured_count;
   bool deterministic;
+  PartialKeys partial_keys;
 
   const Side& side(bool of_keys) const { return of_keys ? by_key : by_query; }
+  // What the score function leaves to the softmax.
+  float score_factor() const { return plain_score ? by_query.score.factor : 1; }
 };
 
 ValueError unknown_config(const Attention& call, const std::vector<std::string>& known);

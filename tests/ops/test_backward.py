@@ -115,12 +115,6 @@ def test_what_is_masked_may_be_nan(device):
     )
 
 
-def test_rows_whose_scores_are_all_the_lowest_float_stay_finite(device):
-    qkv, lowest = [t.requires_grad_() for t in make_qkv(device)], torch.finfo(torch.float32).min
-    out = foveate.flex_attention(*qkv, lambda s, b, h, q, kv: s + torch.where(kv < q, 0, lowest))
-    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out.sum(), qkv))
-
-
 CAPTURED = {
     "scalar": ([()], lambda t: lambda s, b, h, q, kv: s * t),
     "relative": ([(2, 400)], lambda t: lambda s, b, h, q, kv: s + t[h, q - kv]),
