@@ -5,6 +5,7 @@
 #include <exception>
 #include <utility>
 
+#include "foveate/faults.h"
 #include "foveate/paged_attention.h"
 #include "python/conversions.h"
 
@@ -229,6 +230,11 @@ void define(nb::module_& module) {
     const MaskInputs inputs = inputs_of(function_from(mask));
     return std::pair(inputs.batch, inputs.head);
   });
+  module.def("raise_faults", raise_faults);
+  module.def("require",
+             [](const nb::tuple& context, nb::handle broken, const std::string& message) {
+               require(context_from(context), address<std::int32_t>(broken), message);
+             });
   module.def("stats", [] {
     const Stats now = stats();
     return nb::make_tuple(now.compiles, now.disk_loads, now.compile_seconds);

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import foveate
 from rank_processes import Ranks
 
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
@@ -49,6 +50,15 @@ def released_gpu_memory():
     yield
     if torch.cuda.memory_reserved() > 1 << 30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def without_faults():
+    """A fault that a GPU flags fails the test that caused it."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        foveate.raise_faults()
 
 
 @pytest.fixture(scope="session")

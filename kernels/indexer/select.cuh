@@ -185,6 +185,8 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
   const u32 tile = blockIdx.x / scores.tile_queries, within = blockIdx.x % scores.tile_queries;
   const int batch = scores.batch_of(tile), query = scores.first_query_of(tile) + within;
   if (static_cast<u32>(query) >= scores.queries) return;
+  params.candidates.check_pages(params.pages, batch, query, threadIdx.x, kSelectThreads,
+                                params.alarm);
   const KeySpan span = params.candidates.of(batch, query);
   const u32* first = reinterpret_cast<const u32*>(scores.row(tile, within)) + span.begin;
   const int lead = reinterpret_cast<u64>(first) / sizeof(u32) % 4;

@@ -29,6 +29,17 @@ struct Candidates {
     const int end = ends.at(batch, query, horizon.end(batch, query));
     return {starts.at(batch, query, end), end};
   }
+
+  // Takes the query's entries `first`, `first + step`, ...
+  FOVEATE_INLINE void check_pages(const Pages& pages, int batch, int query, u32 first, u32 step,
+                                  Alarm alarm) const {
+    const KeySpan span = of(batch, query);
+    if (pages.table == nullptr || span.begin >= span.end) return;
+    for (u32 entry = span.begin / pages.size + first; entry <= (span.end - 1) / pages.size;
+         entry += step) {
+      pages.checked(batch, entry, alarm);
+    }
+  }
 };
 
 // A launch's share of the score matrix: some tiles of queries, against all keys.
@@ -104,6 +115,7 @@ struct SelectParams {
   bool as_slots;
   int k;
   int* chosen;  // [batch][query][k]
+  Alarm alarm{};
 };
 constexpr int kSelectThreads = 512, kSelectSharedBytes = 81 << 10;
 constexpr int kShortSelectThreads = 128, kShortRow = 1024;

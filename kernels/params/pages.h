@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/base.h"
+#include "kernels/params/alarm.h"
 
 namespace foveate {
 
@@ -18,6 +18,12 @@ struct Pages {
     if (table == nullptr) return {batch, static_cast<int>(key)};
     const u32 page = table[batch * strides[0] + key / size * strides[1]];
     return {page < count ? static_cast<int>(page) : -1, static_cast<int>(key % size)};
+  }
+  // The page of an entry that is in use.
+  FOVEATE_INLINE int checked(int batch, u32 entry, Alarm alarm) const {
+    const int page = table[batch * strides[0] + entry * strides[1]];
+    if (static_cast<u32>(page) >= count) alarm.raise(Fault::kPage, batch, entry, page);
+    return page;
   }
   FOVEATE_INLINE int slot(int batch, u32 key) const {
     const KeyPlace at = place(batch, key);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/params/pages.h"
+#include "kernels/params/plan.h"
 #include "kernels/params/rows.h"
 
 namespace foveate {
@@ -16,11 +17,31 @@ struct Paging {
   const Segment* segments;
   Pages pages;
   i64 lse_strides[3];  // [request][head][row]
+  // If it may, pages are checked where the mask is evaluated, and otherwise with the requests.
+  bool may_hide_pages;
+  Alarm alarm;
 
   FOVEATE_INLINE i64 lse_index(int request, int head, int row) const {
     return request * lse_strides[0] + head * lse_strides[1] + row * lse_strides[2];
   }
 };
+
+struct ScreenParams {
+  Plan plan;
+  const Segment* segments;
+  int segment_count;
+  Pages pages;
+  int* seen;  // [request][entry]
+  i64 width;
+  Alarm alarm;
+
+  // Whether this segment is in use, and of the same request as the one before it.
+  FOVEATE_INLINE bool continues(int at) const {
+    return at > 0 && segments[at].queries > 0 && segments[at - 1].queries > 0 &&
+           segments[at].request == segments[at - 1].request;
+  }
+};
+constexpr int kScreenThreads = 256;
 
 // Whatever their tensors hold, all rows and keys lie within bounds.
 struct Requests {
@@ -38,6 +59,21 @@ struct Requests {
               keys = lesser(greater(lengths[request * length_stride], 0), capacity);
     return {request, first, queries, keys - queries, keys};
   }
+
+  FOVEATE_INLINE bool has_sound_length(int request) const {
+    return static_cast<u32>(lengths[request * length_stride]) <= static_cast<u32>(capacity);
+  }
+  FOVEATE_INLINE void check(int request, Alarm alarm) const {
+    if (!has_sound_length(request)) {
+      alarm.raise(Fault::kLength, request, 0, lengths[request * length_stride]);
+    }
+    if (starts == nullptr) return;
+    const int first = starts[request * start_stride], end = starts[(request + 1) * start_stride];
+    if (request == 0 && first != 0) return alarm.raise(Fault::kQueryStart, 0, 0, first);
+    if (first < 0 || first > rows) return;  // The request before has reported it.
+    if (end < first || end > rows) return alarm.raise(Fault::kQueryStart, request + 1, 0, end);
+    if (end - first > most_queries) alarm.raise(Fault::kQueryCount, request, 0, end - first);
+  }
 };
 
 // Short requests are one segment each, and have a launch to themselves. In the other, a request's
@@ -52,6 +88,14 @@ struct SegmentParams {
   StridedRows out;
   int heads, element_bytes;
   float* lse;
+
+  // Of a call's launches, one has these. Without a table, it checks no pages.
+  Alarm alarm{};
+  Pages pages{};
+
+  FOVEATE_INLINE i64 entries_to_check() const {
+    return pages.table == nullptr ? 0 : i64{requests.count} * (requests.capacity / pages.size);
+  }
 
   FOVEATE_INLINE i64 first_segment_of(i64 request) const {
     if (of_short) return request;
@@ -81,6 +125,7 @@ struct SegmentParams {
   // Takes the items `first`, `first + step`, ...
   FOVEATE_INLINE void write(i64 first, i64 step) const {
     for (i64 index = first; index < count(); index += step) segments[index] = segment(index);
+    if (alarm.report != nullptr) check(first, step);
     if (requests.starts == nullptr || !of_short) return;
     const i64 used = requests.start(requests.count), bytes = i64{out.columns} * element_bytes;
     for (i64 at = used * heads + first; at < i64{requests.rows} * heads; at += step) {
@@ -88,6 +133,22 @@ struct SegmentParams {
                 (at % heads * out.strides[1] + at / heads * out.strides[2]) * element_bytes;
       for (i64 i = 0; i < bytes; ++i) row[i] = 0;
       if (lse != nullptr) lse[at] = -infinity();
+    }
+  }
+
+  FOVEATE_INLINE void check(i64 first, i64 step) const {
+    for (i64 request = first; request < requests.count; request += step) {
+      requests.check(static_cast<int>(request), alarm);
+    }
+    for (i64 at = first, end = entries_to_check(); at < end; at += step) {
+      const i64 width = requests.capacity / pages.size, entry = at % width;
+      const auto request = static_cast<int>(at / width);
+      const Segment all = requests.whole(request);
+      if (all.queries > 0 && entry * pages.size < all.keys && requests.has_sound_length(request)) {
+        pages.checked(request, entry, alarm);
+      } else if (step == 1) {
+        at += width - entry - 1;  // The rest of this request's are unused too.
+      }
     }
   }
 };

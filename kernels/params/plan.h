@@ -1,7 +1,7 @@
 // The plan's layout, and the arguments of the kernels that convert plans.
 #pragma once
 
-#include "kernels/base.h"
+#include "kernels/params/alarm.h"
 
 namespace foveate {
 
@@ -130,27 +130,26 @@ struct TabulateParams {
     i64 width;  // Negative if the list is absent.
   };
   Tiling tiling;
-  List lists[2];   // Partial, then full.
-  u8* table;       // [slice][query block][key block]
-  int* bad_entry;  // Set if an entry is out of range. May be null.
+  List lists[2];  // Partial, then full.
+  u8* table;      // [slice][query block][key block]
+  Alarm alarm;
 
-  // Enters a row's slots `first`, `first + step`, ... Returns false if one had to be skipped.
-  FOVEATE_INLINE bool enter(int kind, i64 row, int first, int step) const {
+  // Enters a row's slots `first`, `first + step`, ... It skips those out of range.
+  FOVEATE_INLINE void enter(int kind, i64 row, int first, int step) const {
     const List& list = lists[kind];
-    if (list.width < 0) return true;
+    if (list.width < 0) return;
     const i64 slice = row / tiling.query_tiles, within = row % tiling.query_tiles;
     const i64 batch = slice / tiling.heads, head = slice % tiling.heads;
     const i64 count = list.counts.at(batch, head, within, 0);
-    bool valid = count >= 0 && count <= list.width;
+    if (count < 0 || count > list.width) alarm.raise(Fault::kBlockCount, within, 0, count);
     for (i64 slot = first; slot < lesser(count, list.width); slot += step) {
       const i64 block = list.indices.at(batch, head, within, slot);
       if (block >= 0 && block < tiling.key_tiles) {
         table[row * tiling.key_tiles + block] = kind == 0 ? kListedPartial : kListedFull;
       } else {
-        valid = false;
+        alarm.raise(Fault::kBlockIndex, within, slot, block);
       }
     }
-    return valid;
   }
 };
 

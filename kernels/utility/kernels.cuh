@@ -19,8 +19,7 @@ extern "C" __global__ void foveate_tabulate(const __grid_constant__ TabulatePara
     }
     for (int kind = 0; kind < 2; ++kind) {
       __syncwarp();
-      const bool valid = params.enter(kind, row, lane_index(), kWarpSize);
-      if (!valid && params.bad_entry != nullptr) *params.bad_entry = 1;
+      params.enter(kind, row, lane_index(), kWarpSize);
     }
   }
 }
@@ -98,6 +97,12 @@ extern "C" __global__ void foveate_repack(const __grid_constant__ RepackParams p
 extern "C" __global__ void foveate_segment(const __grid_constant__ SegmentParams params) {
   await_earlier_kernels();
   params.write(warp_in_grid() * kWarpSize + lane_index(), warps_in_grid() * kWarpSize);
+}
+
+// One lane to each word.
+extern "C" __global__ void foveate_any_positive(const __grid_constant__ AnyPositiveParams params) {
+  await_earlier_kernels();
+  params.search(warp_in_grid() * kWarpSize + lane_index(), warps_in_grid() * kWarpSize);
 }
 
 // One lane to each entry.

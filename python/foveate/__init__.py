@@ -22,6 +22,7 @@ from foveate._deepseek.indexer import indexer_topk, topk
 from foveate._deepseek.loss import indexer_loss
 from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
 from foveate._explain import Explanation, Stats, explain, stats
+from foveate._faults import raise_faults
 from foveate._paged import paged_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
@@ -53,6 +54,7 @@ __all__ = [
     "paged_attention",
     "plot_mask",
     "quantize_mla_cache",
+    "raise_faults",
     "scores",
     "seer",
     "sparse_mla",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveate._arguments import integer, real
 from foveate._block_mask import MaskMod
+from foveate._faults import checked
 from foveate._ready import (
     FARTHEST,
     Ready,
@@ -207,7 +208,7 @@ def documents(
     past the last end one more document.
     """
     if cu_seqlens is not None and ids is None:
-        ids = _document_ids(cu_seqlens, _checked_length(cu_seqlens, length))
+        ids = _checked_ids(cu_seqlens, length)
     elif ids is None or cu_seqlens is not None:
         raise ValueError("documents must be given one of ids and cu_seqlens")
     elif length is not None:
@@ -218,7 +219,7 @@ def documents(
     return Documents(ids, bool(causal), cu_seqlens)
 
 
-def _checked_length(cu_seqlens: Tensor, length: int | None) -> int:
+def _checked_ids(cu_seqlens: Tensor, length: int | None) -> Tensor:
     check_tensor(cu_seqlens, "cu_seqlens")
     check_integers(cu_seqlens, "cu_seqlens")
     if cu_seqlens.dim() != 1 or len(cu_seqlens) == 0:
@@ -227,9 +228,10 @@ def _checked_length(cu_seqlens: Tensor, length: int | None) -> int:
         )
     ends = cu_seqlens.cpu() if length is None else cu_seqlens  # The one wait for the device.
     sound = (ends[0] == 0) & (ends[1:] >= ends[:-1]).all()
-    if ends.is_cpu and not torch.compiler.is_compiling() and not sound:
-        raise ValueError("cu_seqlens must start at 0 and never fall")
-    return int(ends[-1]) if length is None else integer(length, "length", 0, _LONGEST)
+    ends = checked(ends, sound, "cu_seqlens must start at 0 and never fall")
+    if length is None:
+        return _document_ids(cu_seqlens, int(ends[-1]))
+    return _document_ids(ends, integer(length, "length", 0, _LONGEST))
 
 
 def _document_ids(cu_seqlens: Tensor, length: int) -> Tensor:

@@ -61,24 +61,26 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Context& context) : watch_(context), threads_(context.threads) {}
 
-  bool checks_values() const override { return true; }
-
-  void read(void* to, const void* from, std::size_t bytes) override {
-    std::memcpy(to, from, bytes);
-  }
-
-  bool tabulate(TabulateParams params) override {
+  void tabulate(const TabulateParams& params) override {
     std::fill_n(params.table, params.tiling.rows() * params.tiling.key_tiles, kUnlisted);
     for (i64 row = 0; row < params.tiling.rows(); ++row) {
-      if (!params.enter(0, row, 0, 1) || !params.enter(1, row, 0, 1)) return false;
+      for (const int kind : {0, 1}) params.enter(kind, row, 0, 1);
     }
-    return true;
   }
 
   std::vector<TileWord> classify(const BoundFunction& mask, const Tiling& tiling) override {
     if (word_count(tiling) == 0) return {};
     return cpu::classify(*kernels_, mask, tiling, threads_);
   }
+
+  void flag_any_kept(const BoundFunction& mask, const Tiling& tiling, Alarm alarm,
+                     Fault fault) override {
+    if (std::ranges::any_of(classify(mask, tiling), &TileWord::kept)) alarm.raise(fault);
+  }
+
+  void flag_any_positive(const AnyPositiveParams& params) override { params.search(0, 1); }
+
+  void zero(void* memory, std::size_t bytes) override { std::memset(memory, 0, bytes); }
 
   void write_lists(const BoundFunction& mask, const Tiling& tiling,
                    std::span<ListParams> lists) override {

@@ -69,13 +69,13 @@ class Worker {
 
   void step(int first_key, int keys, bool partial) {
     KeyTile tile{segment_.request, rows_.heads[0] / call_.heads_per_key_head(), first_key, keys};
-    if (pages_) tile = pages_->fetch(tile, segment_.keys);
+    if (partial) mask_.evaluate(first_key, keys, kept_.data());
+    const int* kept = partial ? kept_.data() : nullptr;
+    if (pages_) tile = pages_->fetch(tile, segment_.keys, kept, rows_.width);
     products_.score(tile, scores_.data());
     if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     }
-    if (partial) mask_.evaluate(first_key, keys, kept_.data());
-    const int* kept = partial ? kept_.data() : nullptr;
     if (pooling_) pooling_->note(scores_.data(), kept, first_key, keys, rows_.width);
     if (dropout_) dropout_->evaluate(first_key, keys, nullptr, undropped_.data());
     products_.absorb(tile, scores_.data(), kept, dropout_ ? undropped_.data() : nullptr, softmax_);

@@ -102,6 +102,7 @@ class Indexer {
       to.weights[head] = data[batch * strides[0] + query * strides[1] + head * strides[2]];
     }
     to.span = call_.candidates.of(batch, query);
+    call_.candidates.check_pages(call_.pages, batch, query, 0, 1, call_.alarm);
   }
 
   void widen(int batch, int first, int keys) {
@@ -109,7 +110,7 @@ class Indexer {
     const auto& [scales, strides] = call_.scales;
     for (int i = 0; i < keys; ++i) {
       const auto [page, row] = call_.pages.place(batch, first + i);
-      if (page < 0) continue;  // It lies between the queries' ranges.
+      if (page < 0) continue;  // It lies between the queries' ranges, or has been reported.
       kernels_.widen(&rows_[i * columns_], row_of<void>(k, page, row, 0), k.dtype, 1, columns_, 0,
                      1);
       scales_[i] = scales == nullptr ? 1 : scales[page * strides[0] + row * strides[1]];

@@ -1,6 +1,7 @@
 // Brings a paged cache's rows together, one tile at a time, for products that take a dense tensor.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "src/cpu/pair_tiles.h"
@@ -21,15 +22,23 @@ class PageTiles {
   const TurnedTensor* turned_values() const { return turned_ ? &*turned_ : nullptr; }
 
   // `keys.batch` is the request, which has `length` keys. It returns where they lie in `call()`.
-  KeyTile fetch(KeyTile keys, int length) const {
+  // Those that none of the `width` lanes has `kept`, if that is given, become zeros: they may be
+  // NaN, or their page may not exist.
+  KeyTile fetch(KeyTile keys, int length, const int* kept, int width) const {
     const Pages& pages = paged_.paging.pages;
     for (int row = 0; row < keys.count; ++row) {
+      const u32 key = keys.first + row;
       if (keys.first + row < length - kRowsAhead) {
-        const KeyPlace later = pages.place(keys.batch, keys.first + row + kRowsAhead);
+        const KeyPlace later = pages.place(keys.batch, key + kRowsAhead);
         prefetch_row(paged_.key, later, keys.head);
         prefetch_row(paged_.value, later, keys.head);
       }
-      const KeyPlace at = pages.place(keys.batch, keys.first + row);
+      KeyPlace at = pages.place(keys.batch, key);
+      if (kept != nullptr && std::count(kept + row * width, kept + (row + 1) * width, 0) == width) {
+        at.page = -1;
+      } else if (at.page < 0) {
+        pages.checked(keys.batch, key / pages.size, paged_.paging.alarm);
+      }
       copy_row(paged_.key, at, keys.head, call_.key, row);
       copy_row(paged_.value, at, keys.head, call_.value, row);
     }
@@ -48,15 +57,19 @@ class PageTiles {
   // One head's rows lie too far apart for the processor to see them coming.
   // GCC drops calls to a function that only prefetches.
   [[gnu::always_inline]] static void prefetch_row(const TensorView& cache, KeyPlace at, int head) {
-    const auto* row = row_of<std::byte>(cache, at.page, head, at.row);
+    const auto* row = row_of<std::byte>(cache, std::max(at.page, 0), head, at.row);
     const i64 bytes = cache.sizes[3] * size_of(cache.dtype);
     for (i64 line = 0; line < bytes; line += kLineBytes) __builtin_prefetch(row + line, 0, 2);
   }
   static void copy_row(const TensorView& cache, KeyPlace at, int head, const TensorView& tile,
                        int row) {
-    const auto* from = row_of<std::byte>(cache, at.page, head, at.row);
     auto* to = row_of<std::byte>(tile, 0, 0, row);
     const i64 bytes = size_of(cache.dtype), run = cache.strides[3] == 1 ? cache.sizes[3] : 1;
+    if (at.page < 0) {
+      std::memset(to, 0, cache.sizes[3] * bytes);
+      return;
+    }
+    const auto* from = row_of<std::byte>(cache, at.page, head, at.row);
     for (i64 column = 0; column < cache.sizes[3]; column += run) {
       std::memcpy(to + column * bytes, from + column * cache.strides[3] * bytes, run * bytes);
     }

@@ -35,30 +35,27 @@ class CudaBackend final : public Backend {
     if (queue_.target.device != kCpu) scope_.emplace(queue_.target.device);
   }
 
-  bool checks_values() const override {
-    return switched_on("FOVEATE_DEBUG") && !queue_.stream.is_capturing();
-  }
-
-  void read(void* to, const void* from, std::size_t bytes) override {
-    queue_.stream.read(to, from, bytes);
-  }
-
-  bool tabulate(TabulateParams params) override {
-    int bad_entry = 0;
-    if (checks_values()) {
-      params.bad_entry = queue_.allocate<int>(1);
-      queue_.stream.zero(params.bad_entry, sizeof bad_entry);
-    }
+  void tabulate(const TabulateParams& params) override {
     queue_.launch_utility(&UtilityModule::tabulate, params.tiling.rows(), params);
-    if (params.bad_entry != nullptr) read(&bad_entry, params.bad_entry, sizeof bad_entry);
-    return bad_entry == 0;
   }
 
   std::vector<TileWord> classify(const BoundFunction& mask, const Tiling& tiling) override {
     std::vector<TileWord> words(word_count(tiling));
-    read(words.data(), build_plan(mask, tiling).words, words.size() * sizeof(TileWord));
+    queue_.stream.read(words.data(), build_plan(mask, tiling).words,
+                       words.size() * sizeof(TileWord));
     return words;
   }
+
+  void flag_any_kept(const BoundFunction& mask, const Tiling& tiling, Alarm alarm,
+                     Fault fault) override {
+    flag_any_positive({build_plan(mask, tiling).kept_tiles, tiling.rows(), alarm, fault, 0});
+  }
+
+  void flag_any_positive(const AnyPositiveParams& params) override {
+    queue_.launch_utility(&UtilityModule::any_positive, ceil_div<i64>(params.count, 32), params);
+  }
+
+  void zero(void* memory, std::size_t bytes) override { queue_.stream.zero(memory, bytes); }
 
   void write_lists(const BoundFunction& mask, const Tiling& tiling,
                    std::span<ListParams> lists) override {
@@ -78,7 +75,9 @@ class CudaBackend final : public Backend {
   }
 
   void write_segments(const SegmentParams& params) override {
-    queue_.launch_utility(&UtilityModule::segment, params.count() / 32 + 1, params);
+    constexpr i64 kEntriesPerLane = 4;
+    const i64 lanes = std::max(params.count(), params.entries_to_check() / kEntriesPerLane);
+    queue_.launch_utility(&UtilityModule::segment, lanes / 32 + 1, params);
   }
 
   void prepare(const Attention& call) override {

@@ -15,6 +15,23 @@ PoolingParams begin_pooling(const Queue& queue, const Attention& call, const For
           static_cast<int>(cells)};
 }
 
+// The table, with -1 for the pages that the mask hides.
+Pages seen_pages(const Queue& queue, const Attention& call, const Plan& plan) {
+  const Paging& paging = call.paging;
+  const i64 width = call.shape.keys / call.page_size();
+  const ScreenParams params{plan,
+                            paging.segments,
+                            static_cast<int>(call.shape.batches),
+                            paging.pages,
+                            queue.allocate<int>(call.query.sizes[0] * width),
+                            width,
+                            paging.alarm};
+  queue.stream.launch(*screen_kernel(queue.target, *call.mask.program),
+                      call.shape.batches * ceil_div<i64>(width, kScreenThreads), &params,
+                      call.mask.words.data());
+  return {params.seen, {width, 1}, paging.pages.size, paging.pages.count};
+}
+
 void set_tensors(const Queue& queue, const Attention& call, const ForwardShape& shape,
                  const Schedule& schedule, ForwardParams& params) {
   const bool portable = shape.warps.portable();
@@ -71,6 +88,9 @@ void launch_forward(const Queue& queue, const ForwardModule& module, const tune:
       ready_walk(queue, {call.mask, call.shape, schedule, shape.order(), shape.tile_keys,
                          shape.run_keys, workers, tiles, call.mask_bits, false});
   params.walk = ready.walk;
+  if (call.paging.may_hide_pages && call.shape.keys > 0) {
+    params.paging.pages = seen_pages(queue, call, ready.walk.plan);
+  }
   if (shape.pooled_keys > 0) params.pooling = begin_pooling(queue, call, shape, ready.blocks);
   queue.stream.launch(module.forward, round_up<i64>(ready.blocks, shape.cluster), &params,
                       call.mask.words.data(), call.score.words.data(),

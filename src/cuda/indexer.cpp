@@ -134,8 +134,8 @@ void launch_indexer(const Queue& queue, const Indexing& call) {
                           count_blocks(tasks, workers, tiles_per_block(config, shape.warps)),
                           &params);
     }
-    launch_select(
-        queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk, call.chosen});
+    launch_select(queue, {params.scores, call.candidates, call.pages, call.as_slots, call.topk,
+                          call.chosen, call.alarm});
   }
 }
 

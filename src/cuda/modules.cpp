@@ -19,6 +19,11 @@ std::string planner_source(const Program& mask) {
                   "kernels/plan/kernels.cuh");
 }
 
+std::string screen_source(const Program& mask) {
+  return instance("kernels/params/paging.h", emit_functor(mask, "Mask", false),
+                  "kernels/plan/screen.cuh");
+}
+
 std::string functors(const BoundFunction& mask, const BoundFunction& score,
                      const std::optional<BoundFunction>& dropout, DType dtype) {
   return concat(emit_functor(*mask.program, "Mask", false), "\n",
@@ -141,6 +146,14 @@ std::shared_ptr<const PlannerModule> planner_module(const Target& target, const 
   });
 }
 
+std::shared_ptr<const jit::Kernel> screen_kernel(const Target& target, const Program& mask) {
+  static auto& kernels = *new LruCache<jit::Kernel>(kModulesKept);
+  return kernels.get(key_of(target, mask.id), [&] {
+    return std::make_shared<jit::Kernel>(kernel_of(
+        target, jit::compile(screen_source(mask), target.arch), "foveate_screen", kScreenThreads));
+  });
+}
+
 std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
   static auto& modules = *new LruCache<UtilityModule>(kModulesKept);
   return modules.get(key_of(target), [&] {
@@ -148,10 +161,10 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
     const auto kernel = [&](const char* name) {
       return kernel_of(target, binary, name, kUtilityWarps * 32);
     };
-    return std::make_shared<UtilityModule>(
-        UtilityModule{kernel("foveate_tabulate"), kernel("foveate_transpose"),
-                      kernel("foveate_list"), kernel("foveate_repack"), kernel("foveate_total"),
-                      kernel("foveate_balance"), kernel("foveate_segment")});
+    return std::make_shared<UtilityModule>(UtilityModule{
+        kernel("foveate_tabulate"), kernel("foveate_transpose"), kernel("foveate_list"),
+        kernel("foveate_repack"), kernel("foveate_total"), kernel("foveate_balance"),
+        kernel("foveate_segment"), kernel("foveate_any_positive")});
   });
 }
 
@@ -176,6 +189,7 @@ std::shared_ptr<const ForwardModule> forward_module(const Target& target, const 
     if (mask.graph[mask.result].op != Op::kConstant || call.masked()) {
       others.push_back(in_background(planner_source(mask)));
     }
+    if (call.paging.may_hide_pages) others.push_back(in_background(screen_source(mask)));
     others.push_back(in_background(kUtilitySource));
     auto module = build_forward(target, call, shapes, config);
     for (std::future<void>& other : others) other.get();

@@ -17,8 +17,10 @@ struct PlannerModule {
 };
 std::shared_ptr<const PlannerModule> planner_module(const Target& target, const Program& mask);
 
+std::shared_ptr<const jit::Kernel> screen_kernel(const Target& target, const Program& mask);
+
 struct UtilityModule {
-  jit::Kernel tabulate, transpose, list, repack, total, balance, segment;
+  jit::Kernel tabulate, transpose, list, repack, total, balance, segment, any_positive;
 };
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);

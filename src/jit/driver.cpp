@@ -20,6 +20,7 @@ enum DeviceAttribute {
   kSharedBytes = 97
 };
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kPortableAndMapped = 3, kRelaxedCapture = 2;
 constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
 constexpr int kUInt16Elements = 1, kNotInterleaved = 0, kSwizzle128 = 3, kPromote128 = 2,
               kFillZeros = 0;
@@ -91,6 +92,8 @@ struct Driver {
   Call<void*, int, int> set_attribute{"cuFuncSetAttribute"};
   Call<const LaunchConfig*, void*, const void**, void**> launch{"cuLaunchKernelEx"};
   Call<void**, std::size_t> allocate{"cuMemAlloc_v2"};
+  Call<void**, std::size_t, u32> allocate_on_host{"cuMemHostAlloc"};
+  Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Call<void*, u8, std::size_t, void*> fill{"cuMemsetD8Async"};
   Call<void*, const void*, std::size_t, void*> copy_to_host{"cuMemcpyDtoHAsync_v2"};
   Call<void*> synchronize{"cuStreamSynchronize"};
@@ -186,6 +189,16 @@ void* allocate_for_good(std::size_t bytes) {
   return driver().allocate.status(&memory, bytes) == 0 ? memory : nullptr;
 }
 
+void* allocate_mapped_for_good(std::size_t bytes) {
+  void* memory = nullptr;
+  int mode = kRelaxedCapture;  // A capture under way would otherwise forbid it.
+  driver().exchange_capture_mode(&mode);
+  const auto restore = [](int* earlier) { driver().exchange_capture_mode.status(earlier); };
+  const std::unique_ptr<int, decltype(restore)> restored_on_leaving(&mode, restore);
+  driver().allocate_on_host(&memory, bytes, kPortableAndMapped);
+  return memory;
+}
+
 void Stream::launch_with(const Kernel& kernel, i64 blocks, const void** arguments) const {
   if (blocks > std::numeric_limits<int>::max()) {
     throw ValueError(
@@ -206,9 +219,11 @@ void Stream::zero(void* memory, std::size_t bytes) const {
   driver().fill(memory, 0, bytes, handle_);
 }
 
+void Stream::wait() const { driver().synchronize(handle_); }
+
 void Stream::read(void* to, const void* from, std::size_t bytes) const {
   driver().copy_to_host(to, from, bytes, handle_);
-  driver().synchronize(handle_);
+  wait();
 }
 
 int Stream::green_multiprocessors() const {

@@ -47,6 +47,8 @@ Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes
 
 // Null if there is no room. The memory is never freed.
 void* allocate_for_good(std::size_t bytes);
+// On the host, at an address that every device can write to.
+void* allocate_mapped_for_good(std::size_t bytes);
 
 class Stream {
  public:
@@ -61,7 +63,8 @@ class Stream {
   }
 
   void zero(void* memory, std::size_t bytes) const;
-  // Waits for the device.
+  // These two wait for the device.
+  void wait() const;
   void read(void* to, const void* from, std::size_t bytes) const;
 
   // What its kernels can use, if it is of a green context. Otherwise 0.

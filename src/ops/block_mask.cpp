@@ -19,12 +19,13 @@ int* checked_output(const TensorView& tensor, const TensorView& wanted) {
   return static_cast<int*>(tensor.data);
 }
 
-BoundFunction bind_checked(Backend& backend, const Function& mask, MaskShape shape,
-                           const Tiling& tiling) {
+BoundFunction bind_checked(const Context& context, Backend& backend, const Function& mask,
+                           MaskShape shape, const Tiling& tiling) {
   BoundFunction bound = bind(mask, Role::kMask, shape);
   if (word_count(tiling) > 0) {
     refuse_proven_faults({mask, bound}, Role::kMask, shape);
-    if (backend.checks_values()) search_for_faults(backend, {mask, bound}, Role::kMask, shape);
+    Faults faults(context, Caller::kCreateBlockMask);
+    search_for_faults(backend, faults, {mask, bound}, Role::kMask, shape);
   }
   return bound;
 }
@@ -55,7 +56,7 @@ void create_block_mask(const Context& context, const Function& mask, MaskShape s
   }
 
   const auto backend = backend_for(context);
-  backend->write_lists(bind_checked(*backend, mask, shape, tiling), tiling, lists);
+  backend->write_lists(bind_checked(context, *backend, mask, shape, tiling), tiling, lists);
 }
 
 std::vector<u32> classify_tiles(const Context& context, const Function& mask, MaskShape shape,
@@ -66,7 +67,7 @@ std::vector<u32> classify_tiles(const Context& context, const Function& mask, Ma
   if (word_count(tiling) == 0) return {};
   const auto backend = backend_for(context);
   const std::vector<TileWord> words =
-      backend->classify(bind_checked(*backend, mask, shape, tiling), tiling);
+      backend->classify(bind_checked(context, *backend, mask, shape, tiling), tiling);
   std::vector<u32> halves;
   halves.reserve(2 * words.size());
   for (const TileWord word : words) halves.insert(halves.end(), {word.kept, word.full});

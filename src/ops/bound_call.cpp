@@ -106,19 +106,7 @@ void BoundCall::attend(Backend& backend) const {
   backend.prepare(call_);
   if (tune::is_survey(context_)) return;
   tabulate(backend);
-  if ((!call_.mask.unsure.empty() || !call_.score.unsure.empty()) && backend.checks_values()) {
-    const FunctionInUse mask{*mask_, call_.mask};
-    if (real_pairs_ == nullptr) {
-      search_for_faults(backend, mask, Role::kMask, call_.shape);
-    } else {
-      const BoundFunction bound = bind(*real_pairs_, Role::kMask, call_.shape);
-      const FunctionInUse real{*real_pairs_, bound};
-      search_for_faults(backend, mask, Role::kMask, call_.shape, &real);
-    }
-    search_for_faults(backend, {*score_, call_.score}, Role::kScore, call_.shape, &mask);
-    search_for_score_faults(backend, context_, *score_, call_, scale_);
-    backend.prepare(call_);
-  }
+  if (!call_.mask.unsure.empty() || !call_.score.unsure.empty()) check_indices(backend);
   backend.attend(call_);
 }
 
@@ -203,11 +191,28 @@ void BoundCall::choose_functions(const AttentionArguments& arguments, MaskShape 
 }
 
 void BoundCall::tabulate(Backend& backend) const {
-  if (!table_ || backend.tabulate(*table_)) return;
-  throw ValueError(
-      concat("block_mask has an entry out of range: each count must be from 0 to its list's width, "
-             "and each listed index from 0 to ",
-             table_->tiling.key_tiles - 1));
+  if (!table_) return;
+  Faults faults(context_, Caller::kFlexAttention);
+  TabulateParams params = *table_;
+  params.alarm = faults.alarm();
+  backend.tabulate(params);
+  faults.raise();
+}
+
+void BoundCall::check_indices(Backend& backend) const {
+  Faults faults(context_, call_.paged() ? Caller::kPagedAttention : Caller::kFlexAttention);
+  const FunctionInUse mask{*mask_, call_.mask};
+  if (real_pairs_ == nullptr) {
+    search_for_faults(backend, faults, mask, Role::kMask, call_.shape);
+  } else {
+    const BoundFunction bound = bind(*real_pairs_, Role::kMask, call_.shape);
+    const FunctionInUse real{*real_pairs_, bound};
+    search_for_faults(backend, faults, mask, Role::kMask, call_.shape, &real);
+  }
+  search_for_faults(backend, faults, {*score_, call_.score}, Role::kScore, call_.shape, &mask);
+  if (search_for_score_faults(backend, faults, context_, *score_, call_, scale_)) {
+    backend.prepare(call_);
+  }
 }
 
 }  // namespace foveate

@@ -34,6 +34,7 @@ class BoundCall {
   Backward backward_of(const AttentionGradients& gradients, i64 captured_count) const;
   void choose_functions(const AttentionArguments& arguments, MaskShape shape);
   void tabulate(Backend& backend) const;
+  void check_indices(Backend& backend) const;
 
   const Context& context_;
   float scale_;

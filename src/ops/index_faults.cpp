@@ -1,6 +1,7 @@
 #include "src/ops/index_faults.h"
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "foveate/error.h"
@@ -27,14 +28,33 @@ std::vector<Range> ranges_at(FunctionInUse used, const Box& box) {
   return bound_nodes(used.bound.analysis->typed.graph, box, used.function, 1);
 }
 
-// The mask that holds where this index is out of range.
-Function fault_of(Function function, const Access& access) {
-  const i64 size = size_at(function, access);
-  const int index = function.add(Op::kCast, access.instruction, static_cast<i64>(DType::kInt64));
-  const int below = function.add(Op::kLess, index, function.add_integer(-size));
-  function.result =
-      function.add(Op::kOr, below, function.add(Op::kLessEqual, function.add_integer(size), index));
+std::vector<Access> unsure_accesses(const BoundFunction& bound, bool on_score) {
+  std::vector<Access> found = bound.unsure;
+  std::erase_if(found, [&](const Access& access) {
+    return ((dependence_of(bound, access) & kOnScore) != 0) != on_score;
+  });
+  return found;
+}
+
+// The mask that holds where any of these indices is out of range.
+Function fault_of(Function function, std::span<const Access> accesses) {
+  for (const Access& access : accesses) {
+    const i64 size = size_at(function, access);
+    const int index = function.add(Op::kCast, access.instruction, static_cast<i64>(DType::kInt64));
+    const int below = function.add(Op::kLess, index, function.add_integer(-size));
+    const int outside = function.add(
+        Op::kOr, below, function.add(Op::kLessEqual, function.add_integer(size), index));
+    function.result =
+        &access == accesses.data() ? outside : function.add(Op::kOr, function.result, outside);
+  }
   return function;
+}
+
+// Room for a statistic of each row, in the layout of a paged call too.
+i64 count_statistics(const Attention& call) {
+  if (!call.paged()) return call.rows();
+  const auto last = [&](int axis) { return static_cast<int>(call.query.sizes[axis] - 1); };
+  return std::max(call.rows(), call.paging.lse_index(last(0), last(1), last(2)) + 1);
 }
 
 }  // namespace
@@ -71,40 +91,50 @@ void refuse_proven_faults(FunctionInUse used, Role role, MaskShape shape,
   }
 }
 
-void search_for_faults(Backend& backend, FunctionInUse used, Role role, MaskShape shape,
-                       const FunctionInUse* where) {
-  constexpr int kTile = 128;
-  for (const Access& access : used.bound.unsure) {
-    if ((dependence_of(used.bound, access) & kOnScore) != 0) continue;
-    Function fault = fault_of(used.function, access);
+void search_for_faults(Backend& backend, Faults& faults, FunctionInUse used, Role role,
+                       MaskShape shape, const FunctionInUse* where) {
+  const std::vector<Access> accesses = unsure_accesses(used.bound, false);
+  const auto with_mask_of = [&](std::span<const Access> some, auto use) {
+    constexpr int kTile = 128;
+    Function fault = fault_of(used.function, some);
     if (where != nullptr) fault = conjunction(fault, where->function);
     const BoundFunction bound = bind(fault, Role::kMask, shape);
-    const std::vector<TileWord> words =
-        backend.classify(bound, shared_tiling(bound, shape, {kTile, 0}, kTile));
-    if (std::ranges::any_of(words, [](TileWord word) { return word.kept != 0; })) {
-      report(used.function, role, access,
-             role == Role::kScore ? ", at a pair that the mask keeps" : "");
-    }
+    use(bound, shared_tiling(bound, shape, {kTile, 0}, kTile));
+  };
+  if (accesses.empty()) return;
+  if (!faults.raises_at_once()) {
+    return with_mask_of(accesses, [&](const BoundFunction& mask, const Tiling& tiling) {
+      backend.flag_any_kept(mask, tiling, faults.alarm(),
+                            role == Role::kMask ? Fault::kMaskIndex : Fault::kScoreIndex);
+    });
+  }
+  for (const Access& access : accesses) {  // One by one, to name the tensor.
+    with_mask_of({&access, 1}, [&](const BoundFunction& mask, const Tiling& tiling) {
+      if (std::ranges::any_of(backend.classify(mask, tiling), &TileWord::kept)) {
+        report(used.function, role, access,
+               role == Role::kScore ? ", at a pair that the mask keeps" : "");
+      }
+    });
   }
 }
 
-void search_for_score_faults(Backend& backend, const Context& context, const Function& score,
-                             const Attention& call, float scale) {
-  for (const Access& access : call.score.unsure) {
-    if ((dependence_of(call.score, access) & kOnScore) == 0) continue;
-    // With the fault itself as the score, a row's largest score is 1 if it has one.
-    Attention probe = call;
-    probe.score = bind(fault_of(score, access), Role::kScore, call.shape, scale);
-    std::vector<float> largest(call.rows());
-    probe.results.max_scores =
-        static_cast<float*>(context.allocate(largest.size() * sizeof(float)));
-    backend.prepare(probe);
-    backend.attend(probe);
-    backend.read(largest.data(), probe.results.max_scores, largest.size() * sizeof(float));
-    if (std::ranges::max(largest) > 0) {
-      report(score, Role::kScore, access, ", with an index made from the score");
-    }
-  }
+bool search_for_score_faults(Backend& backend, Faults& faults, const Context& context,
+                             const Function& score, const Attention& call, float scale) {
+  const std::vector<Access> accesses = unsure_accesses(call.score, true);
+  if (accesses.empty()) return false;
+  // With the fault itself as the score, a row's largest score is 1 if it has one.
+  Attention probe = call;
+  probe.score = bind(fault_of(score, accesses), Role::kScore, call.shape, scale);
+  const i64 rows = count_statistics(call);
+  void* largest = context.allocate(rows * sizeof(float));
+  backend.zero(largest, rows * sizeof(float));
+  probe.results.max_scores = static_cast<float*>(largest);
+  backend.prepare(probe);
+  backend.attend(probe);
+  backend.flag_any_positive(
+      {static_cast<const int*>(largest), rows, faults.alarm(), Fault::kScoreIndex, 0});
+  faults.raise();
+  return true;
 }
 
 }  // namespace foveate

@@ -1,9 +1,7 @@
 #include "foveate/indexer.h"
 
-#include <cstddef>
-#include <vector>
-
 #include "src/ops/backends.h"
+#include "src/ops/faults.h"
 #include "src/ops/sparse_checks.h"
 
 namespace foveate {
@@ -78,48 +76,15 @@ Indexing checked(const Context& context, const IndexerArguments& arguments, int*
           chosen};
 }
 
-// Reads the table and the ranges, and looks for a page that a query uses but k does not have.
-void check_pages(Backend& backend, const Context& context, const IndexerArguments& on_device) {
-  std::vector<std::vector<std::byte>> copies;
-  IndexerArguments arguments = on_device;
-  for (auto* tensor : {&arguments.block_table, &arguments.k_start, &arguments.k_end,
-                       &arguments.causality.offsets}) {
-    if (!tensor->has_value() || is_empty(**tensor)) continue;
-    TensorView& view = **tensor;
-    i64 last = 0;
-    for (int axis = 0; axis < view.rank; ++axis) {
-      last += (view.sizes[axis] - 1) * view.strides[axis];
-    }
-    auto& copy = copies.emplace_back((last + 1) * size_of(view.dtype));
-    backend.read(copy.data(), view.data, copy.size());
-    view.data = copy.data();
-  }
-  const Indexing call = checked(context, arguments, nullptr);
-  const Pages& pages = call.pages;
-  for (int batch = 0; batch < call.q.sizes[0]; ++batch) {
-    for (int query = 0; query < call.q.sizes[1]; ++query) {
-      const KeySpan span = call.candidates.of(batch, query);
-      for (u32 key = span.begin; key < static_cast<u32>(span.end);
-           key += pages.size - key % pages.size) {
-        if (pages.place(batch, key).page >= 0) continue;
-        throw ValueError(concat("block_table[", batch, ", ", key / pages.size,
-                                "] is in use, so it must be from 0 to ", pages.count - 1));
-      }
-    }
-  }
-}
-
 }  // namespace
 
 void indexer_topk(const Context& context, const IndexerArguments& arguments, int* chosen) {
-  const Indexing call = checked(context, arguments, chosen);
+  Indexing call = checked(context, arguments, chosen);
   if (is_empty(call.q) || call.topk == 0) return;
-  if (arguments.block_table) {
-    if (const auto backend = backend_for(context); backend->checks_values()) {
-      check_pages(*backend, context, arguments);
-    }
-  }
+  Faults faults(context, Caller::kIndexer);
+  call.alarm = faults.alarm();
   sparse_backend_for(context)->index(call);
+  faults.raise();
 }
 
 void topk(const Context& context, const TensorView& scores, std::int64_t k, int* chosen) {

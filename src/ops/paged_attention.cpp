@@ -2,6 +2,7 @@
 
 #include "src/ops/backends.h"
 #include "src/ops/bound_call.h"
+#include "src/ops/faults.h"
 #include "src/ops/paged_checks.h"
 #include "src/ops/tensor_checks.h"
 #include "src/plan/segments.h"
@@ -31,22 +32,29 @@ std::vector<SegmentParams> launches_of(const PagedArguments& paged, const Reques
                       paged.deterministic);
 }
 
+Pages pages_of(const PagedArguments& paged) {
+  const TensorView& table = paged.block_table;
+  return {static_cast<const int*>(table.data),
+          {table.strides[0], table.strides[1]},
+          static_cast<u32>(paged.key_cache.sizes[1]),
+          static_cast<u32>(paged.key_cache.sizes[0])};
+}
+
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
 auto with_call(const Context& context, const PagedArguments& paged, const SegmentParams& launch,
-               const AttentionResults& results, Use use) {
+               const AttentionResults& results, Alarm alarm, Use use) {
   const Requests& requests = launch.requests;
-  const TensorView& table = paged.block_table;
   const i64 heads = paged.query.sizes[1];
-  const Pages pages{static_cast<const int*>(table.data),
-                    {table.strides[0], table.strides[1]},
-                    static_cast<u32>(paged.key_cache.sizes[1]),
-                    static_cast<u32>(paged.key_cache.sizes[0])};
+  const bool packed = requests.starts != nullptr;
   const Segments segments{
-      requests.starts != nullptr
-          ? Paging{launch.segments, pages, {0, 1, heads}}
-          : Paging{launch.segments, pages, {heads * requests.rows, requests.rows, 1}},
-      paged.deterministic, real_pairs_of(launch, table, pages)};
+      {launch.segments,
+       pages_of(paged),
+       {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1},
+       paged.mask_mod.has_value(),
+       alarm},
+      paged.deterministic,
+      real_pairs_of(launch, context.device)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
                                by_page(paged.key_cache),
                                by_page(paged.value_cache),
@@ -75,17 +83,22 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   if (is_empty(out)) return;
   const auto backend = backend_for(context);
   const bool runs = !tune::is_survey(context);
-  if (runs && backend->checks_values()) check_paged_values(*backend, arguments, requests);
+  Faults faults(context, Caller::kPagedAttention);
   const TensorView rows = by_request(out, requests.count);
-  for (SegmentParams& launch : launches_of(arguments, requests)) {
+  std::vector<SegmentParams> launches = launches_of(arguments, requests);
+  launches.front().alarm = faults.alarm();
+  if (!arguments.mask_mod) launches.front().pages = pages_of(arguments);
+  for (SegmentParams& launch : launches) {
     launch.segments =
         static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     launch.out = rows_of(rows), launch.lse = lse;
     launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
     if (runs) backend->write_segments(launch);
+    faults.raise();
     if (requests.count == 0) return;
-    with_call(context, arguments, launch, {rows, lse},
+    with_call(context, arguments, launch, {rows, lse}, faults.alarm(),
               [&](const BoundCall& call) { call.attend(*backend); });
+    faults.raise();
   }
 }
 
@@ -96,7 +109,7 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
   const auto backend = arch.empty() ? backend_for(context) : cuda::make_compiler(context, arch);
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
-  return with_call(context, arguments, launches_of(arguments, requests).back(), {out},
+  return with_call(context, arguments, launches_of(arguments, requests).back(), {out}, {},
                    [&](const BoundCall& call) { return call.describe(*backend); });
 }
 

@@ -1,7 +1,5 @@
 #include "src/ops/paged_checks.h"
 
-#include <vector>
-
 #include "src/ops/checks.h"
 #include "src/ops/tensor_checks.h"
 
@@ -14,35 +12,6 @@ void check_integers(std::string_view name, const TensorView& tensor, int device,
   check_axes(name, tensor, device, rank, axes);
   check_shape(tensor.strides[0] >= 0 && tensor.strides[rank - 1] >= 0, name, tensor,
               "must have no negative stride");
-}
-
-// An int32 tensor of one or two axes, on the host.
-class HostCopy {
- public:
-  HostCopy(Backend& backend, const TensorView& tensor)
-      : strides_(tensor.strides), data_(static_cast<const int*>(tensor.data)) {
-    if (tensor.device == kCpu || is_empty(tensor)) return;
-    i64 last = 0;
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-      last += (tensor.sizes[axis] - 1) * strides_[axis];
-    }
-    copy_.resize(last + 1);
-    backend.read(copy_.data(), data_, copy_.size() * sizeof(int));
-    data_ = copy_.data();
-  }
-
-  i64 at(i64 row, i64 column = 0) const { return data_[row * strides_[0] + column * strides_[1]]; }
-
- private:
-  std::array<i64, kMaxRank> strides_;
-  const int* data_;
-  std::vector<int> copy_;
-};
-
-// The name is made only for the error.
-template <class... Parts>
-void check_entry(i64 value, i64 least, i64 most, const Parts&... name) {
-  if (value < least || value > most) check_range(concat(name...), value, least, most);
 }
 
 }  // namespace
@@ -109,27 +78,6 @@ void check_paged_output(const PagedArguments& arguments, const TensorView& out) 
   check_shape(std::ranges::equal(sizes_of(out), sizes_of(wanted)) &&
                   (out.strides[last] == 1 || out.sizes[last] == 1 || is_empty(out)),
               "out", out, "must have shape ", shape_of(wanted), ", with the last axis dense");
-}
-
-void check_paged_values(Backend& backend, const PagedArguments& arguments,
-                        const Requests& requests) {
-  const HostCopy lengths(backend, arguments.seq_lens), table(backend, arguments.block_table);
-  const i64 pages = arguments.key_cache.sizes[0], page_size = arguments.key_cache.sizes[1];
-  for (int request = 0; request < requests.count; ++request) {
-    check_entry(lengths.at(request), 0, requests.capacity, "seq_lens[", request, "]");
-    for (i64 page = 0; page < ceil_div(lengths.at(request), page_size); ++page) {
-      check_entry(table.at(request, page), 0, pages - 1, "block_table[", request, ", ", page, "]");
-    }
-  }
-  if (!arguments.cu_seqlens_q) return;
-  const HostCopy starts(backend, *arguments.cu_seqlens_q);
-  check_entry(starts.at(0), 0, 0, "cu_seqlens_q[0]");
-  for (int request = 0; request < requests.count; ++request) {
-    const i64 first = starts.at(request), end = starts.at(request + 1);
-    check_entry(end, first, requests.rows, "cu_seqlens_q[", request + 1, "]");
-    check_entry(end - first, 0, requests.most_queries, "the number of queries of request ", request,
-                ", which max_query_len bounds,");
-  }
 }
 
 }  // namespace foveate

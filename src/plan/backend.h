@@ -13,15 +13,16 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Whether this call may look at what tensors hold, to report bad indices and list entries.
-  virtual bool checks_values() const = 0;
+  virtual void tabulate(const TabulateParams& params) = 0;
 
-  // Returns false if `checks_values` and an entry was out of range.
-  virtual bool tabulate(TabulateParams params) = 0;
-
-  // These two wait for the device.
-  virtual void read(void* to, const void* from, std::size_t bytes) = 0;
+  // It waits for the device.
   virtual std::vector<TileWord> classify(const BoundFunction& mask, const Tiling& tiling) = 0;
+
+  // Raises `fault` if the mask keeps any pair.
+  virtual void flag_any_kept(const BoundFunction& mask, const Tiling& tiling, Alarm alarm,
+                             Fault fault) = 0;
+  virtual void flag_any_positive(const AnyPositiveParams& params) = 0;
+  virtual void zero(void* memory, std::size_t bytes) = 0;
 
   // Plans the mask, and writes each of `lists` from that plan.
   virtual void write_lists(const BoundFunction& mask, const Tiling& tiling,

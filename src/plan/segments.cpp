@@ -73,18 +73,12 @@ std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_
   return launches;
 }
 
-Function real_pairs_of(const SegmentParams& launch, const TensorView& table, const Pages& pages) {
+Function real_pairs_of(const SegmentParams& launch, int device) {
   Function real;
-  const SegmentReader segment(real, launch, table.device);
-  const int key = real.add(Op::kKey), query = real.add(Op::kQuery), request = segment.request();
-  const int entry = real.add(Op::kFloorDivide, key, real.add_constant(pages.size));
-  const int page =
-      real.add(Op::kSubscript, real.add(Op::kSubscript, real.add_tensor(table), request), entry);
-  real.result = real.add(Op::kLess, key, segment.keys());
-  real.result = real.add(Op::kAnd, real.result, real.add(Op::kLess, real.add_constant(-1), page));
-  real.result =
-      real.add(Op::kAnd, real.result, real.add(Op::kLess, page, real.add_integer(pages.count)));
-  real.result = real.add(Op::kAnd, real.result, real.add(Op::kLess, query, segment.queries()));
+  const SegmentReader segment(real, launch, device);
+  const int key_exists = real.add(Op::kLess, real.add(Op::kKey), segment.keys());
+  const int query_exists = real.add(Op::kLess, real.add(Op::kQuery), segment.queries());
+  real.result = real.add(Op::kAnd, key_exists, query_exists);
   return real;
 }
 

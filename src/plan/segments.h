@@ -12,8 +12,8 @@ namespace foveate {
 std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_key_head,
                                         bool batch_invariant);
 
-// The pairs that exist: the query is one of its segment's, and the key on a page of its request.
-Function real_pairs_of(const SegmentParams& launch, const TensorView& table, const Pages& pages);
+// The pairs that exist: the query is one of its segment's, and the key one of its request's.
+Function real_pairs_of(const SegmentParams& launch, int device);
 
 // `function` of a request and positions. For padding it sees the nearest that exist.
 Function in_segments(const Function& function, const SegmentParams& launch, int device);

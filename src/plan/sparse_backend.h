@@ -51,6 +51,7 @@ struct Indexing {
   bool as_slots;
   int topk;
   int* chosen;
+  Alarm alarm{};
 };
 
 class SparseBackend {

@@ -87,7 +87,7 @@ TabulateParams tabulation_of(const BlockMask& blocks, MaskShape shape) {
   TabulateParams params{make_tiling(listed, blocks.block_queries, blocks.block_keys),
                         {list_of(blocks.partial), list_of(full)},
                         nullptr,
-                        nullptr};
+                        {}};
   if (!blocks.full) params.lists[1].width = -1;
   return params;
 }

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
 import foveate
+from faults import check_fault
 from foveate import masks
 from reference import check, make_qkv
 
@@ -96,23 +99,22 @@ def test_indices_that_the_shapes_prove_wrong(device):
         foveate.flex_attention(*qkv, lambda s, b, h, q, kv: s + short[:0][s.long()])
 
 
-def test_indices_that_only_values_prove_wrong(device, monkeypatch):
+def test_indices_that_only_values_prove_wrong(device):
     qkv, table = make_qkv(device), torch.randn(10, device=device)
     pointers = torch.arange(200, device=device) % 10
     pointers[77] = 2**40
     through_pointer = lambda s, b, h, q, kv: s + table[pointers[kv]]
     from_score = lambda s, b, h, q, kv: s + table[(s * 9).long()]
-    calls = [
-        {"score_mod": through_pointer},
-        {"score_mod": from_score},
-        {"mask_mod": lambda b, h, q, kv: table[pointers[q]] > 0},
-    ]
-    if device == "cuda":
-        assert all(foveate.flex_attention(*qkv, **call).isfinite().all() for call in calls)
-        monkeypatch.setenv("FOVEATE_DEBUG", "1")
-    for call in calls:
-        with pytest.raises(IndexError, match="out of range on axis 0"):
-            foveate.flex_attention(*qkv, **call)
+    mask_mod = lambda b, h, q, kv: table[pointers[q]] > 0
+    for options, message in [
+        ({"score_mod": through_pointer}, "score_mod .* out of range on axis 0"),
+        ({"score_mod": from_score}, "score_mod .* out of range"),
+        ({"mask_mod": mask_mod}, "mask_mod .* out of range on axis 0"),
+    ]:
+        call = partial(foveate.flex_attention, *qkv, **options)
+        check_fault(device, call, IndexError, message, "flex_attention", message[:9])
+    call = partial(foveate.create_block_mask, mask_mod, 1, 1, 200, 200, device)
+    check_fault(device, call, IndexError, "mask_mod .* out of range", "create_block_mask")
 
     avoids = lambda b, h, q, kv: kv != 77
     for mask in (
@@ -133,3 +135,13 @@ def test_what_the_gpu_refuses():
     with pytest.raises(ValueError, match="a tensor that mask_mod reads is on cpu"):
         foveate.flex_attention(q, k, v, mask_mod=masks.documents(torch.zeros(200)))
     check([q, k, v])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_falling_document_starts_are_reported(device, compiled):
+    ids_of = lambda starts: masks.documents(cu_seqlens=starts, length=64).ids
+    if compiled:
+        ids_of = torch.compile(ids_of, fullgraph=True, backend="aot_eager")
+    ids_of(torch.tensor([0, 10, 50], device=device))
+    call = partial(ids_of, torch.tensor([0, 50, 10], device=device))
+    check_fault(device, call, ValueError, "cu_seqlens must start at 0 and never fall", "")

@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import flex_attention as pytorch
 
 import foveate
+from faults import check_fault
 from foveate import masks
 from foveate._function_mask import lists_in_force
 from reference import check, check_gradients, listed, make_qkv
@@ -65,13 +66,10 @@ def test_lists_decide_and_the_function_counts_in_partial_blocks_alone(device):
     ("counts", "indices"),
     [([2, 1], [[0, 3], [1, 0]]), ([2, 1], [[-1, 0], [1, 0]]), ([1, 3], [[0, 0], [1, 1]])],
 )
-def test_a_bad_entry_is_reported_or_skipped(device, counts, indices, monkeypatch):
+def test_a_bad_entry_is_reported(device, counts, indices):
     qkv, blocks = make_qkv(device, L=256, S=384), from_lists(device, counts, indices)
-    if device == "cuda":
-        check(qkv, mask_mod=lambda b, h, q, kv: q // 128 == kv // 128, block_mask=blocks)
-        monkeypatch.setenv("FOVEATE_DEBUG", "1")
-    with pytest.raises(ValueError, match="block_mask has an entry out of range"):
-        foveate.flex_attention(*qkv, block_mask=blocks)
+    call = lambda: foveate.flex_attention(*qkv, block_mask=blocks)
+    check_fault(device, call, ValueError, "block_mask has an entry out of range", "flex_attention")
 
 
 @pytest.mark.parametrize(("B", "H"), [(None, 2), (1, 2), (2, None), (2, 1), (None, None)])

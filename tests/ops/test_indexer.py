@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import foveate
+from faults import check_fault
 from foveate._deepseek import loss
 from reference import INF, deterministic
 from sparse_reference import best, compare, index_scores, make_sparse, per_query, sparse_weights
@@ -137,14 +138,13 @@ def test_paged_indexer(device, page_size, S):
     assert torch.equal(paged(q_offset=offsets, return_slots=True), slots)
 
 
-def test_a_bad_page_is_reported_or_skipped(device, monkeypatch):
-    paged, reference, table = make_pages(device, 64, 1)
-    table[:, 0] = 10**6
-    if device == "cuda":
-        assert torch.equal(paged(q_offset=230), reference(q_offset=230, k_start=64))
-        monkeypatch.setenv("FOVEATE_DEBUG", "1")
-    with pytest.raises(ValueError, match=r"block_table\[0, 0\] is in use"):
-        paged(q_offset=230)
+def test_a_bad_page_is_reported(device):
+    paged, _, table = make_pages(device, 64, 1)
+    table[1, 2] = 10**6
+    message = r"block_table\[1, 2\] is 1000000 but is in use"
+    check_fault(device, lambda: paged(q_offset=230), ValueError, message, "indexer_topk")
+    paged(q_offset=230, k_start=torch.full((3, 1), 192, device=device))
+    paged(q_offset=127)
 
 
 def reference_loss(index_q, index_k, weights, indices, q, kv, **rules):

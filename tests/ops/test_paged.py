@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import foveate
+from faults import check_fault
 from foveate import masks
 from reference import INF, assert_close, attention, deterministic
 
@@ -185,23 +186,74 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_bad_values_are_reported_or_stay_in_bounds(device, message, monkeypatch):
+@pytest.mark.parametrize("mask_mod", [None, masks.causal])
+def test_bad_values_are_reported(device, message, mask_mod):
     batch = Batch(device, [(1, 64), (90, 96)])
+    batch.table[:, -1] = batch.table[0, 4:] = 0  # A length that is too great finds no bad page.
     DAMAGE[message](batch)
-    if device == "cuda":
-        assert batch.attend()[0][:1].isfinite().all()
-        monkeypatch.setenv("FOVEATE_DEBUG", "1")
-    with pytest.raises(ValueError, match=message):
-        batch.attend()
+    call = partial(batch.attend, mask_mod=mask_mod)
+    check_fault(device, call, ValueError, message, "paged_attention")
+
+
+def test_a_request_longer_than_its_bound_is_reported(device):
+    call = partial(Batch(device, [(1, 64), (90, 96)]).attend, max_query_len=4)
+    check_fault(device, call, ValueError, "request 1 has 90 .* max_query_len", "paged_attention")
+
+
+@pytest.mark.parametrize("index", [lambda s, q: q, lambda s, q: (s * 99).long()])
+def test_an_index_out_of_range_is_reported(device, index):
+    table = torch.zeros(80, device=device)
+    score_mod = lambda s, b, h, q, kv: s + table[index(s, q)]
+    Batch(device, [(1, 64), (70, 80)]).attend(score_mod=score_mod, scale=1e-3)
+    call = partial(Batch(device, [(1, 64), (90, 96)]).attend, score_mod=score_mod)
+    check_fault(device, call, IndexError, "out of range", "paged_attention")
+
+
+HIDING = {
+    "window": masks.sliding_window(100),
+    "by_head": lambda b, h, q, kv: (kv <= q) & (q - kv < 20 * h + b + 1),
+    # Of a page of 16 or more, no corner is kept.
+    "inner_pairs": lambda b, h, q, kv: (kv % 320 == 37) & (q % 7 == 3) | (kv == q),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [*[(name, 16) for name in HIDING], ("window", 1), ("window", 7), ("inner_pairs", 256)],
+)
+@pytest.mark.parametrize("sizes", [[(1, 700)], [(1, 5000), (300, 1333), (0, 50), (9, 900)]])
+def test_pages_that_the_mask_hides_may_be_freed(device, name, page, sizes):
+    batch, mask_mod = Batch(device, sizes, page), HIDING[name]
+    batch.check(mask_mod=mask_mod)
+    expected = batch.attend(mask_mod=mask_mod)
+    for request, (queries, keys) in enumerate(sizes):
+        h, q, kv = (torch.arange(n, device=device) for n in (8, queries, keys))
+        kept = mask_mod(request, h[:, None, None], q[:, None] + keys - queries, kv)
+        seen = kv[kept.flatten(0, -2).any(0)] // page
+        hidden = torch.tensor(sorted(set(range(-(-keys // page))) - set(seen.tolist()))).long()
+        for cache in batch.caches:
+            cache[batch.table[request, hidden].long()] = torch.nan
+        batch.table[request, hidden[::2]] = -1
+    assert all(map(torch.equal, batch.attend(mask_mod=mask_mod), expected))
+    batch.table[len(sizes) - 1, seen[0]] = -1
+    call = partial(batch.attend, mask_mod=mask_mod)
+    check_fault(device, call, ValueError, rf"block_table\[\d, {seen[0]}\]", "paged_attention")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [16, 7])
-def test_the_gpu_skips_a_bad_page(page):
-    batch = Batch("cuda", [(1, 64), (90, 96)], page)
-    expected = batch.attend(mask_mod=lambda b, h, q, kv: kv // page != 1)
-    batch.table[:, 1] = 10**6
-    torch.testing.assert_close(batch.attend(), expected, atol=1e-2, rtol=1e-2)
+def test_a_replay_reports_its_faults():
+    batch = Batch("cuda", [(1, 64), (90, 96)])
+    batch.attend()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        batch.attend()
+    graph.replay()
+    torch.cuda.synchronize()
+    foveate.raise_faults()
+    batch.table[1, 2] = -3
+    graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"block_table\[1, 2\] is -3"):
+        foveate.raise_faults()
 
 
 @pytest.mark.parametrize(
