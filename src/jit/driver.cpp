@@ -108,6 +108,19 @@ const Driver& driver() {
   return instance;
 }
 
+// For work that is no part of any stream, which a capture under way might otherwise forbid.
+class BesideCapture {
+ public:
+  BesideCapture() : exchange_(driver().exchange_capture_mode) { exchange_(&mode_); }
+  ~BesideCapture() { exchange_.status(&mode_); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+
+ private:
+  const Call<int*>& exchange_;
+  int mode_ = kRelaxedCapture;
+};
+
 struct Contexts {
   void *primary = nullptr, *green = nullptr;
 };
@@ -171,12 +184,14 @@ void* load_module(const std::string& cubin, int device) {
   driver().push_context(context);
   const auto pop = [](void* pushed) { driver().pop_context.status(&pushed); };
   const std::unique_ptr<void, decltype(pop)> popped_on_leaving(context, pop);
+  const BesideCapture beside_capture;
   driver().load_module(&module, cubin.data());
   return module;
 }
 
 Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes) {
   Kernel kernel{nullptr, threads, shared_bytes};
+  const BesideCapture beside_capture;
   driver().get_function(&kernel.function, module, name);
   if (shared_bytes > 0) {
     driver().set_attribute(kernel.function, kMaxDynamicSharedBytes, shared_bytes);
@@ -191,10 +206,7 @@ void* allocate_for_good(std::size_t bytes) {
 
 void* allocate_mapped_for_good(std::size_t bytes) {
   void* memory = nullptr;
-  int mode = kRelaxedCapture;  // A capture under way would otherwise forbid it.
-  driver().exchange_capture_mode(&mode);
-  const auto restore = [](int* earlier) { driver().exchange_capture_mode.status(earlier); };
-  const std::unique_ptr<int, decltype(restore)> restored_on_leaving(&mode, restore);
+  const BesideCapture beside_capture;
   driver().allocate_on_host(&memory, bytes, kPortableAndMapped);
   return memory;
 }
