@@ -223,7 +223,10 @@ def few_outcomes(info, dtypes):
     """Up to the first sample that agrees, in a float, in any dtype, and in two dtypes."""
     real = random.choice([dtype for dtype in dtypes if dtype.is_floating_point] or dtypes)
     other = random.choice(dtypes)
-    for source in (*[info.sample_inputs("cpu", d) for d in (real, other)], mixed_samples(info, real)):
+    for source in (
+        *[info.sample_inputs("cpu", d) for d in (real, other)],
+        mixed_samples(info, real),
+    ):
         samples = [s for s in itertools.islice(source, 40) if is_small(s)]
         for outcome in outcomes(info, random.sample(samples, len(samples))):
             yield outcome

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate._arguments import integer
+from foveate._faults import checked
 from foveate._tensors import check_tensor
 
 # Any position that is this far from 0 can still be added to another in int64.
@@ -73,6 +74,12 @@ def checked_offset(q_offset: int | Tensor) -> int | Tensor:
     check_per_batch(q_offset, "q_offset")
     check_integers(q_offset, "q_offset")
     return q_offset
+
+
+def require(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
+    """The tensor, whose later values count, and a ValueError unless the condition holds."""
+    zero: Tensor = checked(tensor.new_zeros(()), condition, message)
+    return tensor + zero if torch.compiler.is_compiling() else tensor  # Or the check is dropped.
 
 
 def of_batch(value: int | Tensor, b: Tensor) -> Any:

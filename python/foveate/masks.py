@@ -10,7 +10,6 @@ from torch import Tensor
 
 from foveate._arguments import integer, real
 from foveate._block_mask import MaskMod
-from foveate._faults import checked
 from foveate._ready import (
     FARTHEST,
     Ready,
@@ -19,6 +18,7 @@ from foveate._ready import (
     check_per_batch,
     checked_offset,
     of_batch,
+    require,
 )
 from foveate._tensors import check_tensor
 
@@ -208,7 +208,9 @@ def documents(
     past the last end one more document.
     """
     if cu_seqlens is not None and ids is None:
-        ids = _checked_ids(cu_seqlens, length)
+        cu_seqlens = _checked_ends(cu_seqlens, waits=length is None)
+        length = int(cu_seqlens[-1]) if length is None else integer(length, "length", 0, _LONGEST)
+        ids = _document_ids(cu_seqlens, length)
     elif ids is None or cu_seqlens is not None:
         raise ValueError("documents must be given one of ids and cu_seqlens")
     elif length is not None:
@@ -219,19 +221,16 @@ def documents(
     return Documents(ids, bool(causal), cu_seqlens)
 
 
-def _checked_ids(cu_seqlens: Tensor, length: int | None) -> Tensor:
+def _checked_ends(cu_seqlens: Tensor, waits: bool) -> Tensor:
     check_tensor(cu_seqlens, "cu_seqlens")
     check_integers(cu_seqlens, "cu_seqlens")
     if cu_seqlens.dim() != 1 or len(cu_seqlens) == 0:
         raise ValueError(
             f"cu_seqlens has shape {list(cu_seqlens.shape)} but must be [documents + 1]"
         )
-    ends = cu_seqlens.cpu() if length is None else cu_seqlens  # The one wait for the device.
-    sound = (ends[0] == 0) & (ends[1:] >= ends[:-1]).all()
-    ends = checked(ends, sound, "cu_seqlens must start at 0 and never fall")
-    if length is None:
-        return _document_ids(cu_seqlens, int(ends[-1]))
-    return _document_ids(ends, integer(length, "length", 0, _LONGEST))
+    sound = (cu_seqlens[0] == 0) & (cu_seqlens[1:] >= cu_seqlens[:-1]).all()
+    sound = sound.cpu() if waits else sound  # Then it may as well raise at once.
+    return require(cu_seqlens, sound, "cu_seqlens must start at 0 and never fall")
 
 
 def _document_ids(cu_seqlens: Tensor, length: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate._arguments import integer, real
 from foveate._attention import ScoreMod
-from foveate._ready import Ready, check_function, checked_offset, of_batch
+from foveate._ready import Ready, check_function, checked_offset, of_batch, require
 from foveate._tensors import check_tensor
 
 __all__ = ["alibi", "alibi_slopes", "relative_bias", "shifted", "soft_cap"]
@@ -59,8 +59,12 @@ class SoftCap(Ready):
 
 def soft_cap(cap: float | Tensor) -> SoftCap:
     """Squeezes scores smoothly into (-cap, cap). A cap of infinity leaves them as they are."""
-    if not isinstance(cap, Tensor):
-        cap = real(cap, "cap")
+    if isinstance(cap, Tensor):
+        check_tensor(cap, "cap")
+        if cap.numel() != 1:
+            raise ValueError(f"cap has shape {list(cap.shape)} but must have one element")
+        return SoftCap(require(cap, cap > 0, "cap must be positive"))
+    cap = real(cap, "cap")
     if not cap > 0:
         raise ValueError(f"cap is {cap} but must be positive")
     return SoftCap(cap)

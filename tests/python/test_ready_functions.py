@@ -167,6 +167,21 @@ def test_they_can_be_made_while_compiling():
     arguments = torch.randn(2, 2, 24, 8), torch.tensor([0, 5, 24]), torch.tensor([3, 1])
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*arguments), attend(*arguments))
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        compiled(arguments[0], torch.tensor([0, 25, 24]), arguments[2])
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_cu_seqlens():
+    ends, x = torch.tensor([0, 5, 24]).cuda(), torch.randn(1, 1, 24, 16).cuda().half()
+    mask_mod, graph = masks.documents(cu_seqlens=ends, length=24), torch.cuda.CUDAGraph()
+    before = foveate.flex_attention(x, x, x, mask_mod=mask_mod)
+    with torch.cuda.graph(graph):
+        out = foveate.flex_attention(x, x, x, mask_mod=mask_mod)
+    ends[1] = 11
+    graph.replay()
+    assert torch.equal(out, foveate.flex_attention(x, x, x, mask_mod=mask_mod))
+    assert not torch.equal(out, before)
 
 
 def test_documents_follow_their_cu_seqlens(device):
@@ -218,6 +233,8 @@ def test_alibi_slopes():
         (lambda: masks.documents(cu_seqlens=torch.tensor([0, 9, 8]), length=9), "cu_seqlens"),
         (lambda: masks.documents(cu_seqlens=torch.tensor([4, 4, 9])), "cu_seqlens"),
         (lambda: scores.soft_cap(0), "cap"),
+        (lambda: scores.soft_cap(torch.zeros(())), "cap"),
+        (lambda: scores.soft_cap(torch.ones(2)), "cap"),
         (lambda: scores.relative_bias(torch.zeros(2, 4)), "table"),
     ],
 )
