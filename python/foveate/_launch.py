@@ -9,7 +9,7 @@ from torch import Tensor
 from foveate import _core
 from foveate._record.tape import Tape
 from foveate._tensors import Fields, context_of, describe, describe_own, readable
-from foveate._tune import launch
+from foveate._tune import launch, steered_context
 
 
 class Options(NamedTuple):
@@ -154,7 +154,10 @@ def differentiate(
         only_row_sums,
     )
     arguments = call.describe(trainable), describe(out, "out"), lse.data_ptr(), fields
-    launch(lambda context: _core.differentiate(context, *arguments), call.query, gradients)
+    if only_row_sums:  # Each of the tuner's trials would add to them.
+        _core.differentiate(steered_context(call.query), *arguments)
+    else:
+        launch(lambda context: _core.differentiate(context, *arguments), call.query, gradients)
     return gradients
 
 

@@ -1,5 +1,6 @@
 """Both passes. At step s a rank works on keys from s ranks back, while the next ones arrive."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,6 +12,8 @@ from foveate._launch import Call, Gradients
 from foveate.distributed._shards import Shards
 
 _KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.
+
+_Given = tuple[Sequence[int], Tensor, Tensor, Tensor, Tensor | None]  # To `differentiate`.
 
 
 class _Transfer:
@@ -80,6 +83,18 @@ def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
     return out.copy_(total), lse, largest
 
 
+def _row_sums(shards: Shards, given: _Given) -> Tensor:
+    """Of the rows for which `out` and `lse` are too coarse, over all keys. The others' are zero."""
+    query = shards.call.query
+    sums = query.new_zeros(*query.shape[:3], 3, dtype=torch.float32)
+    own = shards.call_on(shards.rank, *shards.call[1:3])  # Empty only if there are no rows.
+    _launch.differentiate(own, *given, sums, only_row_sums=True)
+    if shards.anywhere(sums):
+        for call in itertools.islice(_steps(shards), 1, None):
+            _launch.differentiate(call, *given, sums, only_row_sums=True)
+    return sums
+
+
 def differentiate(
     shards: Shards,
     trainable: Sequence[int],
@@ -88,10 +103,10 @@ def differentiate(
     d_out: Tensor,
     d_lse: Tensor | None,
 ) -> Gradients:
-    """Given the whole sequence's `out` and `lse`, the steps' gradients just add up."""
-    parts = (
-        _launch.differentiate(call, trainable, out, lse, d_out, d_lse) for call in _steps(shards)
-    )
+    """Given the whole sequence's `out`, `lse` and row sums, the steps' gradients just add up."""
+    given = trainable, out, lse, d_out, d_lse
+    sums = _row_sums(shards, given)
+    parts = (_launch.differentiate(call, *given, sums) for call in _steps(shards))
     own = next(parts)  # The sinks' gradient is whole already.
     d_query, d_key, d_value = (gradient.float() for gradient in own[:3])
 

@@ -51,6 +51,12 @@ class Shards:
         score, mask = (self._placed(tape, keys) for tape in (call.score, call.mask))
         return call._replace(key=key, value=value, score=score, mask=mask, seed=seed)
 
+    def anywhere(self, values: Tensor) -> bool:
+        """Whether some rank has a value that is not zero."""
+        found = values.any().int()
+        dist.all_reduce(found, dist.ReduceOp.MAX, self.group)
+        return bool(found)
+
     def _placed(self, tape: Tape | None, keys: Tensor) -> Tape | None:
         def place(table: Tensor, index: Tensor) -> Tensor:
             return table[index].long().clamp(0, self._last)  # The bounds keep it in 32 bits.
