@@ -62,9 +62,11 @@ def sharing(dtype, size=10):
 
 
 def share_a_large_part(mask, layout, dtype):
-    inputs = [*sharing(dtype), torch.tensor([-torch.inf, -9])]
-    for across, alone in errors(inputs, layout, mask_mod=MASKS[mask]):
-        assert across < 2 * alone + 1e-4
+    """The parts of the query's gradient are large and cancel, unless a sink takes some weight."""
+    for sink, times in [(-torch.inf, 10), (-9.0, 2)]:
+        found = errors([*sharing(dtype), torch.full([2], sink)], layout, mask_mod=MASKS[mask])
+        for (across, alone), allowed in zip(found, [2, times, 2, 2, 2], strict=False):
+            assert across <= allowed * alone + 1e-5, found
 
 
 @pytest.mark.parametrize(
@@ -98,3 +100,44 @@ def with_dropout():
 
 def test_a_shared_part_with_dropout(pools):
     pools[2].run(with_dropout)
+
+
+def far_rows(fill, mask, layout, dtype, bound):
+    """As under a padding mask that is added. The sum is rounded to fp32 on both sides."""
+    bias = torch.zeros(LENGTH, LENGTH)
+    bias[200:270] = fill  # Some ranks have no such row.
+    sink = fill if abs(fill) < 1e10 else 0  # Beyond, the reference's own lse is too coarse.
+    inputs = [*sharing(dtype, 0), torch.tensor([-torch.inf, sink]), bias]
+    added = lambda bias: lambda s, b, h, q, kv: s.float() + bias[q, kv].float()
+    found = errors(inputs, layout, added, mask_mod=MASKS[mask])
+    assert all(error < bound for both in found for error in both), found
+
+
+@pytest.mark.parametrize(
+    ("fill", "mask", "layout", "dtype", "bound"),
+    [
+        (-1e4, "causal", "even", torch.float32, 3e-4),
+        (-1e7, "others", "even", torch.bfloat16, 1e-2),
+        (torch.finfo(torch.float32).min, "dense", "uneven", torch.float32, 3e-4),
+        (1e9, "causal", "uneven", torch.bfloat16, 1e-2),
+    ],
+)
+def test_rows_whose_scores_are_all_far_from_zero(ranks, fill, mask, layout, dtype, bound):
+    ranks.run(far_rows, fill, mask, layout, dtype, bound)
+
+
+def huge_products():
+    mine, (q, k, v) = tokens("even"), sharing(torch.float32, 0)
+    q[..., 100:, :], k[..., 0] = 0, -(2.0**20)
+    q[..., 100:, 0] = 2.0**20
+    out, aux = context_parallel_attention(
+        *[t[:, :, mine] for t in (q, k, v)], scale=0.3, mask_mod=lambda b, h, q, kv: q > 120,
+        return_aux=foveate.AuxRequest(lse=True, max_scores=True),
+    )  # fmt: skip
+    exact = attention(q.double(), k.double(), v.double(), None, lambda b, h, q, kv: q > 120, 0.3)
+    for found, expected in zip((out, *aux), exact, strict=True):
+        torch.testing.assert_close(found, expected[:, :, mine].float())
+
+
+def test_huge_products_beside_rows_without_keys(ranks):
+    ranks.run(huge_products)

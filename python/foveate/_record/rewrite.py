@@ -1,9 +1,13 @@
-"""A recorded function, moved to other positions."""
+"""A recorded function, moved to other positions or to lower scores."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from foveate._record.proxies import Value, instruction_of
+import torch
+from torch import Tensor
+
+from foveate._record import record_score
+from foveate._record.proxies import Value, cast, instruction_of, load
 from foveate._record.tape import FIELDS, LEAVES, Op, Tape
 
 _POSITIONS, _INPUTS = 4, 5
@@ -22,4 +26,12 @@ def moved(tape: Tape | None, move: Callable[..., Sequence[Any]]) -> Tape | None:
         operands = 0 if op in LEAVES else 1 if op == Op.Cast else 3  # An unused one is ignored.
         places.append(new.emit(op, *[places[f] for f in fields[:operands]], *fields[operands:]))
     new.result = places[tape.result]
+    return new
+
+
+def lowered(score: Tape | None, base: Tensor) -> Tape:
+    """A score function less `base[b, h, q]`, which is exact for the scores that are near it."""
+    new = moved(score, lambda *same: same) or record_score(lambda s, *_: s, base.device)
+    rounded = cast(Value(new, new.result), torch.float32)
+    new.result = instruction_of(new, rounded - load(new, base, (0, 1, 2)))
     return new

@@ -1,7 +1,7 @@
 """Both passes. At step s a rank works on keys from s ranks back, while the next ones arrive."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from foveate import _launch
 from foveate._launch import Call, Gradients
+from foveate._record.rewrite import lowered
 from foveate.distributed._shards import Shards
 
 _KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.
+_FAR = 256  # As `is_far` in kernels/params/row_terms.h.
 
 _Given = tuple[Sequence[int], Tensor, Tensor, Tensor, Tensor | None]  # To `differentiate`.
 
@@ -63,24 +65,37 @@ def _shares(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return joint, (first - base).exp()[..., None], (second - base).exp()[..., None]
 
 
-def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
-    query, _, value, _, _, options, _ = shards.call
-    out = _launch.empty_output(query, value)
-    total = torch.zeros_like(out, dtype=torch.float32)
-    lse = _launch.empty_statistic(query).fill_(-torch.inf)
-    largest = lse.clone() if options.max_scores else lse.new_empty(0)
-    for call in _steps(shards):
+def _merged(calls: Iterable[Call], own: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of all the calls' keys without the sinks. The output is in fp32."""
+    total = torch.zeros_like(_launch.empty_output(own.query, own.value), dtype=torch.float32)
+    lse = _launch.empty_statistic(own.query).fill_(-torch.inf)
+    largest = lse.clone() if own.options.max_scores else lse.new_empty(0)
+    for call in calls:
         if call.key.shape[2] == 0:
             continue
-        part, part_lse, scores = _launch.attend(call._replace(options=options._replace(sinks=None)))
+        options = call.options._replace(sinks=None)
+        part, part_lse, scores = _launch.attend(call._replace(options=options))
         assert part_lse is not None
         lse, old_share, new_share = _shares(lse, part_lse)
         total.mul_(old_share).addcmul_(part, new_share)
         if scores is not None:
             largest = torch.maximum(largest, scores)
-    if options.sinks is not None:
-        total *= _shares(lse, options.sinks.float()[:, None])[1]
-    return out.copy_(total), lse, largest
+    return total, lse, largest
+
+
+def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
+    own = shards.call
+    total, lse, largest = _merged(_steps(shards), own)
+    base = lse.where((lse.abs() > _FAR) & lse.isfinite(), 0)
+    above = lse
+    if shards.anywhere(base):  # The parts' lse were rounded too coarsely to weigh them.
+        del total
+        calls = (call._replace(score=lowered(call.score, base)) for call in _steps(shards))
+        total, above, _ = _merged(calls, own)
+        lse = base + above
+    if own.options.sinks is not None:
+        total *= _shares(above, own.options.sinks.float()[:, None] - base)[1]
+    return _launch.empty_output(own.query, own.value).copy_(total), lse, largest
 
 
 def _row_sums(shards: Shards, given: _Given) -> Tensor:
