@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import foveate
 from foveate import masks
 from foveate.distributed import balanced_positions, context_parallel_attention
-from reference import assert_close, attention, make_qkv
+from reference import assert_close, attention, check_both_passes, make_qkv
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -184,6 +184,16 @@ def test_it_needs_a_process_group():
         context_parallel_attention(*make_qkv("cpu"))
 
 
+def doubtful_rows(device):
+    """One rank, too, takes the second round in both passes."""
+    q, k, v = make_qkv(device)
+    shared = [t + 10 * torch.randn_like(t[0, 0, 0]) for t in (k, v)]
+    padded = lambda s, b, h, q, kv: s.float() - 1e7 * (q < 37)
+    for qkv, score_mod in [([q, *shared], None), ([q, k, v], padded)]:
+        attend = partial(context_parallel_attention, score_mod=score_mod, return_lse=True)
+        check_both_passes(attend, qkv, score_mod)
+
+
 @pytest.mark.gpu
 @pytest.mark.xdist_group("nccl")
 def test_one_rank_on_nccl(tmp_path, monkeypatch):
@@ -191,5 +201,6 @@ def test_one_rank_on_nccl(tmp_path, monkeypatch):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         agree("causal", "shuffled", torch.bfloat16, device="cuda")
+        doubtful_rows("cuda")
     finally:
         dist.destroy_process_group()
