@@ -122,10 +122,11 @@ class CudaBackend final : public Backend {
   }
 
   Explanation describe(const Attention& call, const Backward& backward) override {
-    const auto modules = prepare(call, backward)->passes;
+    const auto [sums, modules] = *prepare(call, backward);
     Explanation found{.backend = path_of(call),
                       .config = name_of(choice_.config),
                       .configs = feasible_kernels(call, backward, queue_.target),
+                      .serialized_matmuls = sums->resources.serialized_matmuls,
                       .why_config = choice_.why};
     for (const auto& module : modules) {
       const BackwardShape& shape = module->shape;
