@@ -1,6 +1,6 @@
 """What is timed: shapes, masks and score functions, as a FlexAttention user would write them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,10 +31,11 @@ class Workload:
     learned: tuple[Tensor, ...] = ()  # What `score_mod` reads that gets a gradient.
     special: bool = False  # A case of its own, outside the geomean.
     table: Tensor | None = None  # The mask, for `block_sparse_attention`.
+    shared_part: float = 0  # Of all keys, and of all values, in standard deviations.
 
     def inputs(self, device: str) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
-        return [
+        tensors = [
             torch.randn(
                 self.batch,
                 heads,
@@ -46,6 +47,9 @@ class Workload:
             )
             for heads, length in [(self.q_heads, self.q_len), *2 * [(self.kv_heads, self.kv_len)]]
         ]
+        for tensor in tensors[1:]:
+            tensor += self.shared_part * tensor[:1, :1, :1]
+        return tensors
 
 
 def _window(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
@@ -149,4 +153,5 @@ def backward_workloads(device: str) -> dict[str, Workload]:
         ),
         "long_window": Workload(*long, _window, special=True),
         "global_keys": Workload(*long, with_global, special=True),
+        "shared_part": replace(known["causal"], shared_part=1, special=True),
     }
