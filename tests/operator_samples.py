@@ -17,8 +17,8 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, Un
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import foveate
-from foveate._record.proxies import _OPERATIONS
-from foveate._tensors import DTYPES
+from foveate._binding.tensors import DTYPES
+from foveate._functions.record.proxies import _OPERATIONS
 from reference import kept_by_kernel, scores_by_kernel
 
 REAL_DTYPES = DTYPES[: DTYPES.index(torch.float64) + 1]

@@ -13,17 +13,22 @@ from torch.nn.attention.flex_attention import (
     or_masks,
 )
 
-from foveate import _nvrtc as _nvrtc
 from foveate import compat, distributed, hf, masks, scores, seer
-from foveate._attention import flex_attention
-from foveate._block_mask import create_block_mask
-from foveate._block_sparse import block_sparse_attention
-from foveate._deepseek.indexer import indexer_topk, topk
-from foveate._deepseek.loss import indexer_loss
-from foveate._deepseek.mla import quantize_mla_cache, sparse_mla, sparse_mla_decode, sparse_mla_fwd
-from foveate._explain import Explanation, Stats, explain, stats
-from foveate._faults import raise_faults
-from foveate._paged import paged_attention
+from foveate._binding import nvrtc as _nvrtc  # noqa: F401
+from foveate._binding.faults import raise_faults
+from foveate._ops.block_mask import create_block_mask
+from foveate._ops.block_sparse import block_sparse_attention
+from foveate._ops.deepseek.indexer import indexer_topk, topk
+from foveate._ops.deepseek.loss import indexer_loss
+from foveate._ops.deepseek.mla import (
+    quantize_mla_cache,
+    sparse_mla,
+    sparse_mla_decode,
+    sparse_mla_fwd,
+)
+from foveate._ops.flex.attention import flex_attention
+from foveate._ops.flex.explain import Explanation, Stats, explain, stats
+from foveate._ops.paged import paged_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._arguments import integer, real
-from foveate._block_mask import MaskMod
-from foveate._ready import (
+from foveate._binding.arguments import integer, real
+from foveate._binding.tensors import check_tensor
+from foveate._functions.ready import (
     FARTHEST,
     Ready,
     check_function,
@@ -20,7 +20,7 @@ from foveate._ready import (
     of_batch,
     require,
 )
-from foveate._tensors import check_tensor
+from foveate._ops.block_mask import MaskMod
 
 __all__ = [
     "ReadyMask",

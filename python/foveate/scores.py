@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveate._arguments import integer, real
-from foveate._attention import ScoreMod
-from foveate._ready import Ready, check_function, checked_offset, of_batch, require
-from foveate._tensors import check_tensor
+from foveate._binding.arguments import integer, real
+from foveate._binding.tensors import check_tensor
+from foveate._functions.ready import Ready, check_function, checked_offset, of_batch, require
+from foveate._ops.flex.attention import ScoreMod
 
 __all__ = ["alibi", "alibi_slopes", "relative_bias", "shifted", "soft_cap"]
 

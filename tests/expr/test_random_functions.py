@@ -3,7 +3,7 @@ import torch
 
 import foveate
 from foveate import _core
-from foveate._record import record_mask, record_score
+from foveate._functions.record import record_mask, record_score
 from random_functions import SHAPE, build, draw_mask, draw_score, eagerly, trainable_vectors
 from reference import kept_by_kernel, scores_by_kernel
 

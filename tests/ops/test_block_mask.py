@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention as pytorch
 import foveate
 from faults import check_fault
 from foveate import masks
-from foveate._function_mask import lists_in_force
+from foveate._ops.function_mask import lists_in_force
 from reference import check, check_gradients, listed, make_qkv
 
 LISTS = [

@@ -144,7 +144,11 @@ def test_it_compiles_once_for_all_lengths(device):
         ({"block_mask": torch.ones(4, 4).int()}, ValueError, "block_mask .* 4 axes"),
         ({"block_mask": torch.ones(1, 1, 4, 4)}, TypeError, "block_mask is torch.float32"),
         ({"block_mask": torch.ones(1, 1, 4, 4).int().to("meta")}, ValueError, "block_mask is on"),
-        ({"block_mask": masks.causal}, TypeError, "block_mask is Causal but must be a torch.Tensor"),
+        (
+            {"block_mask": masks.causal},
+            TypeError,
+            "block_mask is Causal but must be a torch.Tensor",
+        ),
         ({"block_size": 0}, ValueError, "block_size is 0"),
         ({"block_size": 64.0}, TypeError, "block_size is float"),
         ({"block_size": (64, 64, 64)}, ValueError, "block_size"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import foveate
 from faults import check_fault
-from foveate._deepseek import loss
+from foveate._ops.deepseek import loss
 from reference import INF, deterministic
 from sparse_reference import best, compare, index_scores, make_sparse, per_query, sparse_weights
 
@@ -230,8 +230,8 @@ def test_ranks_share_the_heads_of_the_loss(pools):
 
 
 def test_the_dense_loss_with_an_int32_offset_near_its_limit(device, monkeypatch):
-    monkeypatch.setattr("foveate._deepseek.loss._PAIRS_IN_CHUNK", 1)
-    monkeypatch.setattr("foveate._deepseek.loss._LEAST_IN_CHUNK", 1)
+    monkeypatch.setattr("foveate._ops.deepseek.loss._PAIRS_IN_CHUNK", 1)
+    monkeypatch.setattr("foveate._ops.deepseek.loss._LEAST_IN_CHUNK", 1)
     shapes = (1, 6, 2, 64), (1, 8, 64), (1, 6, 2), (1, 6, 2, 576), (1, 8, 1, 576)
     index_q, index_k, weights, q, kv = (torch.randn(s, device=device).bfloat16() for s in shapes)
     arguments = index_q, index_k, weights.float(), None, q, kv

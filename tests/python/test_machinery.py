@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveate
 from foveate import seer
-from foveate._tensors import context_of
+from foveate._binding.tensors import context_of
 
 
 def flex(query, key, value, bias, sinks, ids):

@@ -7,8 +7,8 @@ import torch
 
 import foveate
 from foveate import _core, masks
-from foveate._attention import check_arguments, record
-from foveate._tensors import context_of
+from foveate._binding.tensors import context_of
+from foveate._ops.flex.attention import check_arguments, record
 from foveate._tune import results
 from reference import deterministic
 

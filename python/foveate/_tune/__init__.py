@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._tensors import Fields, context_of
+from foveate._binding.tensors import Fields, context_of
 from foveate._tune import results
 from foveate._tune.search import search
 from foveate._tune.trials import GpuTrials

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._tensors import Fields, context_of
+from foveate._binding.tensors import Fields, context_of
 
 _SECONDS_PER_TIMING = 0.003
 _MOST_REPEATS = 12

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._arguments import check_axes, check_optional
-from foveate._buffers import check_buffer
-from foveate._deepseek import calls, mla
+from foveate._binding.arguments import check_axes, check_optional
+from foveate._machinery.buffers import check_buffer
+from foveate._ops.deepseek import calls, mla
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest
 
-from foveate._arguments import check_axes
-from foveate._attention import ScoreMod, as_requested, check_arguments
-from foveate._block_mask import MaskMod
+from foveate._binding.arguments import check_axes
+from foveate._ops.block_mask import MaskMod
+from foveate._ops.flex.attention import ScoreMod, as_requested, check_arguments
 from foveate.distributed._operators import record_and_attend_across
 
 
@@ -62,7 +62,7 @@ def context_parallel_attention(
         raise TypeError(f"group is {group!r} but must be a ProcessGroup that this rank is in")
     shards = (positions, "" if group is None else group.group_name)
     if torch.compiler.is_dynamo_compiling():
-        from foveate._dynamo import trace
+        from foveate._machinery.dynamo import trace
 
         results = trace("across", query.device, *arguments, *shards)
     else:

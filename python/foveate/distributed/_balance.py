@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveate._block_mask import MaskMod, create_block_mask, size_of
-from foveate._record import record_mask
+from foveate._functions.record import record_mask
+from foveate._ops.block_mask import MaskMod, create_block_mask, size_of
 from foveate.distributed._shards import BLOCK
 from foveate.masks import shifted
 

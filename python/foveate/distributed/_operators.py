@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from foveate import _autograd, _launch
-from foveate._attention import record, seeded
-from foveate._dispatch import count_flops
-from foveate._launch import Gradients, Results
-from foveate._operators import backward_flops, fake_results, forward_flops, unpacked
-from foveate._serialize import pack
+from foveate._functions.serialize import pack
+from foveate._machinery import autograd as _autograd
+from foveate._machinery.dispatch import count_flops
+from foveate._ops.flex import call as _launch
+from foveate._ops.flex.attention import record, seeded
+from foveate._ops.flex.call import Gradients, Results
+from foveate._ops.flex.operators import backward_flops, fake_results, forward_flops, unpacked
 from foveate.distributed import _passes
 from foveate.distributed._shards import Shards, group_named
 

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from foveate import _launch
-from foveate._launch import Call, Gradients
-from foveate._record.rewrite import lowered
+from foveate._functions.record.rewrite import lowered
+from foveate._ops.flex import call as _launch
+from foveate._ops.flex.call import Call, Gradients
 from foveate.distributed._shards import Shards
 
 _KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveate import _core, _launch
-from foveate._launch import Call
-from foveate._record.rewrite import moved
-from foveate._record.tape import Tape
-from foveate._tensors import DTYPES, context_of, readable
+from foveate import _core
+from foveate._binding.tensors import DTYPES, context_of, readable
+from foveate._functions.record.rewrite import moved
+from foveate._functions.record.tape import Tape
+from foveate._ops.flex import call as _launch
+from foveate._ops.flex.call import Call
 
 BLOCK = 128  # Keys travel in runs of this many.
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from foveate._tensors import check_tensor
+from foveate._binding.tensors import check_tensor
 
 # A logarithm's slope here leaves fp32 room for any loss scale.
 _LEAST_SCORE = 2.0**-80

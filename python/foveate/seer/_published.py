@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveate._arguments import integer
+from foveate._binding.arguments import integer
 from foveate.seer._gate import AttentionGate
 
 WEIGHTS = "attn_gate_weights.pth"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._arguments import real
+from foveate._binding.arguments import real
 
 _NUMBERS = {
     "linear": ("factor",),

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from foveate._arguments import check_axes, integer, real
-from foveate._deepseek import indexer
+from foveate._binding.arguments import check_axes, integer, real
+from foveate._ops.deepseek import indexer
 
 
 def causal_blocks(rows: int, columns: int, device: torch.device) -> Tensor:

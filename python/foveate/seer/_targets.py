@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate import _launch, _operators, masks
-from foveate._arguments import autocast, check_heads, real
-from foveate._block_mask import size_of
-from foveate._dispatch import check_devices, count_flops, dispatch, refuse_tangents
-from foveate._record import record_mask
+from foveate import masks
+from foveate._binding.arguments import autocast, check_heads, real
+from foveate._functions.record import record_mask
+from foveate._machinery.dispatch import check_devices, count_flops, dispatch, refuse_tangents
+from foveate._ops.block_mask import size_of
+from foveate._ops.flex import call as _launch
+from foveate._ops.flex import operators as _operators
 
 
 def _causal_call(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> _launch.Call:

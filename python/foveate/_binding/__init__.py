@@ -1,0 +1,1 @@
+"""Tensors, streams and numbers, in the form that the extension module takes."""

@@ -1,0 +1,31 @@
+"""Faults that lie in a tensor's values, which a GPU reports without being waited for."""
+
+import torch
+from torch import Tensor
+
+from foveate import _core
+from foveate._binding.tensors import context_of
+
+
+def raise_faults() -> None:
+    """Raises the fault that a GPU has found in an earlier call, if there is one.
+
+    Every operation begins with this. It does not wait: synchronise first to cover all calls so far.
+    """
+    _core.raise_faults()
+
+
+@torch.library.custom_op("foveate::checked", mutates_args=())
+def checked(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
+    """A copy of `tensor`, and a ValueError unless the one-element `condition` holds.
+
+    Go on with the copy, or a compiler would drop the check.
+    """
+    broken = condition.logical_not().int()
+    _core.require(context_of(broken), broken.data_ptr(), message)
+    return tensor.clone()
+
+
+@checked.register_fake
+def _(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
+    return torch.empty_like(tensor)

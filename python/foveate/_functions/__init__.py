@@ -1,0 +1,1 @@
+"""Mask and score functions: the recorder, and what the ready ones share."""

@@ -1,0 +1,1 @@
+"""Operators, autograd, Dynamo and DTensor."""

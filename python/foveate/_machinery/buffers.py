@@ -1,0 +1,44 @@
+"""Checks of the tensors that a caller passes to be filled."""
+
+import torch
+from torch import Tensor
+
+from foveate._binding.arguments import copyable
+from foveate._binding.tensors import check_tensor, span_of
+
+
+def check_buffer(
+    buffer: Tensor | None, name: str, shape: tuple[int, ...], dtype: torch.dtype, q: Tensor
+) -> None:
+    if buffer is None:
+        return
+    check_tensor(buffer, name)
+    if buffer.dtype != dtype:
+        raise TypeError(f"{name} is {buffer.dtype} but must be {dtype}")
+    if buffer.shape != shape:
+        raise ValueError(f"{name} has shape {list(buffer.shape)} but must have shape {list(shape)}")
+    if buffer.device != q.device:
+        raise ValueError(f"{name} is on {buffer.device} but must be on {q.device}")
+    if not buffer.is_contiguous():
+        raise ValueError(f"{name} has strides {list(buffer.stride())} but must be contiguous")
+    copyable(buffer, name)
+
+
+def is_writable(buffer: Tensor | None) -> bool:
+    """By a kernel. PyTorch's `copy_` fills, or refuses, the others."""
+    return buffer is None or not (buffer.is_neg() or buffer._is_zerotensor())
+
+
+def _bytes_of(tensor: Tensor) -> range:
+    start = tensor.data_ptr()
+    return range(start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize)
+
+
+def refuse_aliases(inputs: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
+    taken = {name: _bytes_of(tensor) for name, tensor in inputs.items()}
+    for name, buffer in buffers.items():
+        own = _bytes_of(buffer)
+        for other, its in taken.items():
+            if max(own.start, its.start) < min(own.stop, its.stop):
+                raise ValueError(f"{name} aliases {other}, but must have memory of its own")
+        taken[name] = own

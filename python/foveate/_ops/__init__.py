@@ -1,0 +1,1 @@
+"""The operations: for each its checks, its call, its operator and its derivative."""

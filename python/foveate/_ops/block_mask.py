@@ -1,0 +1,139 @@
+"""`create_block_mask`, and reading a BlockMask."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as pytorch
+from torch.nn.attention.flex_attention import BlockMask
+
+from foveate._binding.tensors import check_tensor
+from foveate._functions.record import record_mask
+from foveate._ops.flex import operators as _operators
+from foveate._ops.function_mask import (
+    FunctionMask,
+    counting_writes,
+    following_its_function,
+    key_lists,
+    lists_in_force,
+)
+
+MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_LONGEST = 2**31 - 1
+COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
+
+
+def size_of(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
+        value = operator.index(value)
+    if not least <= value <= _LONGEST:
+        raise ValueError(f"{name} is {value} but must be from {least} to 2^31 - 1")
+    size: int = value
+    return size
+
+
+def block_size_of(size: Any, name: str = "BLOCK_SIZE") -> tuple[int, int]:
+    sizes = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(sizes) != 2:
+        raise ValueError(f"{name} is {size} but must be one integer or two")
+    return size_of(sizes[0], name, 1), size_of(sizes[1], name, 1)
+
+
+def record_and_list(
+    _: object,
+    mask_mod: MaskMod,
+    device: torch.device,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    separate_full: bool,
+) -> list[Tensor]:
+    mask = record_mask(mask_mod, device)
+    with counting_writes():
+        return _operators.make_lists(mask, shape, block_size, separate_full)
+
+
+def create_block_mask(
+    mask_mod: MaskMod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> BlockMask:
+    """PyTorch's `create_block_mask`, with the same lists, but without the L x S mask.
+
+    Until its lists are edited, Foveate follows `mask_mod` itself: in every batch and head, though
+    `B` or `H` be None or 1, and with the current values of what it captures. `_compile` and the two
+    `dq` arguments serve PyTorch's own kernels, and have no effect.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.empty(0, device=device).device  # With its index.
+    shape = (
+        1 if B is None else size_of(B, "B", 0),
+        1 if H is None else size_of(H, "H", 0),
+        size_of(Q_LEN, "Q_LEN", 0),
+        size_of(KV_LEN, "KV_LEN", 0),
+    )
+    block_size = block_size_of(BLOCK_SIZE)
+    arguments = None, mask_mod, device, shape, block_size, separate_full_blocks
+    if torch.compiler.is_dynamo_compiling():
+        from foveate._machinery.dynamo import trace
+
+        lists = trace("list", device, *arguments)
+    else:
+        lists = record_and_list(*arguments)
+    if not separate_full_blocks:
+        lists = [*lists[:2], None, None, *lists[2:], None, None]
+    mask = FunctionMask(shape[2:], *lists, BLOCK_SIZE=block_size, mask_mod=mask_mod)  # type: ignore[misc]
+    return following_its_function(mask)
+
+
+def read_block_mask(
+    block_mask: BlockMask, query: Tensor, key: Tensor
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The lists that bear on this call beside its `mask_mod`, and its block size."""
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(
+            f"block_mask is {type(block_mask).__name__} but must be a BlockMask. "
+            "A mask function goes in mask_mod="
+        )
+    if block_mask.mask_mod is pytorch._sliced_mask_mod_error:
+        raise ValueError("block_mask is a slice, so its mask_mod must be set again before use")
+    block_size = block_size_of(block_mask.BLOCK_SIZE)
+    lengths, made_for = (query.shape[2], key.shape[2]), block_mask.seq_lengths
+    differs = made_for[0] != lengths[0] or made_for[1] != lengths[1]
+    if differs and block_size != COVERS_ANY_LENGTH:
+        raise ValueError(
+            f"block_mask is for lengths {tuple(made_for)} "
+            f"but must be for those of query and key, {lengths}"
+        )
+    lists = key_lists(block_mask)
+    for tensor in lists:
+        check_tensor(tensor, "a list of block_mask")
+    if isinstance(block_mask, FunctionMask) and _fits(lists[1], block_size, query, key):
+        lists = lists_in_force(block_mask)
+    return lists, block_size
+
+
+def _fits(indices: Tensor, block_size: Sequence[int], query: Tensor, key: Tensor) -> bool:
+    """Lists that do not are left to the core, which refuses them or obeys them."""
+    if indices.dim() != 4 or indices.device != query.device:
+        return False
+    (batches, heads, rows, columns), sizes = indices.shape, query.shape
+    return (
+        (batches == 1 or batches == sizes[0])
+        and (heads == 1 or heads == sizes[1])
+        and rows * block_size[0] >= sizes[2]
+        and columns == (key.shape[2] + block_size[1] - 1) // block_size[1]
+    )

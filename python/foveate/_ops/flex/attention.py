@@ -1,0 +1,166 @@
+"""`flex_attention`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from foveate._binding.arguments import autocast, check_heads, real
+from foveate._binding.tensors import check_tensor
+from foveate._functions.record import record_mask, record_score
+from foveate._ops.block_mask import MaskMod, read_block_mask
+from foveate._ops.flex import operators as _operators
+from foveate._ops.flex.call import Call, Options, Results
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0,  # Under dynamic=True, any float makes Dynamo trace twice.
+) -> Any:
+    """Attention with any mask and score function, in one fused kernel.
+
+    Args:
+        query: `[B, Hq, L, E]`.
+        key: `[B or 1, Hkv, S, E]`.
+        value: `[B or 1, Hkv, S, Ev]`.
+        score_mod: `(score, b, h, q, kv) -> score`, applied after `scale`.
+        block_mask: From `create_block_mask`, Foveate's or PyTorch's.
+        scale: Defaults to `E ** -0.5`.
+        enable_gqa: Lets `Hq` be a multiple of `Hkv`.
+        return_lse: Also return each row's log-sum-exp, in fp32 and without the sinks.
+        kernel_options: `{"config": name}` pins one of `explain(...).configs`. PyTorch's keys are
+            accepted, and ignored.
+        return_aux: Also return an `AuxOutput` with what this asks for.
+        mask_mod: `(b, h, q, kv) -> bool`, in place of `block_mask`.
+        sinks: `[Hq]`. Adds `exp(sinks[h])` to each row's denominator.
+        dropout_p: The probability of dropping a weight, seeded from PyTorch's generator.
+
+    Returns:
+        `[B, Hq, L, Ev]`, or a pair of that and what was asked for. A row that keeps no key gives
+        zeros, and `lse` -inf.
+    """
+    arguments = check_arguments(
+        query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
+        return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
+    )  # fmt: skip
+    if torch.compiler.is_dynamo_compiling():
+        from foveate._machinery.dynamo import trace
+
+        results = trace("attend", query.device, *arguments)
+    else:
+        results = record_and_attend(*arguments)
+    return as_requested(results, return_lse, return_aux)
+
+
+def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | None) -> Any:
+    out, lse, max_scores = results
+    if return_aux is not None:
+        return out, AuxOutput(
+            lse if return_aux.lse else None, max_scores if return_aux.max_scores else None
+        )
+    return (out, lse) if return_lse else out
+
+
+def check_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: ScoreMod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: MaskMod | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0,
+) -> tuple[Any, ...]:
+    """Checks what only Python can see, and returns the arguments of `record`."""
+    check_heads(query=query, key=key, value=value)
+    if sinks is not None:
+        check_tensor(sinks, "sinks")
+    if scale is not None:
+        scale = real(scale, "scale")
+    dropout_p = real(dropout_p, "dropout_p")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p} but must be from 0 to 1")
+    wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
+    config = "" if kernel_options is None else _config(kernel_options)
+
+    blocks: tuple[Any, ...] = ((), ())
+    if block_mask is not None:
+        if mask_mod is not None:
+            raise ValueError("block_mask and mask_mod are both given, but one must be None")
+        blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
+    options = (sinks, *blocks, scale, bool(enable_gqa), config, dropout_p, *wanted)
+    return score_mod, mask_mod, query, key, value, options
+
+
+def record(
+    score_mod: ScoreMod | None,
+    mask_mod: MaskMod | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Sequence[Any],
+) -> Call:
+    score = None if score_mod is None else record_score(score_mod, query.device)
+    mask = None if mask_mod is None else record_mask(mask_mod, query.device)
+    return Call(query, key, value, score, mask, Options(*options))
+
+
+def record_and_attend(*arguments: Any) -> Results:
+    call = seeded(record(*arguments))
+    if hasattr(call.query, "placements"):
+        from foveate._machinery import dtensor as _dtensor  # PyTorch takes long to import DTensor.
+
+        return _dtensor.attend(call)
+    return _operators.attend(call)
+
+
+def seeded(call: Call) -> Call:
+    if call.options.dropout_p == 0:
+        return call
+    # Drawn on the device, so that a graph's replay draws anew.
+    seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
+    return call._replace(seed=seed)
+
+
+def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:
+    if not isinstance(return_aux, AuxRequest):
+        raise TypeError(f"return_aux is {type(return_aux).__name__} but must be an AuxRequest")
+    if return_lse:
+        raise ValueError("return_lse and return_aux are both given: use AuxRequest(lse=True) alone")
+    return bool(return_aux.lse), bool(return_aux.max_scores)
+
+
+def _config(kernel_options: Mapping[str, Any]) -> str:
+    if not isinstance(kernel_options, Mapping):
+        raise TypeError(f"kernel_options is {type(kernel_options).__name__} but must be a dict")
+    config = kernel_options.get("config")
+    if config is not None and not isinstance(config, str):
+        raise TypeError(
+            f'kernel_options["config"] is {type(config).__name__} but must be a string '
+            "from explain(...).configs"
+        )
+    return config or ""
