@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveate._binding.arguments import integer, real
 from foveate._binding.tensors import check_tensor
+from foveate._functions import MaskMod
 from foveate._functions.ready import (
     FARTHEST,
     Ready,
@@ -20,7 +21,6 @@ from foveate._functions.ready import (
     of_batch,
     require,
 )
-from foveate._ops.block_mask import MaskMod
 
 __all__ = [
     "ReadyMask",

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from foveate._binding.arguments import integer, real
 from foveate._binding.tensors import check_tensor
+from foveate._functions import ScoreMod
 from foveate._functions.ready import Ready, check_function, checked_offset, of_batch, require
-from foveate._ops.flex.attention import ScoreMod
 
 __all__ = ["alibi", "alibi_slopes", "relative_bias", "shifted", "soft_cap"]
 

@@ -16,7 +16,7 @@ from foveate._bench.contenders import FOVEATE, Contender
 from foveate._bench.reference import WrongResultError
 from foveate._bench.throughput import Measure, Row, check_and_time, rate_row
 from foveate._bench.workloads import Workload, random_blocks
-from foveate._ops.block_mask import MaskMod
+from foveate._functions import MaskMod
 
 DENSE = "dense causal"  # Foveate's own.
 _BLOCK, _DOCUMENT = 64, 3001

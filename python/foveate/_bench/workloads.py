@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from foveate._ops.block_mask import MaskMod
-from foveate._ops.flex.attention import ScoreMod
+from foveate._functions import MaskMod, ScoreMod
 from foveate.masks import causal
 
 _DOCUMENT_LENGTHS = [

@@ -1,16 +1,17 @@
 """Checks and conversions of the arguments that several functions take."""
 
 import numbers
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveate._binding.tensors import check_tensor, readable
-from foveate._machinery.dispatch import is_traced
+from foveate._binding.tensors import check_tensor
 
 _REAL = (float, int, torch.SymFloat, numbers.Real)
 _INTEGER = (int, torch.SymInt, numbers.Integral)
+_LONGEST = 2**31 - 1
 
 
 def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
@@ -49,23 +50,19 @@ def real(number: Any, name: str) -> float:
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
 
 
-def _is_autocast(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype.itemsize in (2, 4)
-    return eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+def size_of(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
+        value = operator.index(value)
+    if not least <= value <= _LONGEST:
+        raise ValueError(f"{name} is {value} but must be from {least} to 2^31 - 1")
+    size: int = value
+    return size
 
 
-def autocast(tensor: Tensor, name: str, dtype: torch.dtype | None = None) -> Tensor:
-    """To autocast's dtype, or to that of a cache, which is too large to cast."""
-    if not _is_autocast(tensor):
-        return tensor
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        dtype = torch.get_autocast_dtype(tensor.device.type)
-    return copyable(tensor, name).to(dtype)
-
-
-def copyable(tensor: Tensor, name: str) -> Tensor:
-    """As `readable`, but also outside an operator, where a tensor may be traced."""
-    if not torch.compiler.is_compiling() and not is_traced([tensor]):
-        readable(tensor, name)
-    return tensor
+def block_size_of(size: Any, name: str = "BLOCK_SIZE") -> tuple[int, int]:
+    sizes = size if isinstance(size, (tuple, list)) else (size, size)
+    if len(sizes) != 2:
+        raise ValueError(f"{name} is {size} but must be one integer or two")
+    return size_of(sizes[0], name, 1), size_of(sizes[1], name, 1)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveate._binding.arguments import copyable
 from foveate._binding.tensors import check_tensor, span_of
+from foveate._machinery.autocast import copyable
 
 
 def check_buffer(

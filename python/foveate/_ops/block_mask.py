@@ -1,15 +1,15 @@
 """`create_block_mask`, and reading a BlockMask."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import BlockMask
 
+from foveate._binding.arguments import block_size_of, size_of
 from foveate._binding.tensors import check_tensor
+from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
 from foveate._ops.flex import operators as _operators
 from foveate._ops.function_mask import (
@@ -20,28 +20,7 @@ from foveate._ops.function_mask import (
     lists_in_force,
 )
 
-MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-
-_LONGEST = 2**31 - 1
 COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
-
-
-def size_of(value: Any, name: str, least: int) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
-        if not hasattr(value, "__index__"):
-            raise TypeError(f"{name} is {type(value).__name__} but must be an integer")
-        value = operator.index(value)
-    if not least <= value <= _LONGEST:
-        raise ValueError(f"{name} is {value} but must be from {least} to 2^31 - 1")
-    size: int = value
-    return size
-
-
-def block_size_of(size: Any, name: str = "BLOCK_SIZE") -> tuple[int, int]:
-    sizes = size if isinstance(size, (tuple, list)) else (size, size)
-    if len(sizes) != 2:
-        raise ValueError(f"{name} is {size} but must be one integer or two")
-    return size_of(sizes[0], name, 1), size_of(sizes[1], name, 1)
 
 
 def record_and_list(

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from foveate._binding.arguments import check_axes, check_heads
-from foveate._ops.block_mask import MaskMod, block_size_of
-from foveate._ops.flex.attention import ScoreMod, flex_attention
+from foveate._binding.arguments import block_size_of, check_axes, check_heads
+from foveate._functions import MaskMod, ScoreMod
+from foveate._ops.flex.attention import flex_attention
 
 
 def block_sparse_attention(

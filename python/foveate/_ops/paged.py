@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._binding.arguments import autocast, check_axes, check_optional, integer, real
+from foveate._binding.arguments import check_axes, check_optional, integer, real
 from foveate._binding.tensors import Fields, describe, describe_optional, describe_own
+from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record import record_mask, record_score
 from foveate._functions.record.tape import Tape
 from foveate._functions.serialize import pack, unpack
+from foveate._machinery.autocast import autocast
 from foveate._machinery.autograd import refuse_derivative, save_forms
 from foveate._machinery.buffers import check_buffer, is_writable, refuse_aliases
 from foveate._machinery.dispatch import check_devices, count_flops, is_observed, refuse_tangents
-from foveate._ops.block_mask import MaskMod
-from foveate._ops.flex.attention import ScoreMod
 from foveate._ops.flex.call import empty_output
 from foveate._tune import launch
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from torch.nn.attention.flex_attention import BlockMask
 
-from foveate._ops.block_mask import MaskMod, block_size_of
+from foveate._binding.arguments import block_size_of
+from foveate._functions import MaskMod
 from foveate._plot.view import view_of
 
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import _core
+from foveate._binding.arguments import size_of
 from foveate._binding.tensors import context_of
+from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
 from foveate._functions.record.tape import Tape
-from foveate._ops.block_mask import MaskMod, size_of
 from foveate._ops.function_mask import key_lists, lists_in_force
 
 Bits = NDArray[np.uint8]

@@ -16,7 +16,7 @@ from rich.table import Table
 
 import foveate
 from foveate import _core
-from foveate._ops.block_mask import MaskMod
+from foveate._functions import MaskMod
 from foveate._tune import results
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest
 
 from foveate._binding.arguments import check_axes
-from foveate._ops.block_mask import MaskMod
-from foveate._ops.flex.attention import ScoreMod, as_requested, check_arguments
+from foveate._functions import MaskMod, ScoreMod
+from foveate._ops.flex.attention import as_requested, check_arguments
 from foveate.distributed._operators import record_and_attend_across
 
 

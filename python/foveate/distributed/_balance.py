@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from foveate._binding.arguments import size_of
+from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
-from foveate._ops.block_mask import MaskMod, create_block_mask, size_of
+from foveate._ops.block_mask import create_block_mask
 from foveate.distributed._shards import BLOCK
 from foveate.masks import shifted
 

@@ -8,8 +8,8 @@ from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import masks
-from foveate._ops.block_mask import MaskMod
-from foveate._ops.flex.attention import ScoreMod, flex_attention
+from foveate._functions import MaskMod, ScoreMod
+from foveate._ops.flex.attention import flex_attention
 from foveate.hf._code import may_skip_masks
 from foveate.hf._keywords import check_keywords
 from foveate.hf._mask import LazyMask, Rule, Window, build

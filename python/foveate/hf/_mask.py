@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import masking_utils
 
 from foveate import masks
+from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
-from foveate._ops.block_mask import MaskMod
 from foveate.hf._packing import check_compression
 
 # What the placeholder can answer. `__get__` and `__set__` stand for the properties.

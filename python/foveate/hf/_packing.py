@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.utils.import_utils import is_tracing
 
 from foveate._binding.tensors import check_tensor
-from foveate._ops.block_mask import MaskMod
+from foveate._functions import MaskMod
 from foveate.hf._refusal import refusal
 
 # Every layer gets the same tensors, and only the first should wait for the device to read them.

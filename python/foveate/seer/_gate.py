@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveate._binding.arguments import check_heads, real
-from foveate._ops.block_mask import size_of
+from foveate._binding.arguments import check_heads, real, size_of
 from foveate.seer._loss import scores_of
 from foveate.seer._rotary import checked_scaling, frequencies, rotate
 from foveate.seer._selection import causal_blocks

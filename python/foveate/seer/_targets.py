@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from foveate import masks
-from foveate._binding.arguments import autocast, check_heads, real
+from foveate._binding.arguments import check_heads, real, size_of
 from foveate._functions.record import record_mask
+from foveate._machinery.autocast import autocast
 from foveate._machinery.dispatch import check_devices, count_flops, dispatch, refuse_tangents
-from foveate._ops.block_mask import size_of
 from foveate._ops.flex import call as _launch
 from foveate._ops.flex import operators as _operators
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate._binding.arguments import copyable, integer
+from foveate._binding.arguments import integer
 from foveate._binding.tensors import (
     Fields,
     check_tensor,
@@ -13,6 +13,7 @@ from foveate._binding.tensors import (
     describe_optional,
     readable,
 )
+from foveate._machinery.autocast import copyable
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
 ALIGNMENT = 16  # Of rows, in bytes.

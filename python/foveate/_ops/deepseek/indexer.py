@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._binding.arguments import autocast, check_axes, check_optional, copyable, integer
+from foveate._binding.arguments import check_axes, check_optional, integer
 from foveate._binding.tensors import check_tensor, context_of, describe, describe_optional, readable
+from foveate._machinery.autocast import autocast, copyable
 from foveate._machinery.dispatch import check_devices, count_flops, dispatch
 from foveate._ops.deepseek import calls
 from foveate._tune import launch

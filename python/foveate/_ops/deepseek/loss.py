@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from foveate import _core
-from foveate._binding.arguments import autocast, check_axes, copyable, real
+from foveate._binding.arguments import check_axes, real
 from foveate._binding.tensors import Fields, check_tensor, readable
+from foveate._machinery.autocast import autocast, copyable
 from foveate._machinery.dispatch import (
     check_devices,
     count_flops,

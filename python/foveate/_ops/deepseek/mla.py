@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from foveate._binding.arguments import autocast, check_axes, check_optional, integer, real
+from foveate._binding.arguments import check_axes, check_optional, integer, real
 from foveate._binding.tensors import check_tensor
+from foveate._machinery.autocast import autocast
 from foveate._machinery.buffers import check_buffer, is_writable, refuse_aliases
 from foveate._machinery.dispatch import dispatch, is_traced, needs_gradients
 from foveate._ops.deepseek import calls, mla_operators

@@ -1,20 +1,20 @@
 """`flex_attention`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from foveate._binding.arguments import autocast, check_heads, real
+from foveate._binding.arguments import check_heads, real
 from foveate._binding.tensors import check_tensor
+from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record import record_mask, record_score
-from foveate._ops.block_mask import MaskMod, read_block_mask
+from foveate._machinery.autocast import autocast
+from foveate._ops.block_mask import read_block_mask
 from foveate._ops.flex import operators as _operators
 from foveate._ops.flex.call import Call, Options, Results
-
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def flex_attention(
