@@ -83,8 +83,9 @@ class Differentiator {
       float* query = &query_rows_[i64{head} * width_];
       read_row(call_.q, head, query);
       for (int i = 0; i < call_.columns(); ++i) query[i] *= scale();
-      if (gradients_.of_attention())
+      if (gradients_.of_attention()) {
         read_row(gradients_.d_out, head, &d_out_rows_[i64{head} * width_]);
+      }
     }
     if (gradients_.of_attention()) {
       if (read_terms()) sum_rows(task);
