@@ -1,5 +1,4 @@
-// From Python's objects to the library's. Tensors arrive as tuples (see _tensors.py), so the
-// extension needs no PyTorch.
+// From Python's objects to the library's. Tensors arrive as views (see tensors.cpp).
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -25,22 +24,13 @@ T* address(nb::handle value) {
   return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));
 }
 
-// (address, dtype, device, sizes, strides, owner)
-inline TensorView tensor_from(nb::handle description) {
-  const auto fields = nb::cast<nb::tuple>(description);
-  const auto sizes = nb::cast<nb::tuple>(fields[3]), strides = nb::cast<nb::tuple>(fields[4]);
-  TensorView view{address(fields[0]), static_cast<DType>(integer(fields[1])),
-                  nb::cast<int>(fields[2]), static_cast<int>(sizes.size())};
-  if (view.rank > kMaxRank) {
-    throw ValueError("a tensor has " + std::to_string(view.rank) + " axes but must have at most " +
-                     std::to_string(kMaxRank));
-  }
-  for (int axis = 0; axis < view.rank; ++axis) {
-    view.sizes[axis] = integer(sizes[axis]);
-    view.strides[axis] = integer(strides[axis]);
-  }
-  return view;
-}
+// A view that keeps its tensor alive.
+struct HeldView {
+  TensorView view;
+  nb::object tensor;
+};
+
+inline TensorView tensor_from(nb::handle view) { return nb::cast<const HeldView&>(view).view; }
 
 template <class T>
 std::optional<T> unless_none(T (*convert)(nb::handle), nb::handle value) {
@@ -79,6 +69,7 @@ inline Context context_from(const nb::tuple& fields) {
           heed_signals};
 }
 
+void define_tensors(nb::module_& module);
 void define_sparse(nb::module_& module);
 void define_tuning(nb::module_& module);
 

@@ -201,6 +201,7 @@ void define(nb::module_& module) {
   module.attr("MOST_MASK_BITS_BYTES") = kMostMaskBitsBytes;
   module.attr("MAX_RANK") = kMaxRank;
 
+  define_tensors(module);
   define_sparse(module);
   define_tuning(module);
   module.def("attend", attend);

@@ -85,13 +85,13 @@ void define_sparse(nb::module_& module) {
                   IndexGradients{address<float>(gradients[0]), address(gradients[1]),
                                  address(gradients[2]), address<float>(gradients[3])});
   });
-  module.def("quantize_mla_cache", [](Fields context, Fields kv, Address cache) {
+  module.def("quantize_mla_cache", [](Fields context, nb::handle kv, Address cache) {
     call_unlocked(quantize_mla_cache, context, tensor_from(kv), address(cache));
   });
   module.def("indexer_topk", [](Fields context, Fields arguments, Address chosen) {
     call_unlocked(indexer_topk, context, indexer_from(arguments), address<int>(chosen));
   });
-  module.def("topk", [](Fields context, Fields scores, Integer k, Address chosen) {
+  module.def("topk", [](Fields context, nb::handle scores, Integer k, Address chosen) {
     call_unlocked(topk, context, tensor_from(scores), k, address<int>(chosen));
   });
   module.def("compile_sparse_kernels", compile_kernels);

@@ -1,7 +1,5 @@
 """PyTorch's tensors, streams and allocator, in the form that the extension module takes."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,48 +28,18 @@ def check_tensor(tensor: object, name: str) -> None:
         raise TypeError(f"{name} is a nested or sparse tensor but must be a dense torch.Tensor")
 
 
-@functools.lru_cache(maxsize=256)
-def span_of(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """How many entries lie from a tensor's first to its last."""
-    steps = zip(sizes, strides, strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if all(sizes) else 0
-
-
-def describe(tensor: Tensor, name: str) -> Fields:
-    """Of the tensor, or of a copy if its memory does not hold its values. That comes last."""
-    device = tensor.get_device()
-    if not (tensor.is_cpu if device == _CPU else tensor.is_cuda):
-        raise ValueError(f"{name} is on {tensor.device} but must be on the CPU or a CUDA device")
-    address, sizes, strides = tensor.data_ptr(), tensor.shape, tensor.stride()
-    if span := span_of(sizes, strides):
-        size = tensor.itemsize
-        start = tensor.storage_offset() * size
-        held = 0 if address == start else tensor.untyped_storage().nbytes()
-        if held < start + span * size:
-            if tensor._is_zerotensor():  # As autograd gives for sgn.
-                return describe(torch.zeros(sizes, dtype=tensor.dtype, device=tensor.device), name)
-            raise ValueError(
-                f"{name} has {held} bytes of storage but must have {start + span * size} for "
-                f"shape {list(sizes)}: it was freed or shrunk, or only wraps other tensors"
-            )
-    if tensor.is_neg():
-        return describe(tensor.resolve_neg(), name)
-    return address, dtype_code(tensor.dtype, name), device, sizes, strides, tensor
-
-
-def describe_own(tensor: Tensor, name: str) -> Fields:
-    """Quicker, for a result that was just allocated or checked."""
-    dtype = dtype_code(tensor.dtype, name)
-    return tensor.data_ptr(), dtype, tensor.get_device(), tensor.shape, tensor.stride(), tensor
+# A view of the tensor, or of a copy if its memory does not hold its values.
+describe = _core.describe
+# Quicker, for a result that was just allocated or checked.
+describe_own = _core.describe_own
 
 
 def readable(tensor: Tensor, name: str) -> Tensor:
     """For a tensor that PyTorch is to copy, which does not check its storage."""
-    found: Tensor = describe(tensor, name)[-1]
-    return found
+    return describe(tensor, name).tensor
 
 
-def describe_optional(tensor: Tensor | None, name: str) -> Fields | None:
+def describe_optional(tensor: Tensor | None, name: str) -> _core.View | None:
     return None if tensor is None else describe(tensor, name)
 
 

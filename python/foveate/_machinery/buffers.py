@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveate._binding.tensors import check_tensor, span_of
+from foveate._binding.tensors import check_tensor, describe_own
 from foveate._machinery.autocast import copyable
 
 
@@ -29,15 +29,15 @@ def is_writable(buffer: Tensor | None) -> bool:
     return buffer is None or not (buffer.is_neg() or buffer._is_zerotensor())
 
 
-def _bytes_of(tensor: Tensor) -> range:
-    start = tensor.data_ptr()
-    return range(start, start + span_of(tensor.shape, tensor.stride()) * tensor.itemsize)
+def _bytes_of(tensor: Tensor, name: str) -> range:
+    view = describe_own(tensor, name)
+    return range(view.address, view.address + view.bytes_spanned)
 
 
 def refuse_aliases(inputs: dict[str, Tensor], buffers: dict[str, Tensor]) -> None:
-    taken = {name: _bytes_of(tensor) for name, tensor in inputs.items()}
+    taken = {name: _bytes_of(tensor, name) for name, tensor in inputs.items()}
     for name, buffer in buffers.items():
-        own = _bytes_of(buffer)
+        own = _bytes_of(buffer, name)
         for other, its in taken.items():
             if max(own.start, its.start) < min(own.stop, its.stop):
                 raise ValueError(f"{name} aliases {other}, but must have memory of its own")

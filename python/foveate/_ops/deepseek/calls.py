@@ -13,6 +13,7 @@ from foveate._binding.tensors import (
     describe_optional,
     readable,
 )
+from foveate._core import View
 from foveate._machinery.autocast import copyable
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
@@ -35,14 +36,16 @@ def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
     return Causality(bool(causal), integer(q_offset, "q_offset"), None)
 
 
-def describe_rows(tensor: Tensor, name: str) -> Fields:
+def describe_rows(tensor: Tensor, name: str) -> View:
     """Of the tensor, or of a copy if the kernels cannot read its rows in place."""
-    offsets, _, _, _, (*strides, last), tensor = fields = describe(tensor, name)
+    view = describe(tensor, name)
+    offsets, tensor = view.address, view.tensor
+    *strides, last = tensor.stride()
     for stride in strides:
         offsets |= stride * tensor.itemsize
     if last != 1 or offsets % ALIGNMENT:
         return describe(tensor.clone(memory_format=torch.contiguous_format), name)
-    return fields
+    return view
 
 
 def describe_gather(

@@ -1,0 +1,143 @@
+// Reads PyTorch's tensors through DLPack's table of C functions, so the extension links to no
+// PyTorch.
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "python/conversions.h"
+#include "src/common/dtype.h"
+
+namespace foveate {
+namespace {
+
+// The start of DLPackExchangeAPI, in major version 1.
+struct Exchange {
+  std::uint32_t major, minor;
+  void *older, *allocate, *share, *adopt;
+  int (*borrow)(PyObject* tensor, nb::dlpack::dltensor* into);
+};
+
+constexpr int kDlpackCpu = 1, kDlpackCuda = 2, kDlpackRocm = 10;
+
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// It lasts as long as the process.
+struct PyTorch {
+  nb::handle module = nb::module_::import_("torch").release();
+  nb::handle dtype = interned("dtype"), is_neg = interned("is_neg"), nbytes = interned("nbytes"),
+             storage = interned("untyped_storage"), offset = interned("storage_offset");
+  std::vector<PyObject*> dtypes;
+  const Exchange* exchange;
+
+  PyTorch() {
+#define FOVEATE_LOOK_UP(Name, Type, text) dtypes.push_back(module.attr(text).ptr());
+    FOVEATE_DTYPES(FOVEATE_LOOK_UP)
+#undef FOVEATE_LOOK_UP
+    const nb::object capsule = module.attr("Tensor").attr("__dlpack_c_exchange_api__");
+    exchange = static_cast<Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (exchange == nullptr) throw nb::python_error();
+    if (exchange->major != 1) throw nb::import_error("PyTorch must speak version 1 of DLPack");
+  }
+};
+
+const PyTorch* pytorch = nullptr;
+
+template <class... Values>
+std::string formatted(const char* form, const Values&... values) {
+  return nb::str(form).format(values...).c_str();
+}
+
+// DLPack's own dtypes would not tell torch.uint4 from torch.uint8.
+DType dtype_of(nb::handle tensor, nb::handle name) {
+  const nb::object dtype = tensor.attr(pytorch->dtype);
+  const auto found = std::ranges::find(pytorch->dtypes, dtype.ptr());
+  if (found == pytorch->dtypes.end()) {
+    throw TypeError(
+        formatted("{} is {} but must be a real dtype, such as torch.bfloat16", name, dtype));
+  }
+  return static_cast<DType>(found - pytorch->dtypes.begin());
+}
+
+nb::dlpack::dltensor borrow(nb::handle tensor, nb::handle name) {
+  nb::dlpack::dltensor borrowed;
+  if (pytorch->exchange->borrow(tensor.ptr(), &borrowed) == 0) {
+    const int type = borrowed.device.device_type;
+    if (type == kDlpackCpu || type == kDlpackCuda || type == kDlpackRocm) return borrowed;
+  } else {
+    nb::python_error error;
+    if (nb::cast<bool>(tensor.attr("is_cpu")) || nb::cast<bool>(tensor.attr("is_cuda"))) {
+      throw std::move(error);
+    }
+  }
+  throw ValueError(formatted("{} is on {} but must be on the CPU or a CUDA device", name,
+                             tensor.attr("device")));
+}
+
+HeldView describe_own(nb::handle tensor, nb::handle name) {
+  const DType dtype = dtype_of(tensor, name);
+  const nb::dlpack::dltensor borrowed = borrow(tensor, name);
+  if (borrowed.ndim > kMaxRank) {
+    throw ValueError(
+        concat("a tensor has ", borrowed.ndim, " axes but must have at most ", kMaxRank));
+  }
+  const int device = borrowed.device.device_type == kDlpackCpu ? kCpu : borrowed.device.device_id;
+  HeldView held{
+      {static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset, dtype, device, borrowed.ndim},
+      nb::borrow(tensor)};
+  std::copy_n(borrowed.shape, borrowed.ndim, held.view.sizes.begin());
+  std::copy_n(borrowed.strides, borrowed.ndim, held.view.strides.begin());
+  return held;
+}
+
+// From the start of its first entry to the end of its last.
+Integer bytes_spanned(const TensorView& view) {
+  if (is_empty(view)) return 0;
+  Integer entries = 1;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    entries += (view.sizes[axis] - 1) * view.strides[axis];
+  }
+  return entries * size_of(view.dtype);
+}
+
+HeldView describe(nb::handle tensor, nb::handle name) {
+  HeldView held = describe_own(tensor, name);
+  if (const Integer span = bytes_spanned(held.view); span > 0) {
+    const Integer start = integer(tensor.attr(pytorch->offset)()) * size_of(held.view.dtype);
+    const Integer stored = reinterpret_cast<Integer>(held.view.data) == start
+                               ? 0
+                               : integer(tensor.attr(pytorch->storage)().attr(pytorch->nbytes)());
+    if (stored < start + span) {
+      if (!nb::cast<bool>(tensor.attr("_is_zerotensor")())) {  // As autograd gives for sgn.
+        throw ValueError(concat(nb::str(name).c_str(), " has ", stored,
+                                " bytes of storage but must have ", start + span, " for shape ",
+                                shape_of(held.view),
+                                ": it was freed or shrunk, or only wraps other tensors"));
+      }
+      return describe(pytorch->module.attr("zeros")(tensor.attr("shape"),
+                                                    nb::arg("dtype") = tensor.attr("dtype"),
+                                                    nb::arg("device") = tensor.attr("device")),
+                      name);
+    }
+  }
+  if (tensor.attr(pytorch->is_neg)().is(Py_True)) {
+    return describe(tensor.attr("resolve_neg")(), name);
+  }
+  return held;
+}
+
+}  // namespace
+
+void define_tensors(nb::module_& module) {
+  pytorch = new PyTorch;
+  nb::class_<HeldView>(module, "View")
+      .def_ro("tensor", &HeldView::tensor)
+      .def_prop_ro("address",
+                   [](const HeldView& held) { return reinterpret_cast<Integer>(held.view.data); })
+      .def_prop_ro("bytes_spanned", [](const HeldView& held) { return bytes_spanned(held.view); });
+  module.def("describe", describe);
+  module.def("describe_own", describe_own);
+}
+
+}  // namespace foveate
