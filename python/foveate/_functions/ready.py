@@ -9,6 +9,7 @@ from torch import Tensor
 from foveate._binding.arguments import integer
 from foveate._binding.faults import checked
 from foveate._binding.tensors import check_tensor
+from foveate._functions.record.keeping import FIXED_TYPES, NUMBERS, Fixed
 
 # Any position that is this far from 0 can still be added to another in int64.
 FARTHEST = 2**61
@@ -18,7 +19,7 @@ Function = TypeVar("Function")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Ready:
+class Ready(Fixed):
     """A function that its fields define. Equal ones have equal numbers and the same tensors."""
 
     def to(self: Self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
@@ -29,6 +30,19 @@ class Ready:
             if isinstance(value, (Tensor, Ready))
         }
         return dataclasses.replace(self, **moved)
+
+    def _tensors(self) -> list[Tensor] | None:
+        tensors = []
+        for field in vars(self).values():
+            if type(field) in NUMBERS or field is None:
+                continue
+            if type(field) in FIXED_TYPES and (inner := field._tensors()) is not None:
+                tensors += inner
+            elif isinstance(field, Tensor):
+                tensors.append(field)
+            elif type(field) is not tuple or not NUMBERS.issuperset(map(type, field)):
+                return None
+        return tensors
 
     def _identity(self) -> tuple[Any, ...]:
         fields = vars(self).values()

@@ -1,4 +1,7 @@
-"""Runs a user's function on proxies, at every call, so that what it records is never stale."""
+"""Runs a user's function on proxies, at every call, so that what it records is never stale.
+
+A tape may be shared by many calls: copy it to change it.
+"""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 
 from foveate._functions.record import composites, conversions, indexing, norms, reductions  # noqa: F401
+from foveate._functions.record.keeping import FIXED_TYPES, keep, kept_tape
 from foveate._functions.record.proxies import Value, instruction_of, items_of
 from foveate._functions.record.randomness import call_without_random_numbers
 from foveate._functions.record.tape import Tape, TapeWithOtherDefault
@@ -23,17 +27,27 @@ def record_score(score_mod: Callable[..., Any], device: torch.device) -> Tape:
 
 
 def _record(
-    function: Callable[..., Any], name: str, device: torch.device, inputs: Sequence[int], form: str
+    function: Any, name: str, device: torch.device, inputs: Sequence[int], form: str
 ) -> Tape:
-    usual = torch.get_default_dtype() is torch.float32
-    tape = Tape(name, device) if usual else TapeWithOtherDefault(name, device)
+    if torch.get_default_dtype() is not torch.float32:
+        return _run(function, TapeWithOtherDefault(name, device), inputs, form)
+    if type(function) not in FIXED_TYPES:
+        return _run(function, Tape(name, device), inputs, form)
+    tape = kept_tape(function, name, device)
+    if tape is None:
+        tape = _run(function, Tape(name, device), inputs, form)
+        keep(function, tape)
+    return tape
+
+
+def _run(function: Callable[..., Any], tape: Tape, inputs: Sequence[int], form: str) -> Tape:
     arguments = [Value(tape, index) for index in inputs]
     try:
         result = call_without_random_numbers(function, arguments)
     except TypeError as error:
         if len(list(traceback.walk_tb(error.__traceback__))) > 2:  # The function has begun.
             raise
-        raise TypeError(f"{name} must be a function of {form}, but {error}") from None
+        raise TypeError(f"{tape.name} must be a function of {form}, but {error}") from None
     if type(result) is not Value:
         items = items_of(tape, result)
         if items.size != 1:

@@ -1,0 +1,55 @@
+"""The one exception to recording at every call: functions that cannot have changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate._functions.record.tape import Tape
+
+NUMBERS = frozenset((bool, int, float))
+_TENSORS = (Tensor, torch.nn.Parameter)
+
+# Classes whose code is the library's. A user's subclass could read anything.
+FIXED_TYPES: set[type] = set()
+
+
+class Fixed:
+    """A function that depends on numbers that never change, and on the tensors that it names."""
+
+    __slots__ = ("_kept",)
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("foveate."):
+            FIXED_TYPES.add(cls)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)  # A copy records anew.
+
+    def _tensors(self) -> list[Tensor] | None:
+        """None if this one depends on something else after all."""
+        raise NotImplementedError
+
+
+def _forms(tensors: Sequence[Tensor]) -> list[Any]:
+    """All that a recording knows of them. Each call takes their addresses and strides anew."""
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def kept_tape(function: Fixed, name: str, device: torch.device) -> Tape | None:
+    tape: Tape | None
+    tape, tensors, forms = getattr(function, "_kept", None) or (None, (), ())
+    if tape is None or tape.name != name or tape.device != device:
+        return None
+    return None if tensors and _forms(tensors) != forms else tape
+
+
+def keep(function: Fixed, tape: Tape) -> None:
+    """Unless the tape holds what was computed from a tensor's values, or anything symbolic."""
+    tensors = function._tensors()
+    if tensors is None or not NUMBERS.issuperset(map(type, tape.numbers)):
+        return
+    named = {id(tensor) for tensor in tensors if type(tensor) in _TENSORS}
+    if named.issuperset(map(id, (*tensors, *tape.tensors))):
+        object.__setattr__(function, "_kept", (tape, tensors, _forms(tensors)))
