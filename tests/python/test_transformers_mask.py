@@ -4,9 +4,13 @@ import copy
 
 import pytest
 import torch
-from transformers.masking_utils import eager_mask, sliding_window_causal_mask_function
+from transformers.masking_utils import (
+    causal_mask_function,
+    eager_mask,
+    sliding_window_causal_mask_function,
+)
 
-from foveate.hf._mask import LazyMask, make_mask
+from foveate.hf._mask import LazyMask, Rule, make_mask
 from tiny_models import assert_agree, attend
 
 
@@ -87,6 +91,29 @@ def test_one_row_serves_every_query():
     ours, eager = (mask[:, :, -1:] for mask in masks())
     q, k = torch.randn(2, 2, 8, 16), torch.randn(2, 2, 10, 16)
     assert_agree(attend(q, k, k, ours), attend(q, k, k, eager))
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize("position", [8, 9])
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_decode_step_records_its_mask_at_most_once(padding, position, window, monkeypatch):
+    function = sliding_window_causal_mask_function(window) if window else causal_mask_function
+    arguments = (
+        2,
+        1,
+        10,
+        position,
+        0,
+        function,
+        torch.arange(10) >= torch.tensor([[0], [padding]]),
+    )
+    ours, eager = make_mask(*arguments, allow_is_causal_skip=True), eager_mask(*arguments)
+    recordings, keeps = [], Rule.keeps
+    monkeypatch.setattr(Rule, "keeps", lambda *given: recordings.append(1) or keeps(*given))
+    for _ in range(2):
+        q, k = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 10, 16)
+        assert_agree(attend(q, k, k, ours), attend(q, k, k, eager))
+    assert len(recordings) == (0 if (padding, position, window) == (0, 9, None) else 1)
 
 
 def test_a_mask_of_another_size_is_an_error():

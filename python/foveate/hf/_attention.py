@@ -12,7 +12,7 @@ from foveate._functions import MaskMod, ScoreMod
 from foveate._ops.flex.attention import flex_attention
 from foveate.hf._code import may_skip_masks
 from foveate.hf._keywords import check_keywords
-from foveate.hf._mask import LazyMask, Rule, Window, build
+from foveate.hf._mask import LazyMask, Rule, Window, build, placed
 from foveate.hf._packing import (
     check_other_layers,
     has_lengths,
@@ -43,14 +43,16 @@ def attend(
 ) -> tuple[Tensor, None]:
     owner = type(module)
     check_keywords(owner, options)
-    if query.dim() != 4:
-        raise refusal(owner, f"its query has {query.dim()} axes, not 4")
+    sizes, key_sizes = query.shape, key.shape
+    if len(sizes) != 4:
+        raise refusal(owner, f"its query has {len(sizes)} axes, not 4")
     # Eager attention's matmuls broadcast, and some models keep the rotary embedding in fp32.
-    if query.shape[0] == 1 and key.shape[0] != 1:
-        query = query.expand(key.shape[0], -1, -1, -1)
-    if query.dtype != value.dtype or key.dtype != value.dtype:
+    if sizes[0] == 1 and key_sizes[0] != 1:
+        query = query.expand(key_sizes[0], -1, -1, -1)
+        sizes = query.shape
+    if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
-    shape = (query.shape[0], query.shape[1], query.shape[2], key.shape[2])
+    shape = (sizes[0], sizes[1], sizes[2], key_sizes[2])
     if shape[2] > 1:
         check_other_layers(module, options)
 
@@ -98,20 +100,17 @@ def _fits(window: Window, shape: Shape) -> bool:
 
 def _window_function(
     owner: type, window: Window, options: dict[str, Any], device: torch.device
-) -> MaskMod:
+) -> MaskMod | None:
     rule = window.rule
-    function: MaskMod = rule.keeps
     if has_lengths(options):
         starts: Tensor | None = starts_from_lengths(owner, options, rule.shape, device)
     else:
         starts = _starts_that_the_rule_lacks(rule, options.get("position_ids"))
-    if starts is not None:
-        # Chunks count from a document's start. Other functions may index tensors by the token.
-        restart = rule.is_chunked and rule.is_plain and rule.unpadded is None
-        function = within_documents(function, starts, restart=restart)
-    if window.row == 0 and window.column == 0:
-        return function
-    return lambda b, h, q, kv: function(b, h, q + window.row, kv + window.column)
+    if starts is None:
+        return window.function()
+    # Chunks count from a document's start. Other functions may index tensors by the token.
+    restart = rule.is_chunked and rule.is_plain and rule.unpadded is None
+    return placed(within_documents(rule.keeps, starts, restart=restart), window)
 
 
 def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:

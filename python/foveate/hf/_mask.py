@@ -7,10 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from foveate import masks
 from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
+from foveate._functions.record.keeping import Fixed
+from foveate._machinery.dispatch import is_traced
 from foveate.hf._packing import check_compression
 
 # What the placeholder can answer. `__get__` and `__set__` stand for the properties.
@@ -36,6 +39,7 @@ class Rule:
         use_vmap: bool,
         is_plain: bool,
         is_chunked: bool,
+        is_padded: bool,
     ) -> None:
         self.function = function
         self.shape = shape  # Batch, queries, keys.
@@ -46,6 +50,7 @@ class Rule:
         self.use_vmap = use_vmap
         self.is_plain = is_plain  # Causal, with at most a window or chunks.
         self.is_chunked = is_chunked
+        self.is_padded = is_padded  # False if `unpadded` is known to keep every key.
         self.dense: Tensor | None = None
         self.starts: Tensor | None = None  # Of packed documents, which the first layer looks for.
         self.sought_starts = False
@@ -54,9 +59,18 @@ class Rule:
         kv = kv + self.kv_offset
         # Eager attention evaluates a model's own function for the first head alone.
         keep = self.function(b, h * 0 if self.use_vmap else h, q + self.q_offset, kv)
-        if self.unpadded is None:
+        if self.unpadded is None or not self.is_padded:
             return keep
         return keep & self.unpadded[b if self.unpadded.shape[0] > 1 else 0, kv]
+
+    def keeps_all(self) -> bool:
+        """As in a step of decoding without padding."""
+        return (
+            cast(object, self.function) is masking_utils.causal_mask_function
+            and not self.is_padded
+            and type(self.q_offset) is type(self.kv_offset) is type(self.shape[2]) is int
+            and self.kv_offset + self.shape[2] - 1 <= self.q_offset
+        )
 
     def build(self, device: torch.device) -> Tensor:
         if self.dense is None:
@@ -96,6 +110,36 @@ class Window:
         self.rule = rule
         self.row, self.column = row, column
         self.rows, self.columns = rows, columns
+        self._function: MaskMod | None = None
+
+    def function(self) -> MaskMod | None:
+        """What it keeps, or None for everything. All layers get the same, and record it once."""
+        if torch.compiler.is_compiling():
+            return placed(self.rule.keeps, self)
+        if self._function is None and not self.rule.keeps_all():
+            self._function = _Snapshot(placed(self.rule.keeps, self), self.rule)
+        return self._function
+
+
+def placed(function: MaskMod, window: Window) -> MaskMod:
+    """A function of the rule's positions, as one of the window's."""
+    row, column = window.row, window.column
+    if row == 0 and column == 0:
+        return function
+    return lambda b, h, q, kv: function(b, h, q + row, kv + column)
+
+
+class _Snapshot(Fixed):
+    """Eager attention evaluates a rule once, so later changes to its numbers would not count."""
+
+    def __init__(self, function: MaskMod, rule: Rule) -> None:
+        self.function, self.rule = function, rule
+
+    def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return self.function(b, h, q, kv)
+
+    def _tensors(self) -> list[Tensor]:
+        return [t for t in (self.rule.q_offset, self.rule.unpadded) if isinstance(t, Tensor)]
 
 
 class LazyMask(Tensor):
@@ -221,9 +265,15 @@ def _moved(mask: LazyMask, device: torch.device) -> LazyMask | None:
     window = mask.window
     if torch.compiler.is_compiling() or record_mask(window.rule.function, mask.device).tensors:
         return None  # The tensors in a closure cannot be moved.
-    moved = copy.copy(window)
-    moved.rule = window.rule.to(device)
+    moved = Window(window.rule.to(device), window.row, window.column, window.rows, window.columns)
     return _lazy(moved, device)
+
+
+def _is_padded(unpadded: Tensor | None, is_decoding: bool) -> bool:
+    """Decoding is bound by the host. One wait for the device spares each layer a plan."""
+    if unpadded is None:
+        return False
+    return not is_decoding or is_tracing(unpadded) or is_traced([unpadded]) or not unpadded.all()
 
 
 def make_mask(
@@ -264,5 +314,6 @@ def make_mask(
         is_plain=allow_is_causal_skip,
         is_chunked=local_size is not None
         and local_size == getattr(config, "attention_chunk_size", None),
+        is_padded=_is_padded(unpadded, allow_is_causal_skip and q_length == 1),
     )
     return _lazy(Window(rule, 0, 0, q_length, kv_length), device)
