@@ -49,6 +49,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("backward", "the backward pass"),
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
+        ("host", "what small calls cost the host"),
         ("paged", "paged attention"),
         ("portable", "the kernels for other GPUs, against FlashAttention 2"),
         ("tuned", "the default configurations against tuned ones"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import foveate
-from foveate._bench import blocks, command, deepseek, reference, report, throughput
+from foveate._bench import blocks, command, deepseek, latency, reference, report, throughput
 from foveate._bench.workloads import Workload
 from foveate._cli import main
 
@@ -29,6 +29,17 @@ def test_bench_writes_a_table_a_chart_and_the_timings(tmp_path, capsys, monkeypa
     (row,) = json.loads(timings.read_text())["rows"]
     assert row["work"] * 1e9 == pytest.approx(4 * 16 * 2 * (130 * 131 // 2))
     assert set(row["seconds"]) == {"Foveate", "Foveate, mask_mod="}
+
+
+def test_bench_times_the_host_alone(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    main(["bench", "--host", "--device=cpu", f"--json={tmp_path / 'host.json'}"])
+    seconds = json.loads((tmp_path / "host.json").read_text())["host_seconds"]
+    printed = capsys.readouterr().out
+    assert len(seconds) == 5
+    assert all(name in printed and each > 0 for name, each in seconds.items())
+    ours, sdpa = (call()[0] for call in latency.decode_calls("cpu").values())
+    torch.testing.assert_close(ours, sdpa, atol=2e-2, rtol=2e-2)
 
 
 def test_bench_checks_gradients(monkeypatch):

@@ -75,15 +75,37 @@ _SUBJECTS = {
 }
 
 
+def _host_time(options: Namespace, console: Console, with_peers: bool) -> dict[str, float]:
+    seconds = latency.host_seconds(options.device, with_peers)
+    console.print(f"Host time per call on {_hardware(options.device)}")
+    for name, each in seconds.items():
+        console.print(f"  {name:<32}{each * 1e6:6.1f} us")
+    if latency.DECODE not in seconds:
+        console.print("  No decode step: Transformers is not installed")
+    return seconds
+
+
 def run(options: Namespace) -> None:
     _check(options)
+    console = Console(markup=False, highlight=False)
+    results: dict[str, Any] = {"hardware": _hardware(options.device), "torch": torch.__version__}
+    if options.subject != "host":
+        results |= _tabulate(options, console)
+    elif options.workloads:
+        raise ValueError(f"--host takes no workload, but got {options.workloads[0]!r}")
+    else:  # FlexAttention would take longer to compile than all this takes to run.
+        results["host_seconds"] = _host_time(options, console, with_peers=False)
+    if options.json is not None:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     device, subject = options.device, _SUBJECTS[options.subject]
     known = subject.workloads(device)
     if unknown := [name for name in options.workloads if name not in known]:
         raise ValueError(
             f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
         )
-    console, hardware = Console(markup=False, highlight=False), _hardware(device)
     rows = [
         known[name](name, device, options.rounds, options.peers)
         for name in track(
@@ -93,7 +115,7 @@ def run(options: Namespace) -> None:
             auto_refresh=False,
         )
     ]
-    title = f"{subject.title} on {hardware}"
+    title = f"{subject.title} on {_hardware(device)}"
     console.print(report.table(rows, title, subject.with_times))
     for row in rows:
         for peer, reason in row.failures.items():
@@ -101,11 +123,7 @@ def run(options: Namespace) -> None:
     report.save_chart(rows, title, options.chart)
     console.print(f"The chart is in {options.chart}")
 
-    results: dict[str, Any] = {
-        "hardware": hardware,
-        "torch": torch.__version__,
-        "rows": [dataclasses.asdict(r) for r in rows],
-    }
+    results: dict[str, Any] = {"rows": [dataclasses.asdict(r) for r in rows]}
     whole = device == "cuda" and not options.workloads
     if whole and subject.scratch is not None:
         results["scratch_bytes"] = subject.scratch()
@@ -115,11 +133,7 @@ def run(options: Namespace) -> None:
         seconds = results["tuning_seconds"] = latency.first_call_seconds(tuned=True)
         console.print(f"Tuning both passes of a call with an empty cache: {seconds:.1f} s")
     elif whole and options.subject == "forward":
-        host = results["host_seconds"] = latency.host_seconds(options.peers)
+        results["host_seconds"] = _host_time(options, console, options.peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
-        console.print(
-            "Host time per call:", "; ".join(f"{name} {s * 1e6:.0f} us" for name, s in host.items())
-        )
         console.print(f"First call with new functions and an empty cache: {first:.2f} s")
-    if options.json is not None:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    return results
