@@ -16,6 +16,7 @@ from foveate._functions.record.randomness import call_without_random_numbers
 from foveate._functions.record.tape import Tape, TapeWithOtherDefault
 
 _SCORE = 4
+_new = object.__new__
 
 
 def record_mask(mask_mod: Callable[..., Any], device: torch.device) -> Tape:
@@ -41,7 +42,11 @@ def _record(
 
 
 def _run(function: Callable[..., Any], tape: Tape, inputs: Sequence[int], form: str) -> Tape:
-    arguments = [Value(tape, index) for index in inputs]
+    arguments = []
+    for index in inputs:  # Twice as quick as the constructor.
+        value = _new(Value)
+        value.tape, value.index = tape, index
+        arguments.append(value)
     try:
         result = call_without_random_numbers(function, arguments)
     except TypeError as error:

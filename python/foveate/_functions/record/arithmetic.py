@@ -191,3 +191,32 @@ where = broadcasting(_select)
 
 # PyTorch's own form, which rounds twice.
 operation("__rtruediv__ __rdiv__")(lambda x, other: x.reciprocal() * other)
+
+
+def _shortcut(name: str, op: int, swapped: bool = False) -> None:
+    """Most of a function is operators on single values and numbers, which need no broadcasting."""
+    general = getattr(Proxy, name)
+
+    def method(x: Value, other: Any) -> Any:
+        tape, kind = x.tape, type(other)
+        if kind is Value and other.tape is tape:
+            index = other.index
+        elif kind is int or kind is float:
+            index = tape.number(other)
+        else:
+            return general(x, other)
+        return Value(
+            tape, tape.emit(op, index, x.index) if swapped else tape.emit(op, x.index, index)
+        )
+
+    setattr(Value, name, method)
+
+
+for _name, _op in (("add", Op.Add), ("sub", Op.Subtract), ("mul", Op.Multiply)):
+    _shortcut(f"__{_name}__", _op)
+    _shortcut(f"__r{_name}__", _op, swapped=True)
+for _name, _op in (("and", Op.And), ("or", Op.Or), ("eq", Op.Equal), ("truediv", Op.Divide)):
+    _shortcut(f"__{_name}__", _op)
+for _name, _mirrored, _op in (("lt", "gt", Op.Less), ("le", "ge", Op.LessEqual)):
+    _shortcut(f"__{_name}__", _op)
+    _shortcut(f"__{_mirrored}__", _op, swapped=True)

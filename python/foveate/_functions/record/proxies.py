@@ -322,6 +322,11 @@ def _implementation_of(func: Any) -> Operation:
             raise _unsupported(qualified)
         body: Operation = definition._init_fn
         return body
+    return _named_like(func)
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_like(func: Any) -> Operation:
     name = func.__name__.partition(".")[0].removeprefix("special_")
     if name == "where" and func is not Tensor.where:
         name = "torch_where"
