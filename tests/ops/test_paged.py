@@ -319,12 +319,9 @@ def test_a_replay_sees_other_lengths_and_pages():
 def test_the_kernels_compile(arch, queries, page, backend):
     batch = Batch("cpu", [(queries, 300)] * 20, page, E=128)
     query = batch.query.unflatten(0, (20, -1)).transpose(1, 2)
-    inputs = foveate._ops.paged.Inputs(
-        query, *batch.caches, batch.table, batch.lengths, *[None] * 4
-    )
-    arguments = inputs.describe(
-        None, foveate._functions.record.record_mask(masks.causal, query.device)
-    )
+    mask = foveate._functions.record.record_mask(masks.causal, query.device)
+    tensors = query, *batch.caches, batch.table, batch.lengths
+    arguments = foveate._ops.paged.PagedCall(*tensors, *[None] * 5, mask).describe()
     report = foveate._core.explain_paged(
         foveate._binding.tensors.context_of(query), arguments, arch
     )

@@ -40,3 +40,9 @@ def test_tuning_results_merge_whole(folder, tmp_path, monkeypatch):
     main(["cache", "merge", str(folder / "tuning.json")])
     ours, theirs = (json.loads(file.read_bytes()) for file in (merged, folder / "tuning.json"))
     assert ours["results"] == theirs["results"]
+
+
+def test_operators_keep_their_schemas(folder):
+    for schema in (folder / "operators.txt").read_text().splitlines():
+        name = schema.removeprefix("foveate::").partition("(")[0]
+        assert str(getattr(torch.ops.foveate, name).default._schema) == schema

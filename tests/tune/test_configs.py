@@ -8,7 +8,7 @@ import torch
 import foveate
 from foveate import _core, masks
 from foveate._binding.tensors import context_of
-from foveate._ops.flex.attention import check_arguments, record
+from foveate._ops.flex.attention import checked_call
 from foveate._tune import results
 from reference import deterministic
 
@@ -29,7 +29,7 @@ def survey(qkv=None, trial=None, backward=False, **options):
         {} if trial is None else {"key": survey(qkv, None, backward, **options).key, "trial": trial}
     )
     steering = _core.Steering(surveys=True, **steered)
-    arguments = record(*check_arguments(*qkv, **options)).describe()
+    arguments = checked_call(*qkv, **options).describe()
     _core.explain(context_of(qkv[0], steering), arguments, "sm_90a", backward, False)
     return steering.jobs[0]
 

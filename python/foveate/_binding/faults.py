@@ -1,5 +1,7 @@
 """Faults that lie in a tensor's values, which a GPU reports without being waited for."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,3 +31,8 @@ def checked(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
 @checked.register_fake
 def _(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
     return torch.empty_like(tensor)
+
+
+@checked.register_vmap
+def _(_: object, axes: Any, tensor: Tensor, condition: Tensor, message: str) -> tuple[Tensor, Any]:
+    return checked(tensor, condition.all(), message), axes[0]

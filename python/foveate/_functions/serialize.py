@@ -63,11 +63,6 @@ def unpack(
     return tape
 
 
-def score_tensor_places(text: str) -> list[int]:
-    """For each slot of the score's tape, its tensor's place among the packed ones."""
-    return [place for _, place in _parse(text).get("score_mod", {}).get("tensors", ())]
-
-
 @functools.lru_cache(maxsize=1024)
 def _parse(text: str) -> dict[str, Any]:
     functions: dict[str, Any] = json.loads(text)

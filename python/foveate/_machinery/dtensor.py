@@ -1,8 +1,7 @@
-"""`flex_attention` on DTensors that are sharded by batch or by head."""
+"""DTensors that are sharded by batch or by head."""
 
 import copy
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +10,11 @@ from torch.distributed.tensor.placement_types import Placement
 
 from foveate._functions.record.rewrite import moved
 from foveate._functions.record.tape import Tape
-from foveate._ops.flex import operators as _operators
-from foveate._ops.flex.call import Call, Results
 
-_BATCH, _HEADS = 0, 1
+BATCH, HEADS = 0, 1
 
 
-class _Layout:
+class Layout:
     """Where this rank's part of the query lies."""
 
     def __init__(self, query: DTensor) -> None:
@@ -43,13 +40,13 @@ class _Layout:
                 f"{name} has placements {tensor.placements} but must have {placements}"
             )
         batches, heads = tensor.shape[:2]
-        if batches not in (1, self.query.shape[_BATCH]) or self.query.shape[_HEADS] % max(heads, 1):
+        if batches not in (1, self.query.shape[BATCH]) or self.query.shape[HEADS] % max(heads, 1):
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)} but must have query's batch size or 1, and "
-                f"query's {self.query.shape[_HEADS]} heads must be divisible by its own"
+                f"query's {self.query.shape[HEADS]} heads must be divisible by its own"
             )
-        parts = math.prod(self.mesh.size(dim) for dim, axis in enumerate(wanted) if axis == _HEADS)
-        if heads != self.query.shape[_HEADS] and heads % parts:
+        parts = math.prod(self.mesh.size(dim) for dim, axis in enumerate(wanted) if axis == HEADS)
+        if heads != self.query.shape[HEADS] and heads % parts:
             raise ValueError(f"{name}'s {heads} grouped heads must be divisible by {parts} shards")
         summed = [Partial() if one else p for one, p in zip(shared, tensor.placements, strict=True)]
         return tensor.to_local(grad_placements=summed)
@@ -97,29 +94,9 @@ class _Layout:
 def _axis_of(placement: Placement, name: str) -> int | None:
     if type(placement) is Replicate:
         return None
-    if type(placement) is Shard and placement.dim in (_BATCH, _HEADS):
+    if type(placement) is Shard and placement.dim in (BATCH, HEADS):
         return placement.dim
     raise ValueError(
         f"{name} has the placement {placement!r} but must be replicated, or sharded by batch or "
         "head. For a sharded sequence, use foveate.distributed.context_parallel_attention"
     )
-
-
-def attend(call: Call) -> Results:
-    query, key, value, score, mask, options, seed = call
-    assert isinstance(query, DTensor)
-    layout = _Layout(query)
-    lists: Sequence[Tensor] = [
-        layout.part(tensor, "a list of block_mask", _BATCH, _HEADS)
-        for tensor in options.block_lists
-    ]
-    sinks = None if options.sinks is None else layout.part(options.sinks, "sinks", _HEADS)
-    if seed is not None:  # The kernel adds the batch to it.
-        seed = seed + layout.starts[_HEADS] * query.shape[_BATCH] + layout.starts[_BATCH]
-    local = Call(
-        query.to_local(), layout.keys(key, "key"), layout.keys(value, "value"),
-        layout.function(score), layout.function(mask),
-        options._replace(sinks=sinks, block_lists=lists), seed,
-    )  # fmt: skip
-    out, lse, max_scores = map(layout.result, _operators.attend(local))
-    return out, lse, max_scores

@@ -14,18 +14,10 @@ from torch._dynamo.variables import higher_order_ops
 from torch._ops import HigherOrderOperator
 from torch.nn.attention.flex_attention import noop_mask
 
-from foveate._ops.block_mask import record_and_list
-from foveate._ops.flex.attention import record_and_attend
-from foveate._ops.paged import record_and_attend_paged
-from foveate.distributed._operators import record_and_attend_across
+from foveate._machinery.calls import call_from, fields_of, record_functions, tensors_in
+from foveate._machinery.dispatch import OPERATORS
 
 _NAME = "foveate_with_functions"
-_TARGETS: dict[str, Callable[..., Any]] = {
-    "attend": record_and_attend,
-    "list": record_and_list,
-    "paged": record_and_attend_paged,
-    "across": record_and_attend_across,
-}
 
 
 class _WithFunctions(HigherOrderOperator):
@@ -35,8 +27,8 @@ class _WithFunctions(HigherOrderOperator):
     def __call__(
         self,
         probe: Tensor,
-        target: str,
-        arguments: tuple[Any, ...],
+        target: tuple[str, ...],
+        values: tuple[Any, ...],
         score_graph: Callable[..., Any],
         block_mask: tuple[Callable[..., Any]],
         scale: None,
@@ -44,13 +36,15 @@ class _WithFunctions(HigherOrderOperator):
         score_captures: tuple[Any, ...] = (),
         mask_captures: tuple[Any, ...] = (),
     ) -> Any:
+        operator, fields = OPERATORS[target[0]], dict(zip(target[1:], values, strict=True))
         # The recorder needs `__torch_function__`, which is off in a graph that met a subclass.
         with torch._C._EnableTorchFunction():
-            return _TARGETS[target](
+            fields["score"], fields["mask"] = record_functions(
                 lambda *inputs: score_graph(*inputs, *score_captures),
                 lambda *inputs: block_mask[-1](*inputs, *mask_captures),
-                *arguments,
+                probe.device,
             )
+            return operator(call_from(operator.call_type, fields))
 
 
 _with_functions = _WithFunctions()
@@ -63,9 +57,13 @@ def _unchanged(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Te
     return score
 
 
-def trace(target: str, device: torch.device, score_mod: Any, mask_mod: Any, *arguments: Any) -> Any:
-    """Calls the target with the two functions and `arguments`, as one node of Dynamo's graph."""
-    probe = torch.empty((), dtype=torch.float32, device=device)  # Dynamo's scores are made like it.
+def trace(name: str, call: Any) -> Any:
+    """Records the call's functions and calls the named operator, as one node of Dynamo's graph."""
+    fields = fields_of(call)
+    score_mod = fields.pop("score").function if "score" in fields else None
+    mask_mod = fields.pop("mask").function
+    # Dynamo's scores are made like it.
+    probe = torch.empty((), dtype=torch.float32, device=tensors_in(fields.values())[0].device)
     score_mod = _unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if mask_mod is None else mask_mod
     # Dynamo's positions are int32, and it refuses `score += ...` on an input.
@@ -73,4 +71,5 @@ def trace(target: str, device: torch.device, score_mod: Any, mask_mod: Any, *arg
         s.clone(), b.long(), h.long(), q.long(), kv.long()
     )
     wide_mask = lambda b, h, q, kv: mask_mod(b.long(), h.long(), q.long(), kv.long())
-    return _with_functions(probe, target, arguments, wide_score, (wide_mask,), None, {})
+    target, values = (name, *fields), tuple(fields.values())
+    return _with_functions(probe, target, values, wide_score, (wide_mask,), None, {})

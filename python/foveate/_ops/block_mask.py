@@ -1,17 +1,20 @@
 """`create_block_mask`, and reading a BlockMask."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 from torch.nn.attention.flex_attention import BlockMask
 
+from foveate import _core
 from foveate._binding.arguments import block_size_of, size_of
-from foveate._binding.tensors import check_tensor
+from foveate._binding.tensors import Fields, check_tensor, context_of, describe
 from foveate._functions import MaskMod
-from foveate._functions.record import record_mask
-from foveate._ops.flex import operators as _operators
+from foveate._functions.record.tape import Tape
+from foveate._machinery.calls import record_functions
+from foveate._machinery.operator import Operator
 from foveate._ops.function_mask import (
     FunctionMask,
     counting_writes,
@@ -23,17 +26,51 @@ from foveate._ops.function_mask import (
 COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
 
 
-def record_and_list(
-    _: object,
-    mask_mod: MaskMod,
-    device: torch.device,
-    shape: Sequence[int],
-    block_size: Sequence[int],
-    separate_full: bool,
-) -> list[Tensor]:
-    mask = record_mask(mask_mod, device)
-    with counting_writes():
-        return _operators.make_lists(mask, shape, block_size, separate_full)
+class ListCall(NamedTuple):
+    like: Tensor  # On the lists' device.
+    mask: Tape
+    shape: Sequence[int]
+    block_size: Sequence[int]
+    separate_full: bool
+
+
+def required(mask: Tape | None) -> Tape:
+    if mask is None:
+        raise ValueError("functions must hold a mask_mod")
+    return mask
+
+
+def describe_lists(block_size: Sequence[int], lists: Sequence[Tensor]) -> Fields:
+    return *block_size, *[describe(tensor, "block_mask") for tensor in lists]
+
+
+class _MakeLists(Operator[ListCall, list[Tensor]]):
+    """Counts and indices by rows of blocks, then by columns; each partial, then perhaps full."""
+
+    schema = (
+        "block_lists(str functions, Tensor[] captured, SymInt[] integers, SymInt[] shape, "
+        "SymInt[] block_size, bool separate_full, Tensor like) -> Tensor[]"
+    )
+    differentiable = 0
+
+    def empty(self, call: ListCall) -> list[Tensor]:
+        rows, columns = (-(-call.shape[2 + axis] // call.block_size[axis]) for axis in (0, 1))
+        return [
+            call.like.new_empty((*call.shape[:2], *sizes), dtype=torch.int32)
+            for lines, width in ((rows, columns), (columns, rows))
+            for _ in range(2 if call.separate_full else 1)
+            for sizes in ((lines,), (lines, width))
+        ]
+
+    def run(self, call: ListCall) -> list[Tensor]:
+        mask, lists = required(call.mask).describe(), self.empty(call)
+        half = len(lists) // 2
+        sides = [describe_lists(call.block_size, side) for side in (lists[:half], lists[half:])]
+        _core.fill_lists(context_of(call.like), mask, tuple(call.shape), *sides)
+        return lists
+
+
+make_lists = _MakeLists(ListCall)
 
 
 def create_block_mask(
@@ -57,7 +94,7 @@ def create_block_mask(
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.empty(0, device=device).device  # With its index.
+    like = torch.empty(0, device=device)
     shape = (
         1 if B is None else size_of(B, "B", 0),
         1 if H is None else size_of(H, "H", 0),
@@ -65,13 +102,13 @@ def create_block_mask(
         size_of(KV_LEN, "KV_LEN", 0),
     )
     block_size = block_size_of(BLOCK_SIZE)
-    arguments = None, mask_mod, device, shape, block_size, separate_full_blocks
-    if torch.compiler.is_dynamo_compiling():
-        from foveate._machinery.dynamo import trace
-
-        lists = trace("list", device, *arguments)
-    else:
-        lists = record_and_list(*arguments)
+    if mask_mod is None:
+        raise TypeError("mask_mod must be a function of (b, h, q, kv), but is None")
+    _, recorded = record_functions(None, mask_mod, like.device)
+    with counting_writes():
+        lists: list[Any] = make_lists(
+            ListCall(like, recorded, shape, block_size, bool(separate_full_blocks))
+        )
     if not separate_full_blocks:
         lists = [*lists[:2], None, None, *lists[2:], None, None]
     mask = FunctionMask(shape[2:], *lists, BLOCK_SIZE=block_size, mask_mod=mask_mod)  # type: ignore[misc]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from foveate._machinery.dispatch import may_be_replayed
+from foveate._machinery.dispatch import is_transformed, may_be_replayed
 
 
 class _Origin:
@@ -128,7 +128,7 @@ def lists_in_force(mask: BlockMask) -> list[Tensor]:
     entries = _entries_of(lists)
     if entries.shape != origin.entries.shape:
         return lists
-    if not replayed and entries.is_cpu:
+    if not replayed and entries.is_cpu and not is_transformed():
         return [] if torch.equal(entries, origin.entries) else lists
     # As made, a row of indices names every block. So these counts list them all as partial.
     edited = (entries != origin.entries).any()

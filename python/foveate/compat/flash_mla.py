@@ -69,6 +69,7 @@ def flash_mla_sparse_fwd(
         max_scores=True,
         out=buffer,
     )
+    assert max_logits is not None
     return filled[0] if out is None else out, max_logits[0], _with_empty_rows_marked(lse[0])
 
 

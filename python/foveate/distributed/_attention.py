@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import AuxRequest
 
 from foveate._binding.arguments import check_axes
 from foveate._functions import MaskMod, ScoreMod
-from foveate._ops.flex.attention import as_requested, check_arguments
-from foveate.distributed._operators import record_and_attend_across
+from foveate._ops.flex.attention import as_requested, checked_call, seeded
+from foveate.distributed._operators import ShardCall, attend_across
 
 
 def context_parallel_attention(
@@ -46,7 +46,7 @@ def context_parallel_attention(
         What `flex_attention` does, for this rank's queries. The gradients of `sinks` and of
         captured tensors are this rank's share, like those of any other parameter.
     """
-    arguments = check_arguments(
+    call = checked_call(
         query, key, value, score_mod, None, scale, enable_gqa, return_lse, kernel_options,
         return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
     )  # fmt: skip
@@ -60,13 +60,8 @@ def context_parallel_attention(
         raise ValueError("torch.distributed.init_process_group must be called first")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r} but must be a ProcessGroup that this rank is in")
-    shards = (positions, "" if group is None else group.group_name)
-    if torch.compiler.is_dynamo_compiling():
-        from foveate._machinery.dynamo import trace
-
-        results = trace("across", query.device, *arguments, *shards)
-    else:
-        results = record_and_attend_across(*arguments, *shards)
+    name = "" if group is None else group.group_name
+    results = attend_across(ShardCall(seeded(call) if dropout_p else call, positions, name))
     return as_requested(results, return_lse, return_aux)
 
 

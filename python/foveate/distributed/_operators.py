@@ -1,18 +1,14 @@
-"""The operators of context parallelism. Their arguments extend those of `flex_attention`'s."""
+"""The operators of context parallelism. Their calls extend those of `flex_attention`'s."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from foveate._functions.serialize import pack
-from foveate._machinery import autograd as _autograd
-from foveate._machinery.dispatch import count_flops
-from foveate._ops.flex import call as _launch
-from foveate._ops.flex.attention import record, seeded
-from foveate._ops.flex.call import Gradients, Results
-from foveate._ops.flex.operators import backward_flops, fake_results, forward_flops, unpacked
+from foveate._machinery.operator import BackwardOperator, Operator
+from foveate._ops.flex import operators as flex
+from foveate._ops.flex.call import BackwardCall, Call, Gradients, Results
 from foveate.distributed import _passes
 from foveate.distributed._shards import Shards, group_named
 
@@ -23,50 +19,67 @@ _ARGUMENTS = (
 )
 
 
-def _call_of(*arguments: Any, max_scores: bool = False) -> _launch.Call:
-    no_blocks: tuple[list[Any], ...] = ([], [])
-    return unpacked(*arguments[:7], *no_blocks, *arguments[7:12], max_scores=max_scores)
+class ShardCall(NamedTuple):
+    call: Call
+    positions: Tensor | None  # On any device.
+    group: str
 
 
-@torch.library.custom_op(
-    "foveate::context_parallel_attention",
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)",
-)
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    positions, group, max_scores = arguments[-3:]
-    return _passes.attend(Shards(_call_of(*arguments, max_scores=max_scores), positions, group))
+class _BackwardShardCall(NamedTuple):
+    call: BackwardCall
+    positions: Tensor | None
+    group: str
 
 
-@torch.library.custom_op(
-    "foveate::context_parallel_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] trainable, {_ARGUMENTS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
-def _backward(*arguments: Any) -> Gradients:
-    d_out, d_lse, out, lse, trainable = arguments[:5]
-    shards = Shards(_call_of(*arguments[5:]), *arguments[-2:])
-    return _passes.differentiate(shards, trainable, out, lse, d_out, d_lse)
+class _Attend(Operator[ShardCall, Results]):
+    """It never folds vmap's samples, since all ranks would have to decide alike."""
+
+    schema = (
+        f"context_parallel_attention({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)"
+    )
+    differentiable = saved_results = 2
+
+    def run(self, call: ShardCall) -> Results:
+        return _passes.attend(Shards(call.call._replace(with_lse=True), call.positions, call.group))
+
+    def empty(self, call: ShardCall) -> Results:
+        return flex.attend.empty(call.call)
+
+    def check_devices(self, call: ShardCall) -> None:
+        flex.attend.check_devices(call.call)
+
+    def flops(self, call: ShardCall) -> int:
+        """As if every rank held as many keys."""
+        return flex.attend.flops(call.call) * dist.get_world_size(group_named(call.group))
+
+    def gradients(
+        self, call: ShardCall, results: Sequence[Tensor], d_results: Any, trainable: Sequence[int]
+    ) -> dict[str, Any]:
+        (out, lse), (d_out, d_lse) = results, d_results
+        return flex.gradients_by(
+            lambda own: _differentiate(_BackwardShardCall(own, call.positions, call.group)),
+            BackwardCall(call.call, out, lse, d_out, d_lse, trainable),
+        )
 
 
-@_backward.register_fake
-def _(*arguments: Any) -> Gradients:
-    return _launch.empty_gradients(_call_of(*arguments[5:]), arguments[4])
+class _Differentiate(BackwardOperator[_BackwardShardCall, Gradients]):
+    schema = (
+        "context_parallel_attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, "
+        f"int[] trainable, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+
+    def run(self, call: _BackwardShardCall) -> Gradients:
+        backward = call.call
+        return _passes.differentiate(Shards(backward.call, call.positions, call.group), backward)
+
+    def empty(self, call: _BackwardShardCall) -> Gradients:
+        return flex.differentiate.empty(call.call)
+
+    def check_devices(self, call: _BackwardShardCall) -> None:
+        flex.differentiate.check_devices(call.call)
+
+    def flops(self, call: _BackwardShardCall) -> int:
+        return flex.differentiate.flops(call.call) * dist.get_world_size(group_named(call.group))
 
 
-_forward.register_fake(fake_results)
-_autograd.register(_forward, _backward)
-# As if every rank held as many keys.
-count_flops(_forward, lambda *a: forward_flops(*a) * dist.get_world_size(group_named(a[-2])))
-count_flops(_backward, lambda *a: backward_flops(*a) * dist.get_world_size(group_named(a[-1])))
-
-
-def record_and_attend_across(*arguments: Any) -> Results:
-    """Takes the arguments of `record`, the positions, and the group's name."""
-    query, key, value, score, mask, options, seed = seeded(record(*arguments[:-2]))
-    results: Results = _forward(
-        query, key, value, *pack([score, mask]), options.sinks, *options[3:7], seed,
-        *arguments[-2:], options.max_scores,
-    )  # fmt: skip
-    return results
+attend_across, _differentiate = _Attend(ShardCall), _Differentiate(_BackwardShardCall)

@@ -8,14 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from foveate._functions.record.rewrite import lowered
-from foveate._ops.flex import call as _launch
-from foveate._ops.flex.call import Call, Gradients
+from foveate._ops.flex import call as flex
+from foveate._ops.flex.call import BackwardCall, Call, Gradients
 from foveate.distributed._shards import Shards
 
 _KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.
 _FAR = 256  # As `is_far` in kernels/params/row_terms.h.
-
-_Given = tuple[Sequence[int], Tensor, Tensor, Tensor, Tensor | None]  # To `differentiate`.
 
 
 class _Transfer:
@@ -67,14 +65,13 @@ def _shares(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _merged(calls: Iterable[Call], own: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The results of all the calls' keys without the sinks. The output is in fp32."""
-    total = torch.zeros_like(_launch.empty_output(own.query, own.value), dtype=torch.float32)
-    lse = _launch.empty_statistic(own.query).fill_(-torch.inf)
-    largest = lse.clone() if own.options.max_scores else lse.new_empty(0)
+    total = torch.zeros_like(flex.empty_output(own.query, own.value), dtype=torch.float32)
+    lse = flex.empty_statistic(own.query).fill_(-torch.inf)
+    largest = lse.clone() if own.max_scores else lse.new_empty(0)
     for call in calls:
         if call.key.shape[2] == 0:
             continue
-        options = call.options._replace(sinks=None)
-        part, part_lse, scores = _launch.attend(call._replace(options=options))
+        part, part_lse, scores = flex.attend(call._replace(sinks=None))
         assert part_lse is not None
         lse, old_share, new_share = _shares(lse, part_lse)
         total.mul_(old_share).addcmul_(part, new_share)
@@ -93,35 +90,27 @@ def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
         calls = (call._replace(score=lowered(call.score, base)) for call in _steps(shards))
         total, above, _ = _merged(calls, own)
         lse = base + above
-    if own.options.sinks is not None:
-        total *= _shares(above, own.options.sinks.float()[:, None] - base)[1]
-    return _launch.empty_output(own.query, own.value).copy_(total), lse, largest
+    if own.sinks is not None:
+        total *= _shares(above, own.sinks.float()[:, None] - base)[1]
+    return flex.empty_output(own.query, own.value).copy_(total), lse, largest
 
 
-def _row_sums(shards: Shards, given: _Given) -> Tensor:
+def _row_sums(shards: Shards, backward: BackwardCall) -> Tensor:
     """Of the rows for which `out` and `lse` are too coarse, over all keys. The others' are zero."""
     query = shards.call.query
     sums = query.new_zeros(*query.shape[:3], 3, dtype=torch.float32)
     own = shards.call_on(shards.rank, *shards.call[1:3])  # Empty only if there are no rows.
-    _launch.differentiate(own, *given, sums, only_row_sums=True)
+    flex.differentiate(backward._replace(call=own), sums, only_row_sums=True)
     if shards.anywhere(sums):
         for call in itertools.islice(_steps(shards), 1, None):
-            _launch.differentiate(call, *given, sums, only_row_sums=True)
+            flex.differentiate(backward._replace(call=call), sums, only_row_sums=True)
     return sums
 
 
-def differentiate(
-    shards: Shards,
-    trainable: Sequence[int],
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-) -> Gradients:
+def differentiate(shards: Shards, backward: BackwardCall) -> Gradients:
     """Given the whole sequence's `out`, `lse` and row sums, the steps' gradients just add up."""
-    given = trainable, out, lse, d_out, d_lse
-    sums = _row_sums(shards, given)
-    parts = (_launch.differentiate(call, *given, sums) for call in _steps(shards))
+    sums = _row_sums(shards, backward)
+    parts = (flex.differentiate(backward._replace(call=call), sums) for call in _steps(shards))
     own = next(parts)  # The sinks' gradient is whole already.
     d_query, d_key, d_value = (gradient.float() for gradient in own[:3])
 

@@ -13,7 +13,7 @@ from foveate import _core
 from foveate._binding.tensors import DTYPES, context_of, readable
 from foveate._functions.record.rewrite import moved
 from foveate._functions.record.tape import Tape
-from foveate._ops.flex import call as _launch
+from foveate._ops.block_mask import ListCall, make_lists
 from foveate._ops.flex.call import Call
 
 BLOCK = 128  # Keys travel in runs of this many.
@@ -112,7 +112,7 @@ class Shards:
                 continue
             used = zip(mask.uses_batch_and_head(), query.shape, strict=False)
             shape = (*[size if uses else 1 for uses, size in used], query.shape[2], len(keys))
-            viewers = _launch.make_lists(mask, shape, (BLOCK, BLOCK), separate_full=False)[2]
+            viewers = make_lists.run(ListCall(query, mask, shape, (BLOCK, BLOCK), False))[2]
             seen[source, : viewers.shape[2]] = viewers.amax((0, 1)) > 0
         return seen
 

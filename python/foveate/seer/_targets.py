@@ -1,6 +1,7 @@
 """Dense causal attention that also pools its weights, in the same kernel."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,63 +10,64 @@ from foveate import masks
 from foveate._binding.arguments import check_heads, real, size_of
 from foveate._functions.record import record_mask
 from foveate._machinery.autocast import autocast
-from foveate._machinery.dispatch import check_devices, count_flops, dispatch, refuse_tangents
-from foveate._ops.flex import call as _launch
-from foveate._ops.flex import operators as _operators
+from foveate._machinery.operator import Operator
+from foveate._ops.flex.call import BackwardCall, Call, attend, empty_output, empty_statistic
+from foveate._ops.flex.operators import differentiate, flops_of, gradients_by
+
+_Results = tuple[Tensor, Tensor | None, Tensor]  # The output, lse and the targets.
 
 
-def _causal_call(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> _launch.Call:
-    mask = record_mask(masks.shifted(masks.causal, key.shape[2] - query.shape[2]), query.device)
-    options = _launch.Options(None, (), (), scale, True, "", 0.0, lse=True, max_scores=False)
-    return _launch.Call(query, key, value, None, mask, options)
+class _TargetsCall(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    block_size: int
+    scale: float | None
+
+    def causal(self) -> Call:
+        shifted = masks.shifted(masks.causal, self.key.shape[2] - self.query.shape[2])
+        mask = record_mask(shifted, self.query.device)
+        return Call(*self[:3], mask=mask, scale=self.scale, enable_gqa=True)
+
+    def empty_maxima(self) -> Tensor:
+        blocks = [(tensor.shape[2] + self.block_size - 1) // self.block_size for tensor in self[:2]]
+        return self.query.new_empty((*self.query.shape[:2], *blocks), dtype=torch.float32)
 
 
-def _empty_maxima(query: Tensor, key: Tensor, block_size: int) -> Tensor:
-    blocks = [(tensor.shape[2] + block_size - 1) // block_size for tensor in (query, key)]
-    return query.new_empty((*query.shape[:2], *blocks), dtype=torch.float32)
+class _Attend(Operator[_TargetsCall, _Results]):
+    schema = (
+        "attention_with_targets(Tensor query, Tensor key, Tensor value, SymInt block_size, "
+        "float? scale) -> (Tensor, Tensor, Tensor)"
+    )
+    saved_results = 2
+    batched, shared = ("query",), ("key", "value")
+
+    def run(self, call: _TargetsCall) -> _Results:
+        maxima = call.empty_maxima()
+        out, lse, _ = attend(call.causal(), maxima, call.block_size)
+        # A row of blocks whose queries see no key stays 0.
+        sums = maxima.sum(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+        return out, lse, maxima.div_(sums)
+
+    def empty(self, call: _TargetsCall) -> _Results:
+        out = empty_output(call.query, call.value)
+        return out, empty_statistic(call.query), call.empty_maxima()
+
+    def flops(self, call: _TargetsCall) -> int:
+        return flops_of(*call[:3])
+
+    def gradients(
+        self,
+        call: _TargetsCall,
+        results: Sequence[Tensor],
+        d_results: Any,
+        trainable: Sequence[int],
+    ) -> dict[str, Any]:
+        (out, lse), (d_out,) = results, d_results
+        return gradients_by(differentiate, BackwardCall(call.causal(), out, lse, d_out, None, []))
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, block_size: int, scale: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    maxima = _empty_maxima(query, key, block_size)
-    out, lse, _ = _launch.attend(_causal_call(query, key, value, scale), maxima, block_size)
-    assert lse is not None
-    # A row of blocks whose queries see no key stays 0.
-    sums = maxima.sum(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
-    return out, lse, maxima.div_(sums)
-
-
-_operator = torch.library.custom_op("foveate::attention_with_targets", _attend, mutates_args=())
-
-
-@_operator.register_fake
-def _(
-    query: Tensor, key: Tensor, value: Tensor, block_size: int, scale: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_devices(query, key, value)
-    out, lse = _launch.empty_output(query, value), _launch.empty_statistic(query)
-    return out, lse, _empty_maxima(query, key, block_size)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output[:2])
-    ctx.scale = inputs[4]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if d_out is None:
-        return (None,) * 5
-    query, key, value, out, lse = ctx.saved_tensors
-    call = _causal_call(query, key, value, ctx.scale)
-    return *_operators.differentiate(call, out, lse, d_out), None, None
-
-
-_operator.register_autograd(_backward, setup_context=_save)
-refuse_tangents(_operator)
-count_flops(_operator, _operators.forward_flops)
+_attend = _Attend(_TargetsCall)
 
 
 def attention_with_targets(
@@ -88,5 +90,5 @@ def attention_with_targets(
     block_size = size_of(block_size, "block_size", 1)
     scale = None if scale is None else real(scale, "scale")
     inputs = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
-    out, _, targets = dispatch(_operator, _attend, *inputs, block_size, scale)
+    out, _, targets = _attend(_TargetsCall(*inputs, block_size, scale))
     return out, targets

@@ -1,6 +1,6 @@
 """What the operators of this package share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,10 @@ class Causality(NamedTuple):
     offset: int
     offsets: Tensor | None
 
-    def describe(self) -> Fields:
-        return self.causal, self.offset, describe_optional(self.offsets, "q_offset")
+
+def describe_causality(call: Any) -> Fields:
+    """Of a call with the fields of `Causality`."""
+    return call.causal, call.offset, describe_optional(call.offsets, "q_offset")
 
 
 def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
@@ -48,27 +50,33 @@ def describe_rows(tensor: Tensor, name: str) -> View:
     return view
 
 
-def describe_gather(
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    causality: Causality,
-    topk_length: Tensor | None = None,
-    sinks: Tensor | None = None,
-    scale: float | None = None,
-    paged: bool = False,
-) -> Fields:
-    return (
-        describe_rows(q, "q"),
-        describe_rows(kv, "cache" if paged else "kv"),
-        describe(indices, "indices"),
-        causality.describe(),
-        describe_optional(topk_length, "topk_length"),
-        describe_optional(sinks, "sinks"),
-        scale,
-        paged,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+class GatherCall(NamedTuple):
+    """Queries that each name their rows of `kv`."""
+
+    q: Tensor
+    kv: Tensor
+    indices: Tensor
+    causal: bool
+    offset: int
+    offsets: Tensor | None
+    topk_length: Tensor | None = None
+    sinks: Tensor | None = None
+    scale: float | None = None
+    paged: bool = False
+    max_scores: bool = False
+
+    def describe(self) -> Fields:
+        return (
+            describe_rows(self.q, "q"),
+            describe_rows(self.kv, "cache" if self.paged else "kv"),
+            describe(self.indices, "indices"),
+            describe_causality(self),
+            describe_optional(self.topk_length, "topk_length"),
+            describe_optional(self.sinks, "sinks"),
+            self.scale,
+            self.paged,
+            torch.are_deterministic_algorithms_enabled(),
+        )
 
 
 def pad_rows(q: Tensor, k: Tensor, q_name: str, k_name: str) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,23 @@
 """The lightning indexer and exact top-k."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, check_optional, integer
-from foveate._binding.tensors import check_tensor, context_of, describe, describe_optional, readable
+from foveate._binding.tensors import (
+    Fields,
+    check_tensor,
+    context_of,
+    describe,
+    describe_optional,
+    readable,
+)
 from foveate._machinery.autocast import autocast, copyable
-from foveate._machinery.dispatch import check_devices, count_flops, dispatch
+from foveate._machinery.operator import Operator
+from foveate._machinery.vmap import Samples
 from foveate._ops.deepseek import calls
 from foveate._tune import launch
 
@@ -21,53 +28,64 @@ def _empty_indices(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.int32)
 
 
-def _index(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    topk: int,
-    causal: bool,
-    offset: int,
-    offsets: Tensor | None,
-    k_scale: Tensor | None,
-    k_start: Tensor | None,
-    k_end: Tensor | None,
-    block_table: Tensor | None,
-    return_slots: bool,
-) -> Tensor:
-    q, k = calls.pad_rows(q, k, "q", "k")
-    arguments = (
-        calls.describe_rows(q, "q"),
-        calls.describe_rows(k, "k"),
-        describe(weights, "weights"),
-        topk,
-        calls.Causality(causal, offset, offsets).describe(),
-        describe_optional(k_scale, "k_scale"),
-        describe_optional(k_start, "k_start"),
-        describe_optional(k_end, "k_end"),
-        describe_optional(block_table, "block_table"),
-        return_slots,
+class _IndexCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    topk: int
+    causal: bool
+    offset: int
+    offsets: Tensor | None
+    k_scale: Tensor | None
+    k_start: Tensor | None
+    k_end: Tensor | None
+    block_table: Tensor | None
+    return_slots: bool
+
+    def describe(self) -> Fields:
+        q, k = calls.pad_rows(self.q, self.k, "q", "k")
+        return (
+            calls.describe_rows(q, "q"),
+            calls.describe_rows(k, "k"),
+            describe(self.weights, "weights"),
+            self.topk,
+            calls.describe_causality(self),
+            describe_optional(self.k_scale, "k_scale"),
+            describe_optional(self.k_start, "k_start"),
+            describe_optional(self.k_end, "k_end"),
+            describe_optional(self.block_table, "block_table"),
+            self.return_slots,
+        )
+
+
+class _Index(Operator[_IndexCall, Tensor]):
+    schema = (
+        "indexer_topk(Tensor q, Tensor k, Tensor weights, SymInt topk, bool causal, SymInt offset, "
+        "Tensor? offsets, Tensor? k_scale, Tensor? k_start, Tensor? k_end, Tensor? block_table, "
+        "bool return_slots) -> Tensor"
     )
-    chosen = _empty_indices(q, *q.shape[:2], topk)
-    launch(lambda context: _core.indexer_topk(context, arguments, chosen.data_ptr()), q, [chosen])
-    return chosen
+    differentiable = 0
+
+    def run(self, call: _IndexCall) -> Tensor:
+        arguments, chosen = call.describe(), self.empty(call)
+        address = chosen.data_ptr()
+        launch(lambda context: _core.indexer_topk(context, arguments, address), call.q, [chosen])
+        return chosen
+
+    def empty(self, call: _IndexCall) -> Tensor:
+        return _empty_indices(call.q, *call.q.shape[:2], call.topk)
+
+    def flops(self, call: _IndexCall) -> int:
+        pages = 1 if call.block_table is None else call.block_table.shape[1]
+        return 2 * call.q.numel() * call.k.shape[1] * pages
+
+    def folded(self, call: _IndexCall, samples: Samples) -> Any:
+        keys = ("k", "k_scale") if call.block_table is None else ("block_table",)
+        batched = "q", "weights", "offsets", "k_start", "k_end", *keys
+        return samples.unfold(self.traced(samples.fold(call, batched)))
 
 
-_index_operator = torch.library.custom_op("foveate::indexer_topk", _index, mutates_args=())
-
-
-@_index_operator.register_fake
-def _(q: Tensor, k: Tensor, weights: Tensor, topk: int, *rest: Any) -> Tensor:
-    check_devices(q, k, weights, *rest)
-    return _empty_indices(q, *q.shape[:2], topk)
-
-
-def _flops(q: torch.Size, k: torch.Size, *rest: Any) -> int:
-    table: torch.Size | None = rest[-2]
-    return 2 * math.prod(q) * (k[1] if table is None else k[1] * table[1])
-
-
-count_flops(_index_operator, _flops)
+_index = _Index(_IndexCall)
 
 
 @torch.no_grad()
@@ -112,24 +130,39 @@ def indexer_topk(
     if torch._C._is_any_autocast_enabled():
         k = autocast(k, "k") if block_table is None else k
         q, weights = autocast(q, "q", k.dtype), copyable(weights, "weights").float()
-    return dispatch(
-        _index_operator, _index, q, k, weights, integer(topk, "topk", 0, _MOST),
-        *calls.causality_of(causal, q_offset),
+    call = _IndexCall(
+        q, k, weights, integer(topk, "topk", 0, _MOST), *calls.causality_of(causal, q_offset),
         k_scale, k_start, k_end, block_table, bool(return_slots),
     )  # fmt: skip
+    return _index(call)
 
 
-def _select(scores: Tensor, k: int) -> Tensor:
-    rows = readable(scores, "scores").reshape(scores.shape[:-1].numel(), scores.shape[-1])
-    if rows.dtype != torch.float32 or rows.stride(1) != 1:
-        rows = rows.float().contiguous()
-    chosen = _empty_indices(scores, *scores.shape[:-1], k)
-    _core.topk(context_of(scores), describe(rows, "scores"), k, chosen.data_ptr())
-    return chosen
+class _SelectCall(NamedTuple):
+    scores: Tensor
+    k: int
 
 
-_select_operator = torch.library.custom_op("foveate::topk", _select, mutates_args=())
-_select_operator.register_fake(lambda scores, k: _empty_indices(scores, *scores.shape[:-1], k))
+class _Select(Operator[_SelectCall, Tensor]):
+    schema = "topk(Tensor scores, SymInt k) -> Tensor"
+    differentiable = 0
+
+    def run(self, call: _SelectCall) -> Tensor:
+        scores, k = call
+        rows = readable(scores, "scores").reshape(scores.shape[:-1].numel(), scores.shape[-1])
+        if rows.dtype != torch.float32 or rows.stride(1) != 1:
+            rows = rows.float().contiguous()
+        chosen = self.empty(call)
+        _core.topk(context_of(scores), describe(rows, "scores"), k, chosen.data_ptr())
+        return chosen
+
+    def empty(self, call: _SelectCall) -> Tensor:
+        return _empty_indices(call.scores, *call.scores.shape[:-1], call.k)
+
+    def folded(self, call: _SelectCall, samples: Samples) -> Tensor:
+        return self.traced(call)  # It takes any leading axes.
+
+
+_select = _Select(_SelectCall)
 
 
 @torch.no_grad()
@@ -145,4 +178,4 @@ def topk(scores: Tensor, k: int) -> Tensor:
         )
     if scores.dim() == 0:
         raise ValueError("scores has shape [] but must have at least one axis")
-    return dispatch(_select_operator, _select, scores, integer(k, "k", 0, _MOST))
+    return _select(_SelectCall(scores, integer(k, "k", 0, _MOST)))

@@ -1,24 +1,19 @@
 """The loss that trains the indexer."""
 
-import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, real
 from foveate._binding.tensors import Fields, check_tensor, readable
 from foveate._machinery.autocast import autocast, copyable
-from foveate._machinery.dispatch import (
-    check_devices,
-    count_flops,
-    refuse_second_derivative,
-    refuse_tangents,
-)
+from foveate._machinery.operator import BackwardOperator, Operator
+from foveate._machinery.recompute import recomputed
 from foveate._ops.deepseek import calls
-from foveate._ops.deepseek.calls import Causality
+from foveate._ops.deepseek.calls import GatherCall
 from foveate._tune import launch
 
 Three = tuple[Tensor, Tensor, Tensor]
@@ -27,106 +22,116 @@ Three = tuple[Tensor, Tensor, Tensor]
 _PAIRS_IN_CHUNK, _LEAST_IN_CHUNK = 1 << 23, 256
 
 
-def _describe_index(
-    index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor, causality: Causality
-) -> tuple[Fields, Tensor]:
-    weights = calls.check_saved(weights, "weights", index_q.shape[:3], index_q, torch.float32)
-    rows = readable(index_k, "index_k").unsqueeze(2)
-    return calls.describe_gather(index_q, rows, indices, causality), weights
+_INDEX = (
+    "Tensor index_q, Tensor index_k, Tensor weights, Tensor indices, Tensor? offsets, "
+    "bool causal, SymInt offset"
+)
+_BATCHED = "index_q", "index_k", "weights", "indices", "offsets"
 
 
-@torch.library.custom_op("foveate::index_scores_and_targets", mutates_args=())
-def _scores_and_targets(
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    causal: bool,
-    offset: int,
-    q: Tensor,
-    kv: Tensor,
-    scale: float | None,
-) -> tuple[Tensor, Tensor]:
+class _LossCall(NamedTuple):
+    index_q: Tensor
+    index_k: Tensor
+    weights: Tensor
+    indices: Tensor
+    causal: bool
+    offset: int
+    offsets: Tensor | None
+    q: Any = None  # The backward pass needs none of these three.
+    kv: Any = None
+    scale: float | None = None
+
+    def describe(self, q: Tensor, kv: Tensor, scale: float | None) -> Fields:
+        causality = self.causal, self.offset, self.offsets
+        return GatherCall(q, kv, self.indices, *causality, scale=scale).describe()
+
+    def describe_index(self) -> tuple[Fields, Tensor]:
+        index_q = self.index_q
+        weights = calls.check_saved(
+            self.weights, "weights", index_q.shape[:3], index_q, torch.float32
+        )
+        return self.describe(index_q, readable(self.index_k, "index_k").unsqueeze(2), None), weights
+
+    def slots(self) -> tuple[int, ...]:
+        return *self.index_q.shape[:2], self.indices.shape[-1]
+
+
+class _Score(Operator[_LossCall, tuple[Tensor, Tensor]]):
     """A slot that does not count has score -inf and target 0."""
-    causality = Causality(causal, offset, offsets)
-    index, weights = _describe_index(index_q, index_k, weights, indices, causality)
-    attention = calls.describe_gather(q, kv, indices, causality, scale=scale)
-    scores = weights.new_full((*q.shape[:2], indices.shape[-1]), -torch.inf)
-    targets = torch.zeros_like(scores)
-    addresses = [t.data_ptr() for t in (weights, scores, targets)]
-    launch(
-        lambda context: _core.index_scores_and_targets(context, index, attention, *addresses),
-        q,
-        (scores, targets),
-        prefilled=True,
+
+    schema = (
+        f"index_scores_and_targets({_INDEX}, Tensor q, Tensor kv, float? scale) -> (Tensor, Tensor)"
     )
-    return scores, targets
+    batched = *_BATCHED, "q", "kv"
+
+    def run(self, call: _LossCall) -> tuple[Tensor, Tensor]:
+        index, weights = call.describe_index()
+        attention = call.describe(call.q, call.kv, call.scale)
+        scores = weights.new_full((*call.q.shape[:2], call.indices.shape[-1]), -torch.inf)
+        targets = torch.zeros_like(scores)
+        addresses = [t.data_ptr() for t in (weights, scores, targets)]
+        launch(
+            lambda context: _core.index_scores_and_targets(context, index, attention, *addresses),
+            call.q,
+            (scores, targets),
+            prefilled=True,
+        )
+        return scores, targets
+
+    def empty(self, call: _LossCall) -> tuple[Tensor, Tensor]:
+        return calls.floats(call.index_q, *call.slots()), calls.floats(call.index_q, *call.slots())
+
+    def flops(self, call: _LossCall) -> int:
+        flops: int = 2 * (call.index_q.numel() + call.q.numel()) * call.indices.shape[-1]
+        return flops
+
+    def saved(self, call: _LossCall) -> _LossCall:
+        return call._replace(q=None, kv=None)
+
+    def gradients(
+        self, call: _LossCall, results: Sequence[Tensor], d_results: Any, trainable: Sequence[int]
+    ) -> dict[str, Any]:
+        d_index_q, d_index_k, d_weights = _differentiate(_BackwardCall(call, d_results[0]))
+        return {"index_q": d_index_q, "index_k": d_index_k, "weights": d_weights}
 
 
-@_scores_and_targets.register_fake
-def _(
-    index_q: Tensor, index_k: Tensor, weights: Tensor, indices: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    check_devices(index_q, index_k, weights, indices, *rest)
-    shape = *index_q.shape[:2], indices.shape[-1]
-    return calls.floats(index_q, *shape), calls.floats(index_q, *shape)
+class _BackwardCall(NamedTuple):
+    call: _LossCall
+    d_scores: Tensor
 
 
-def _empty_gradients(index_q: Tensor, index_k: Tensor, weights: Tensor, *_: Any) -> Three:
-    return (
-        index_q.new_empty(index_q.shape),
-        index_q.new_empty(index_k.shape),
-        weights.new_empty(weights.shape),
-    )
+class _Differentiate(BackwardOperator[_BackwardCall, Three]):
+    schema = f"index_scores_backward({_INDEX}, Tensor d_scores) -> (Tensor, Tensor, Tensor)"
+    batched = *_BATCHED, "d_scores"
+
+    def run(self, call: _BackwardCall) -> Three:
+        (index, weights), like = call.call.describe_index(), call.call.index_q
+        d_scores = calls.check_saved(
+            call.d_scores, "the scores' gradient", call.call.slots(), like, torch.float32
+        )
+        gradients = self.empty(call)
+        rest = index, weights.data_ptr(), tuple(t.data_ptr() for t in (d_scores, *gradients))
+        launch(lambda context: _core.index_scores_backward(context, *rest), like, gradients)
+        return gradients
+
+    def empty(self, call: _BackwardCall) -> Three:
+        index_q, index_k, weights = call.call[:3]
+        return (
+            index_q.new_empty(index_q.shape),
+            index_q.new_empty(index_k.shape),
+            weights.new_empty(weights.shape),
+        )
+
+    def flops(self, call: _BackwardCall) -> int:
+        return 6 * call.call.index_q.numel() * call.call.indices.shape[-1]
 
 
-@torch.library.custom_op("foveate::index_scores_backward", mutates_args=())
-def _differentiate(
-    index_q: Tensor,
-    index_k: Tensor,
-    weights: Tensor,
-    indices: Tensor,
-    offsets: Tensor | None,
-    causal: bool,
-    offset: int,
-    d_scores: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    causality, shape = Causality(causal, offset, offsets), (*index_q.shape[:2], indices.shape[-1])
-    index, weights = _describe_index(index_q, index_k, weights, indices, causality)
-    d_scores = calls.check_saved(d_scores, "the scores' gradient", shape, index_q, torch.float32)
-    gradients = _empty_gradients(index_q, index_k, weights)
-    addresses = tuple(t.data_ptr() for t in (d_scores, *gradients))
-    rest = index, weights.data_ptr(), addresses
-    launch(lambda context: _core.index_scores_backward(context, *rest), index_q, gradients)
-    return gradients
+_scores_and_targets, _differentiate = _Score(_LossCall), _Differentiate(_BackwardCall)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, causal, offset, _q, _kv, _scale = inputs
-    ctx.save_for_backward(*tensors)
-    ctx.numbers = causal, offset
-    ctx.mark_non_differentiable(output[1])
-
-
-def _backward(ctx: Any, d_scores: Tensor, _: Tensor) -> tuple[Any, ...]:
-    return *_differentiate(*ctx.saved_tensors, *ctx.numbers, d_scores), *[None] * 7
-
-
-def _index_flops(index_q: torch.Size, _k: Any, _weights: Any, indices: torch.Size, *_: Any) -> int:
-    return 2 * math.prod(index_q) * indices[-1]
-
-
-count_flops(_scores_and_targets, lambda *a: _index_flops(*a) + _index_flops(a[7], *a[1:]))
-count_flops(_differentiate, lambda *a: 3 * _index_flops(*a))
-refuse_tangents(_scores_and_targets, _differentiate)
-_differentiate.register_fake(_empty_gradients)
-_differentiate.register_autograd(refuse_second_derivative)
-_scores_and_targets.register_autograd(_backward, setup_context=_save)
-
-
-def _divergences(group: Any, *arguments: Any) -> Tensor:
-    scores, targets = _scores_and_targets(*arguments)
+def _divergences(group: Any, *fields: Any) -> Tensor:
+    """Of a `_LossCall`. Checkpointing finds only the tensors among its own arguments."""
+    scores, targets = _scores_and_targets(_LossCall(*fields))
     if group is not None:
         from torch.distributed import _functional_collectives as collectives
 
@@ -194,7 +199,7 @@ def indexer_loss(
     if indices is not None:
         check_tensor(indices, "indices")
         losses = _divergences(
-            group, index_q, index_k, weights, indices, offsets, causal, offset, q, kv, scale
+            group, index_q, index_k, weights, indices, causal, offset, offsets, q, kv, scale
         )
     else:
         keys = torch.arange(kv.shape[1], dtype=torch.int32, device=q.device)
@@ -212,19 +217,11 @@ def indexer_loss(
                     offsets[:, start : start + chunk] if offsets.dim() == 2 else offsets
                 ) + start
             every_key = keys.expand(*own_q.shape[:2], -1)
-            arguments = (
-                own_index_q,
-                index_k,
-                own_weights,
-                every_key,
-                own_offsets,
-                causal,
-                offset + start,
-                own_q,
-                kv,
-                scale,
-            )
-            parts.append(checkpoint(_divergences, group, *arguments, use_reentrant=False))
+            fields = (
+                own_index_q, index_k, own_weights, every_key, causal, offset + start, own_offsets,
+                own_q, kv, scale,
+            )  # fmt: skip
+            parts.append(recomputed(_divergences, group, *fields))
             start += chunk
         losses = torch.cat(parts, 1)
     if reduction == "none":

@@ -7,9 +7,10 @@ from foveate._binding.arguments import check_axes, check_optional, integer, real
 from foveate._binding.tensors import check_tensor
 from foveate._machinery.autocast import autocast
 from foveate._machinery.buffers import check_buffer, is_writable, refuse_aliases
-from foveate._machinery.dispatch import dispatch, is_traced, needs_gradients
+from foveate._machinery.calls import tensors_in
+from foveate._machinery.dispatch import is_observed, is_traced
 from foveate._ops.deepseek import calls, mla_operators
-from foveate._ops.deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality
+from foveate._ops.deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality, GatherCall
 
 
 def _check_inputs(q: Tensor, kv: Tensor, indices: Tensor, paged: bool = False) -> None:
@@ -35,7 +36,7 @@ def attend(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     autocast_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> mla_operators.Results:
     """The output, lse and, if asked for, each row's largest score. Callers check the buffers."""
     _check_inputs(q, kv, indices, paged)
     check_optional(topk_length=topk_length, sinks=sinks)
@@ -43,22 +44,17 @@ def attend(
     if torch._C._is_any_autocast_enabled():
         kv = kv if paged else autocast(kv, "kv", autocast_dtype)
         q = autocast(q, "q", kv.dtype if kv.itemsize > 1 else torch.bfloat16)
-    causal, offset, offsets = causality
-    tensors = q, kv, indices, offsets, topk_length, sinks
+    call = GatherCall(q, kv, indices, *causality, topk_length, sinks, scale, paged, max_scores)
     given = {name: t for name, t in (("out", out), ("lse", lse)) if t is not None}
-    if given and not torch.compiler.is_compiling() and not is_traced((*tensors, out, lse)):
+    if given and not torch.compiler.is_compiling() and not is_traced(tensors_in((call, out, lse))):
         inputs = {"q": q, "kv": kv, "indices": indices, "topk_length": topk_length, "sinks": sinks}
         refuse_aliases({name: t for name, t in inputs.items() if t is not None}, given)
         fits = out is None or (out.data_ptr() % calls.ALIGNMENT == 0 and out.dtype == q.dtype)
-        if fits and all(map(is_writable, (out, lse))) and not needs_gradients((*tensors, out, lse)):
-            call = calls.describe_gather(q, kv, indices, causality, *tensors[4:], scale, paged)
-            results = mla_operators.fill(call, q, max_scores, out, lse)
+        if fits and all(map(is_writable, (out, lse))) and not is_observed(call, out, lse):
+            results = mla_operators.attend.run(call, out, lse)
             torch.autograd.graph.increment_version(given.values())
             return results
-    new_out, new_lse, largest = dispatch(
-        mla_operators.attend_operator, mla_operators.attend,
-        *tensors, causal, offset, scale, paged, max_scores,
-    )  # fmt: skip
+    new_out, new_lse, largest = mla_operators.attend(call)
     return (
         new_out if out is None else out.copy_(new_out),
         new_lse if lse is None else lse.copy_(new_lse),
@@ -134,7 +130,7 @@ def quantize_mla_cache(kv: Tensor) -> Tensor:
     check_tensor(kv, "kv")
     if kv.dim() == 0 or kv.shape[-1] != KEY_SIZE:
         raise ValueError(f"kv has shape {list(kv.shape)} but its last size must be {KEY_SIZE}")
-    return dispatch(mla_operators.quantize_operator, mla_operators.quantize, kv.detach())
+    return mla_operators.quantize(mla_operators.QuantizeCall(kv.detach()))
 
 
 def sparse_mla_decode(

@@ -1,6 +1,6 @@
 """`flex_attention`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from foveate._binding.arguments import check_heads, real
 from foveate._binding.tensors import check_tensor
 from foveate._functions import MaskMod, ScoreMod
-from foveate._functions.record import record_mask, record_score
 from foveate._machinery.autocast import autocast
+from foveate._machinery.calls import record_functions
 from foveate._ops.block_mask import read_block_mask
-from foveate._ops.flex import operators as _operators
-from foveate._ops.flex.call import Call, Options, Results
+from foveate._ops.flex.call import Call, Results
+from foveate._ops.flex.operators import attend
 
 
 def flex_attention(
@@ -55,17 +55,11 @@ def flex_attention(
         `[B, Hq, L, Ev]`, or a pair of that and what was asked for. A row that keeps no key gives
         zeros, and `lse` -inf.
     """
-    arguments = check_arguments(
+    call = checked_call(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
         return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
     )  # fmt: skip
-    if torch.compiler.is_dynamo_compiling():
-        from foveate._machinery.dynamo import trace
-
-        results = trace("attend", query.device, *arguments)
-    else:
-        results = record_and_attend(*arguments)
-    return as_requested(results, return_lse, return_aux)
+    return as_requested(attend(seeded(call) if dropout_p else call), return_lse, return_aux)
 
 
 def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | None) -> Any:
@@ -77,7 +71,7 @@ def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | No
     return (out, lse) if return_lse else out
 
 
-def check_arguments(
+def checked_call(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,8 +86,8 @@ def check_arguments(
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0,
-) -> tuple[Any, ...]:
-    """Checks what only Python can see, and returns the arguments of `record`."""
+) -> Call:
+    """Checks what only Python can see, and records the functions. It draws no seed."""
     check_heads(query=query, key=key, value=value)
     if sinks is not None:
         check_tensor(sinks, "sinks")
@@ -112,35 +106,14 @@ def check_arguments(
         blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
-    options = (sinks, *blocks, scale, bool(enable_gqa), config, dropout_p, *wanted)
-    return score_mod, mask_mod, query, key, value, options
-
-
-def record(
-    score_mod: ScoreMod | None,
-    mask_mod: MaskMod | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    options: Sequence[Any],
-) -> Call:
-    score = None if score_mod is None else record_score(score_mod, query.device)
-    mask = None if mask_mod is None else record_mask(mask_mod, query.device)
-    return Call(query, key, value, score, mask, Options(*options))
-
-
-def record_and_attend(*arguments: Any) -> Results:
-    call = seeded(record(*arguments))
-    if hasattr(call.query, "placements"):
-        from foveate._machinery import dtensor as _dtensor  # PyTorch takes long to import DTensor.
-
-        return _dtensor.attend(call)
-    return _operators.attend(call)
+    score, mask = record_functions(score_mod, mask_mod, query.device)
+    return Call(
+        query, key, value, score, mask, sinks, *blocks, scale, bool(enable_gqa), config, dropout_p,
+        None, *wanted,
+    )  # fmt: skip
 
 
 def seeded(call: Call) -> Call:
-    if call.options.dropout_p == 0:
-        return call
     # Drawn on the device, so that a graph's replay draws anew.
     seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
     return call._replace(seed=seed)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from foveate import _core
-from foveate._ops.flex.attention import check_arguments, record
+from foveate._ops.flex.attention import checked_call
 from foveate._tune import steered_context
 
 
@@ -59,8 +59,8 @@ def explain(
     """
     if arch is not None and not isinstance(arch, str):
         raise TypeError(f'arch is {type(arch).__name__} but must be a string, such as "sm_90a"')
-    call = record(*check_arguments(*args, **kwargs))
-    if call.options.dropout_p > 0:
+    call = checked_call(*args, **kwargs)
+    if call.dropout_p > 0:
         call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))
     captured = [] if call.score is None else call.score.tensors
     arguments = call.describe(

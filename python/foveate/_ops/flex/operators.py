@@ -1,27 +1,17 @@
-"""The `torch.ops.foveate` operators, through which tracers and autograd see a call."""
+"""The operators of `flex_attention`."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveate._functions.record.tape import Tape
-from foveate._functions.serialize import pack, unpack
-from foveate._machinery import autograd as _autograd
-from foveate._machinery.dispatch import (
-    check_devices,
-    count_flops,
-    dense,
-    dispatch,
-    is_observed,
-    is_traced,
-    needs_gradients,
-)
-from foveate._ops.flex import call as _launch
-from foveate._ops.flex.call import Call, Gradients, Options, Results
+from foveate._machinery.calls import replaced
+from foveate._machinery.operator import BackwardOperator, Operator
+from foveate._machinery.vmap import CannotFold, Samples
+from foveate._ops.flex import call as passes
+from foveate._ops.flex.call import BackwardCall, Call, Gradients, Results
 from foveate._ops.flex.mask_bits import with_bits
 
 _ARGUMENTS = (
@@ -31,131 +21,107 @@ _ARGUMENTS = (
 )
 
 
-def unpacked(*arguments: Any, max_scores: bool = False) -> Call:
-    """From the arguments that the two attention operators share."""
-    query, key, value, functions, captured, integers, *options, seed = arguments
-    score = unpack("score_mod", functions, captured, integers, query.device)
-    mask = unpack("mask_mod", functions, captured, integers, query.device)
-    return Call(query, key, value, score, mask, Options._make((*options, True, max_scores)), seed)
+def flops_of(query: Tensor, key: Tensor, value: Tensor, products: tuple[int, int] = (1, 1)) -> int:
+    """Of so many products along each head size. Masked pairs count, as in PyTorch's attention."""
+    sizes = products[0] * query.shape[3] + products[1] * value.shape[3]
+    return 2 * math.prod(query.shape[:3]) * key.shape[2] * sizes
 
 
-def _attend(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, largest = _launch.attend(unpacked(*arguments[:-1], max_scores=arguments[-1]))
-    assert lse is not None
-    return out, lse, lse.new_empty(0) if largest is None else largest
+def gradients_by(
+    differentiate: Callable[[BackwardCall], Gradients], backward: BackwardCall
+) -> dict[str, Any]:
+    """By field, from a backward operator's results."""
+    call = backward.call
+    if call.key.shape[0] != call.value.shape[0]:  # Autograd sums over what was expanded.
+        batches = call.value.shape[0] if call.key.shape[0] == 1 else call.key.shape[0]
+        key, value = (tensor.expand(batches, -1, -1, -1) for tensor in call[1:3])
+        backward = backward._replace(call=call._replace(key=key, value=value))
+    d_query, d_key, d_value, d_sinks, flat = differentiate(backward)
+    d_captured, start = [], 0
+    for tensor in _trained(backward):
+        d_captured.append(flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype))
+        start += tensor.numel()
+    return {
+        "query": d_query,
+        "key": d_key,
+        "value": d_value,
+        "sinks": None if call.sinks is None else d_sinks.sum((0, 2)).to(call.sinks.dtype),
+        "score": d_captured,
+    }
 
 
-def _differentiate(*arguments: Any) -> Gradients:
-    d_out, d_lse, out, lse, trainable = arguments[:5]
-    return _launch.differentiate(unpacked(*arguments[5:]), trainable, out, lse, d_out, d_lse)
+def _trained(backward: BackwardCall) -> list[Tensor]:
+    score = backward.call.score
+    return [] if score is None else [score.tensors[slot] for slot in backward.trainable]
 
 
-_flex_attention = torch.library.custom_op(
-    "foveate::flex_attention",
-    _attend,
-    mutates_args=(),
-    schema=f"({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)",
-)
-_flex_attention_backward = torch.library.custom_op(
-    "foveate::flex_attention_backward",
-    _differentiate,
-    mutates_args=(),
-    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, int[] trainable, {_ARGUMENTS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
-# The backward pass may be traced although the forward pass was not.
-_UNTRACED = (_attend, partial(dispatch, _flex_attention_backward, _differentiate))
+class _Attend(Operator[Call, Results]):
+    schema = f"flex_attention({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)"
+    differentiable = saved_results = 2
+    batched, shared = ("query",), ("key", "value", "block_lists")
+
+    run = staticmethod(passes.attend)
+
+    def empty(self, call: Call) -> Results:
+        lse = passes.empty_statistic(call.query)
+        max_scores = torch.empty_like(lse) if call.max_scores else None
+        return passes.empty_output(call.query, call.value), lse, max_scores
+
+    def flops(self, call: Call) -> int:
+        return flops_of(*call[:3])
+
+    def for_training(self, call: Call) -> Call:
+        return call._replace(mask=with_bits(call), with_lse=True)
+
+    def gradients(
+        self, call: Call, results: Sequence[Tensor], d_results: Any, trainable: Sequence[int]
+    ) -> dict[str, Any]:
+        (out, lse), (d_out, d_lse) = results, d_results
+        return gradients_by(differentiate, BackwardCall(call, out, lse, d_out, d_lse, trainable))
+
+    def folded(self, call: Call, samples: Samples) -> Any:
+        if call.seed is not None:  # What is dropped depends on the place in the batch.
+            raise CannotFold
+        return super().folded(call, samples)
+
+    def traced(self, call: Call) -> Results:
+        if not hasattr(call.query, "placements"):
+            return super().traced(call)
+        from foveate._ops.flex.dtensor import attend_sharded  # PyTorch takes long to import it.
+
+        return attend_sharded(call, self)
 
 
-@_flex_attention.register_fake
-def fake_results(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    if not query.device == key.device == value.device:  # One on "meta" is enough to end up here.
-        raise ValueError(
-            f"key and value are on {key.device} and {value.device} but must be on {query.device}"
+class _Differentiate(BackwardOperator[BackwardCall, Gradients]):
+    schema = (
+        "flex_attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, "
+        f"int[] trainable, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+    batched, shared = ("query", "key", "value", "out", "lse", "d_out", "d_lse"), ("block_lists",)
+
+    run = staticmethod(passes.differentiate)
+    empty = staticmethod(passes.empty_gradients)
+
+    def flops(self, call: BackwardCall) -> int:
+        """The scores once more, and four products for the gradients."""
+        return flops_of(*call.call[:3], (3, 2))
+
+    def folded(self, call: BackwardCall, samples: Samples) -> Any:
+        if call.call.seed is not None:
+            raise CannotFold
+        # Each sample gets its own gradient, also of a tensor that they share.
+        common = {id(tensor) for tensor in _trained(call) if not samples.is_mapped(tensor)}
+        score = replaced(
+            call.call.score, lambda t: samples.mapped(t, None) if id(t) in common else t
         )
-    check_devices(query, *rest[:9])  # Context parallelism takes `positions` from any device.
-    lse = _launch.empty_statistic(query)
-    max_scores = torch.empty_like(lse) if rest[-1] else lse.new_empty(0)
-    return _launch.empty_output(query, value), lse, max_scores
+        call = samples.fold(
+            call._replace(call=call.call._replace(score=score)), self.batched, self.shared
+        )
+        *by_batch, flat = self.traced(call)
+        sizes = [math.prod(tensor.shape[1:]) for tensor in _trained(call)]
+        parts = flat.split([samples.count * size for size in sizes] or [0])
+        rows = [part.view(samples.count, n) for part, n in zip(parts, sizes or [0], strict=True)]
+        return *samples.unfold(by_batch), torch.cat(rows, 1)
 
 
-@_flex_attention_backward.register_fake
-def _(*arguments: Any) -> Gradients:
-    check_devices(*arguments)
-    return _launch.empty_gradients(unpacked(*arguments[5:]), arguments[4])
-
-
-def forward_flops(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any) -> int:
-    """Masked pairs count too, as they do in PyTorch's attention."""
-    return 2 * math.prod(query[:3]) * key[2] * (query[3] + value[3])
-
-
-def backward_flops(*arguments: Any) -> int:
-    """The scores once more, and four products for the gradients."""
-    query, key, value = arguments[5:8]
-    flops: int = 2 * math.prod(query[:3]) * key[2] * (3 * query[3] + 2 * value[3])
-    return flops
-
-
-_autograd.register(_flex_attention, _flex_attention_backward)
-count_flops(_flex_attention, forward_flops)
-count_flops(_flex_attention_backward, backward_flops)
-
-
-@torch.library.custom_op("foveate::block_lists", mutates_args=())
-def _block_lists(
-    functions: str,
-    captured: Sequence[Tensor],
-    integers: Sequence[int],
-    shape: Sequence[int],
-    block_size: Sequence[int],
-    separate_full: bool,
-    like: Tensor,
-) -> list[Tensor]:
-    mask = unpack("mask_mod", functions, captured, integers, like.device)
-    if mask is None:
-        raise ValueError("functions must hold a mask_mod")
-    return _launch.make_lists(mask, shape, block_size, separate_full)
-
-
-@_block_lists.register_fake
-def _(*arguments: Any) -> list[Tensor]:
-    shape, block_size, separate_full, like = arguments[3:]
-    check_devices(like, arguments[1])
-    return _launch.empty_lists(shape, block_size, separate_full, like.device)
-
-
-def attend(call: Call) -> Results:
-    query, key, value, score, mask, options, seed = call
-    values = [query, key, value, options.sinks, *options.block_lists]
-    if score is not None:
-        values += score.tensors + score.numbers
-    if mask is not None:
-        values += mask.tensors + mask.numbers
-    traced = is_traced(values)
-    if needs_gradients(values):
-        mask = with_bits(call)
-    elif not traced:
-        return _launch.attend(call)
-    inputs = (query, key, value, *pack([score, mask]), *options[:7], seed, options.max_scores)
-    return _flex_attention(*inputs) if traced else _autograd.call_untraced(_UNTRACED, inputs)
-
-
-def differentiate(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> Sequence[Tensor]:
-    """The gradients of query, key and value, for another operator's backward pass."""
-    query, key, value, score, mask, options, seed = call
-    gradients: Gradients = _flex_attention_backward(
-        dense(d_out), None, out, lse, [], query, *_autograd.same_batches(key, value),
-        *pack([score, mask]), *options[:7], seed,
-    )  # fmt: skip
-    return gradients[:3]
-
-
-def make_lists(
-    mask: Tape, shape: Sequence[int], block_size: Sequence[int], separate_full: bool
-) -> list[Tensor]:
-    like = torch.empty(0, device=mask.device)
-    if not is_observed([like, *mask.tensors]):
-        return _launch.make_lists(mask, shape, block_size, separate_full)
-    lists: list[Tensor] = _block_lists(*pack([mask]), shape, block_size, separate_full, like)
-    return lists
+attend, differentiate = _Attend(Call), _Differentiate(BackwardCall)

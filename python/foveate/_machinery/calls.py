@@ -1,0 +1,105 @@
+"""A call is a named tuple of tensors, numbers, lists and tapes, which keeps that form throughout.
+
+Its functions are the fields `score` and `mask`. It may extend another call, in the field `call`.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from foveate._functions import MaskMod, ScoreMod
+from foveate._functions.record import record_mask, record_score
+from foveate._functions.record.tape import Tape
+from foveate._functions.serialize import pack, unpack
+
+Value = TypeVar("Value")
+
+_SCALARS = frozenset((type(None), bool, int, float, str))
+
+
+class Unrecorded(NamedTuple):
+    """Stands for a tape while Dynamo traces, which it cannot do to the recorder."""
+
+    function: Callable[..., Any] | None
+
+
+def record_functions(
+    score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device
+) -> tuple[Any, Any]:
+    """A call's `score` and `mask`."""
+    if torch.compiler.is_dynamo_compiling():
+        return Unrecorded(score_mod), Unrecorded(mask_mod)
+    return (
+        None if score_mod is None else record_score(score_mod, device),
+        None if mask_mod is None else record_mask(mask_mod, device),
+    )
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if type(value) in _SCALARS:
+            continue
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Tape):
+            tensors += value.tensors
+            if value.numbers or value.bits is not None:
+                tensors += tensors_in((*value.numbers, value.bits))
+        elif isinstance(value, (tuple, list)) and value:
+            tensors += tensors_in(value)
+    return tensors
+
+
+def replaced(value: Value, new: Callable[[Any], Any], kind: type = Tensor) -> Value:
+    """With `new(old)` for each instance of `kind` in it."""
+    result: Any = value
+    if isinstance(value, kind):
+        result = new(value)
+    elif isinstance(value, Tape):
+        held = value.tensors, value.numbers, value.bits
+        if any(isinstance(old, kind) for old in (*value.tensors, *value.numbers, value.bits)):
+            result = copy.copy(value)
+            result.tensors, result.numbers, result.bits = replaced(held, new, kind)
+    elif isinstance(value, (tuple, list)):
+        items = [old if type(old) in _SCALARS else replaced(old, new, kind) for old in value]
+        result = type(value)(*items) if hasattr(value, "_fields") else items
+    return result  # type: ignore[no-any-return]
+
+
+def fields_of(call: Any) -> dict[str, Any]:
+    """With those of the call that it extends."""
+    fields = dict(zip(call._fields, call, strict=True))
+    if "call" in fields:
+        fields.update(fields_of(fields.pop("call")))
+    return fields
+
+
+def call_from(kind: Any, fields: dict[str, Any]) -> Any:
+    """The reverse of `fields_of`. A missing field gets its default."""
+    own = {name: fields[name] for name in kind._fields if name in fields}
+    if "call" in kind._fields:
+        own["call"] = call_from(kind.__annotations__["call"], fields)
+    return kind(**own)
+
+
+def arguments_of(call: Any, names: Sequence[str]) -> list[Any]:
+    """Those of an operator, whose schema gives the names. Only here do tapes become text."""
+    fields = fields_of(call)
+    if "functions" in names:
+        packed = pack([fields.get("score"), fields["mask"]])
+        fields["functions"], fields["captured"], fields["integers"] = packed
+    return [fields[name] for name in names]
+
+
+def call_of(kind: Any, names: Sequence[str], arguments: Sequence[Any]) -> Any:
+    """The reverse of `arguments_of`."""
+    fields = dict(zip(names, arguments, strict=True))
+    if "functions" in fields:
+        device = next(value for value in arguments if isinstance(value, Tensor)).device
+        packed = fields["functions"], fields["captured"], fields["integers"], device
+        fields["score"], fields["mask"] = unpack("score_mod", *packed), unpack("mask_mod", *packed)
+    return call_from(kind, fields)
