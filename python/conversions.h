@@ -5,6 +5,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <utility>
 
 #include "foveate/context.h"
@@ -19,6 +21,23 @@ using Integer = std::int64_t;
 
 inline Integer integer(nb::handle value) { return nb::cast<Integer>(value); }
 
+template <std::size_t kSize>
+struct Literal {
+  char text[kSize]{};
+  constexpr Literal(const char (&literal)[kSize]) { std::copy_n(literal, kSize, text); }
+};
+
+// A Python string that is made once, and not at each look-up.
+template <Literal kLiteral>
+nb::handle operator""_name() {
+  static const nb::handle name = PyUnicode_InternFromString(kLiteral.text);
+  return name;
+}
+
+inline bool is_instance(nb::handle value, nb::handle type) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
 template <class T = void>
 T* address(nb::handle value) {
   return reinterpret_cast<T*>(nb::cast<std::uintptr_t>(value));
@@ -29,6 +48,12 @@ struct HeldView {
   TensorView view;
   nb::object tensor;
 };
+
+nb::handle tensor_type();
+// Of the tensor, or of a copy if its memory does not hold its values.
+HeldView describe(nb::handle tensor, nb::handle name);
+// Quicker, for a result that was just allocated or checked.
+HeldView describe_own(nb::handle tensor, nb::handle name);
 
 inline TensorView tensor_from(nb::handle view) { return nb::cast<const HeldView&>(view).view; }
 

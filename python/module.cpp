@@ -6,110 +6,54 @@
 #include <utility>
 
 #include "foveate/faults.h"
-#include "foveate/paged_attention.h"
-#include "python/conversions.h"
+#include "python/calls.h"
 
 namespace foveate {
 namespace {
 
-// A number may also be a one-element CPU tensor, which is read now.
-Number number_from(nb::handle value) {
-  if (PyLong_Check(value.ptr())) return integer(nb::int_(value));
-  if (PyFloat_Check(value.ptr())) return nb::cast<double>(value);
-  return number_from(value.attr("item")());
+// Of a tensor that Python has allocated or checked, or of None.
+float* floats(nb::handle tensor) {
+  if (tensor.is_none()) return nullptr;
+  return static_cast<float*>(describe_own(tensor, "a result"_name).view.data);
 }
 
-// (code, result, numbers, tensors, trainable), with four integers to each instruction.
-Function function_from(nb::handle description) {
-  const auto fields = nb::cast<nb::tuple>(description);
-  const auto code = nb::cast<nb::list>(fields[0]);
-  Function function;
-  function.code.reserve(code.size() / 4);
-  for (std::size_t at = 0; at + 4 <= code.size(); at += 4) {
-    function.code.push_back(
-        {integer(code[at]), {integer(code[at + 1]), integer(code[at + 2]), integer(code[at + 3])}});
-  }
-  function.result = nb::cast<int>(fields[1]);
-  for (const nb::handle number : nb::cast<nb::list>(fields[2])) {
-    function.numbers.push_back(number_from(number));
-  }
-  for (const nb::handle tensor : nb::cast<nb::list>(fields[3])) {
-    function.tensors.push_back(tensor_from(tensor));
-  }
-  function.trainable = nb::cast<std::vector<int>>(fields[4]);
-  return function;
-}
+TensorView own(nb::handle out) { return describe_own(out, "out"_name).view; }
 
-// (block queries, block keys, counts, indices), then perhaps the full counts and indices.
-BlockMask block_mask_from(nb::handle description) {
-  const auto fields = nb::cast<nb::tuple>(description);
-  BlockMask blocks{
-      integer(fields[0]), integer(fields[1]), {tensor_from(fields[2]), tensor_from(fields[3])}, {}};
-  if (fields.size() > 4) blocks.full = {tensor_from(fields[4]), tensor_from(fields[5])};
-  return blocks;
-}
-
-Dropout dropout_from(nb::handle description) {
-  const auto fields = nb::cast<nb::tuple>(description);
-  return {nb::cast<double>(fields[0]), tensor_from(fields[1])};
-}
-
-// In the order of AttentionArguments.
-AttentionArguments arguments_from(const nb::tuple& fields) {
-  return {tensor_from(fields[0]),
-          tensor_from(fields[1]),
-          tensor_from(fields[2]),
-          unless_none(function_from, fields[3]),
-          unless_none(function_from, fields[4]),
-          unless_none(block_mask_from, fields[5]),
-          unless_none(tensor_from, fields[6]),
-          nb::cast<std::optional<double>>(fields[7]),
-          nb::cast<bool>(fields[8]),
-          nb::cast<std::string>(fields[9]),
-          unless_none(dropout_from, fields[10]),
-          unless_none(tensor_from, fields[11])};
-}
-
-// In the order of PagedArguments.
-PagedArguments paged_arguments_from(const nb::tuple& fields) {
-  return {tensor_from(fields[0]),
-          tensor_from(fields[1]),
-          tensor_from(fields[2]),
-          tensor_from(fields[3]),
-          tensor_from(fields[4]),
-          unless_none(function_from, fields[5]),
-          unless_none(function_from, fields[6]),
-          unless_none(tensor_from, fields[7]),
-          nb::cast<std::optional<double>>(fields[8]),
-          unless_none(tensor_from, fields[9]),
-          nb::cast<std::optional<Integer>>(fields[10]),
-          nb::cast<bool>(fields[11])};
-}
-
-void attend_paged(const nb::tuple& context, const nb::tuple& arguments, nb::handle out,
-                  nb::handle lse) {
+// `outputs` are the output and lse.
+void attend_paged(const nb::tuple& context, nb::handle call, const nb::tuple& outputs,
+                  bool deterministic) {
   const Context borrowed = context_from(context);
-  const PagedArguments inputs = paged_arguments_from(arguments);
-  const AttentionResults results{tensor_from(out), address<float>(lse)};
+  CallReader reader;
+  const PagedArguments inputs = reader.paged(call, deterministic);
+  const AttentionResults results{own(outputs[0]), floats(outputs[1])};
   const nb::gil_scoped_release unlocked;
   paged_attention(borrowed, inputs, results.out, results.lse);
 }
 
-void attend(const nb::tuple& context, const nb::tuple& arguments, nb::handle out, nb::handle lse,
-            nb::handle max_scores, nb::handle block_maxima, Integer pooled_block) {
+// `outputs` are in the order of AttentionResults.
+void attend(const nb::tuple& context, nb::handle call, const nb::tuple& outputs,
+            Integer pooled_block) {
   const Context borrowed = context_from(context);
-  const AttentionArguments inputs = arguments_from(arguments);
-  const AttentionResults results{tensor_from(out), address<float>(lse), address<float>(max_scores),
-                                 address<float>(block_maxima), pooled_block};
+  CallReader reader;
+  const AttentionArguments inputs = reader.attention(call);
+  const AttentionResults results{own(outputs[0]), floats(outputs[1]), floats(outputs[2]),
+                                 floats(outputs[3]), pooled_block};
   const nb::gil_scoped_release unlocked;
   flex_attention(borrowed, inputs, results);
 }
 
+AttentionArguments for_training(CallReader& reader, nb::handle call, nb::handle trainable) {
+  AttentionArguments inputs = reader.attention(call);
+  if (inputs.score_mod) inputs.score_mod->trainable = nb::cast<std::vector<int>>(trainable);
+  return inputs;
+}
+
 // `fields` are in the order of AttentionGradients.
-void differentiate(const nb::tuple& context, const nb::tuple& arguments, nb::handle out,
+void differentiate(const nb::tuple& context, nb::handle call, nb::handle trainable, nb::handle out,
                    nb::handle lse, const nb::tuple& fields) {
   const Context borrowed = context_from(context);
-  const AttentionArguments inputs = arguments_from(arguments);
+  CallReader reader;
+  const AttentionArguments inputs = for_training(reader, call, trainable);
   const AttentionResults results{tensor_from(out), address<float>(lse)};
   const AttentionGradients gradients{tensor_from(fields[0]),    address<float>(fields[1]),
                                      tensor_from(fields[2]),    tensor_from(fields[3]),
@@ -143,10 +87,11 @@ nb::dict fields_of(const Explanation& found) {
   return fields;
 }
 
-nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, const std::string& arch,
-                      bool backward, bool deterministic) {
+nb::dict explain_call(const nb::tuple& context, nb::handle call, nb::handle trainable,
+                      const std::string& arch, bool backward, bool deterministic) {
   const Context borrowed = context_from(context);
-  const AttentionArguments inputs = arguments_from(arguments);
+  CallReader reader;
+  const AttentionArguments inputs = for_training(reader, call, trainable);
   const Explanation found = [&] {
     const nb::gil_scoped_release unlocked;
     return explain(borrowed, inputs, arch, backward, deterministic);
@@ -155,11 +100,13 @@ nb::dict explain_call(const nb::tuple& context, const nb::tuple& arguments, cons
 }
 
 void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shape,
-                nb::handle by_query, nb::handle by_key) {
+                nb::handle block_size, nb::handle by_query, nb::handle by_key) {
   const Context borrowed = context_from(context);
-  const Function function = function_from(mask);
+  CallReader reader;
+  const Function function = reader.function(mask);
   const MaskShape sizes{integer(shape[0]), integer(shape[1]), integer(shape[2]), integer(shape[3])};
-  const BlockMask rows = block_mask_from(by_query), columns = block_mask_from(by_key);
+  const BlockMask rows = reader.blocks(block_size, by_query);
+  const BlockMask columns = reader.blocks(block_size, by_key);
   const nb::gil_scoped_release unlocked;
   create_block_mask(borrowed, function, sizes, rows, columns);
 }
@@ -167,7 +114,8 @@ void fill_lists(const nb::tuple& context, nb::handle mask, const nb::tuple& shap
 nb::bytes classify(const nb::tuple& context, nb::handle mask, Integer queries, Integer keys,
                    Integer tile_queries, Integer tile_keys) {
   const Context borrowed = context_from(context);
-  const Function function = function_from(mask);
+  CallReader reader;
+  const Function function = reader.function(mask);
   const auto words = [&] {
     const nb::gil_scoped_release unlocked;
     return classify_tiles(borrowed, function, {1, 1, queries, keys}, tile_queries, tile_keys);
@@ -206,29 +154,31 @@ void define(nb::module_& module) {
   define_tuning(module);
   module.def("attend", attend);
   module.def("attend_paged", attend_paged);
-  module.def("explain_paged", [](const nb::tuple& context, const nb::tuple& arguments,
-                                 const std::string& arch) {
-    return fields_of(explain(context_from(context), paged_arguments_from(arguments), arch));
-  });
+  module.def(
+      "explain_paged", [](const nb::tuple& context, nb::handle call, const std::string& arch) {
+        return fields_of(explain(context_from(context), CallReader().paged(call, false), arch));
+      });
   module.def("differentiate", differentiate);
-  module.def("check", [](const nb::tuple& context, const nb::tuple& arguments) {
-    check_arguments(context_from(context), arguments_from(arguments));
+  module.def("check", [](const nb::tuple& context, nb::handle call) {
+    check_arguments(context_from(context), CallReader().attention(call));
   });
-  module.def("write_mask_bits", [](const nb::tuple& context, const nb::tuple& arguments) {
+  module.def("write_mask_bits", [](const nb::tuple& context, nb::handle call) {
     const Context borrowed = context_from(context);
-    const AttentionArguments inputs = arguments_from(arguments);
+    CallReader reader;
+    const AttentionArguments inputs = reader.attention(call);
     const nb::gil_scoped_release unlocked;
     write_mask_bits(borrowed, inputs);
   });
-  module.def("is_costly", [](nb::handle mask) { return is_costly(function_from(mask)); });
+  module.def("tensors_in", tensors_in);
+  module.def("is_costly", [](nb::handle mask) { return is_costly(structure_from(mask)); });
   module.def("explain", explain_call);
   module.def("classify", classify);
   module.def("fill_lists", fill_lists);
-  module.def("result_dtype", [](nb::handle function) {
-    return static_cast<int>(result_dtype(function_from(function)));
+  module.def("result_dtype", [](nb::handle code, int result) {
+    return static_cast<int>(result_dtype(structure_from(code, result, 1)));
   });
   module.def("inputs_of", [](nb::handle mask) {
-    const MaskInputs inputs = inputs_of(function_from(mask));
+    const MaskInputs inputs = inputs_of(structure_from(mask));
     return std::pair(inputs.batch, inputs.head);
   });
   module.def("raise_faults", raise_faults);

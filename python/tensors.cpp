@@ -21,13 +21,10 @@ struct Exchange {
 
 constexpr int kDlpackCpu = 1, kDlpackCuda = 2, kDlpackRocm = 10;
 
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
 // It lasts as long as the process.
 struct PyTorch {
   nb::handle module = nb::module_::import_("torch").release();
-  nb::handle dtype = interned("dtype"), is_neg = interned("is_neg"), nbytes = interned("nbytes"),
-             storage = interned("untyped_storage"), offset = interned("storage_offset");
+  nb::handle tensor_type = module.attr("Tensor");
   std::vector<PyObject*> dtypes;
   const Exchange* exchange;
 
@@ -35,7 +32,7 @@ struct PyTorch {
 #define FOVEATE_LOOK_UP(Name, Type, text) dtypes.push_back(module.attr(text).ptr());
     FOVEATE_DTYPES(FOVEATE_LOOK_UP)
 #undef FOVEATE_LOOK_UP
-    const nb::object capsule = module.attr("Tensor").attr("__dlpack_c_exchange_api__");
+    const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
     exchange = static_cast<Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (exchange == nullptr) throw nb::python_error();
     if (exchange->major != 1) throw nb::import_error("PyTorch must speak version 1 of DLPack");
@@ -51,7 +48,7 @@ std::string formatted(const char* form, const Values&... values) {
 
 // DLPack's own dtypes would not tell torch.uint4 from torch.uint8.
 DType dtype_of(nb::handle tensor, nb::handle name) {
-  const nb::object dtype = tensor.attr(pytorch->dtype);
+  const nb::object dtype = tensor.attr("dtype"_name);
   const auto found = std::ranges::find(pytorch->dtypes, dtype.ptr());
   if (found == pytorch->dtypes.end()) {
     throw TypeError(
@@ -75,7 +72,25 @@ nb::dlpack::dltensor borrow(nb::handle tensor, nb::handle name) {
                              tensor.attr("device")));
 }
 
+// From the start of its first entry to the end of its last.
+Integer bytes_spanned(const TensorView& view) {
+  if (is_empty(view)) return 0;
+  Integer entries = 1;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    entries += (view.sizes[axis] - 1) * view.strides[axis];
+  }
+  return entries * size_of(view.dtype);
+}
+
+}  // namespace
+
+nb::handle tensor_type() { return pytorch->tensor_type; }
+
 HeldView describe_own(nb::handle tensor, nb::handle name) {
+  if (!is_instance(tensor, pytorch->tensor_type)) {
+    throw TypeError(
+        formatted("{} is {} but must be a torch.Tensor", name, tensor.type().attr("__name__")));
+  }
   const DType dtype = dtype_of(tensor, name);
   const nb::dlpack::dltensor borrowed = borrow(tensor, name);
   if (borrowed.ndim > kMaxRank) {
@@ -91,23 +106,14 @@ HeldView describe_own(nb::handle tensor, nb::handle name) {
   return held;
 }
 
-// From the start of its first entry to the end of its last.
-Integer bytes_spanned(const TensorView& view) {
-  if (is_empty(view)) return 0;
-  Integer entries = 1;
-  for (int axis = 0; axis < view.rank; ++axis) {
-    entries += (view.sizes[axis] - 1) * view.strides[axis];
-  }
-  return entries * size_of(view.dtype);
-}
-
 HeldView describe(nb::handle tensor, nb::handle name) {
   HeldView held = describe_own(tensor, name);
   if (const Integer span = bytes_spanned(held.view); span > 0) {
-    const Integer start = integer(tensor.attr(pytorch->offset)()) * size_of(held.view.dtype);
-    const Integer stored = reinterpret_cast<Integer>(held.view.data) == start
-                               ? 0
-                               : integer(tensor.attr(pytorch->storage)().attr(pytorch->nbytes)());
+    const Integer start = integer(tensor.attr("storage_offset"_name)()) * size_of(held.view.dtype);
+    const Integer stored =
+        reinterpret_cast<Integer>(held.view.data) == start
+            ? 0
+            : integer(tensor.attr("untyped_storage"_name)().attr("nbytes"_name)());
     if (stored < start + span) {
       if (!nb::cast<bool>(tensor.attr("_is_zerotensor")())) {  // As autograd gives for sgn.
         throw ValueError(concat(nb::str(name).c_str(), " has ", stored,
@@ -121,13 +127,11 @@ HeldView describe(nb::handle tensor, nb::handle name) {
                       name);
     }
   }
-  if (tensor.attr(pytorch->is_neg)().is(Py_True)) {
+  if (tensor.attr("is_neg"_name)().is(Py_True)) {
     return describe(tensor.attr("resolve_neg")(), name);
   }
   return held;
 }
-
-}  // namespace
 
 void define_tensors(nb::module_& module) {
   pytorch = new PyTorch;

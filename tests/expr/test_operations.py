@@ -263,7 +263,7 @@ def test_the_limit_on_operations():
 
 def test_a_runaway_function_is_stopped_at_the_limit_and_typed_once(monkeypatch):
     steps, typed, result_dtype = [], [], foveate._core.result_dtype
-    count = lambda function: typed.extend(function[0]) or result_dtype(function)
+    count = lambda code, result: typed.extend(code) or result_dtype(code, result)
     monkeypatch.setattr(foveate._core, "result_dtype", count)
 
     def endless(s, b, h, q, kv):

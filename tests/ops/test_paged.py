@@ -321,7 +321,7 @@ def test_the_kernels_compile(arch, queries, page, backend):
     query = batch.query.unflatten(0, (20, -1)).transpose(1, 2)
     mask = foveate._functions.record.record_mask(masks.causal, query.device)
     tensors = query, *batch.caches, batch.table, batch.lengths
-    arguments = foveate._ops.paged.PagedCall(*tensors, *[None] * 5, mask).describe()
+    arguments = foveate._ops.paged.PagedCall(*tensors, *[None] * 5, mask)
     report = foveate._core.explain_paged(
         foveate._binding.tensors.context_of(query), arguments, arch
     )

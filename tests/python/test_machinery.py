@@ -227,5 +227,5 @@ def test_flops_are_counted(operation):
 def test_a_rocm_build_is_refused_on_its_gpus_alone(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(NotImplementedError, match=r"ROCm 7\.0"):
-        context_of(SimpleNamespace(get_device=lambda: 0))
+        context_of(SimpleNamespace(is_cuda=True))
     assert top(torch.arange(5.0))[0].tolist() == [2, 3, 4]

@@ -29,8 +29,8 @@ def survey(qkv=None, trial=None, backward=False, **options):
         {} if trial is None else {"key": survey(qkv, None, backward, **options).key, "trial": trial}
     )
     steering = _core.Steering(surveys=True, **steered)
-    arguments = checked_call(*qkv, **options).describe()
-    _core.explain(context_of(qkv[0], steering), arguments, "sm_90a", backward, False)
+    arguments = checked_call(*qkv, **options)
+    _core.explain(context_of(qkv[0], steering), arguments, [], "sm_90a", backward, False)
     return steering.jobs[0]
 
 

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from foveate._binding.tensors import check_tensor
 
@@ -25,8 +25,8 @@ def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
 
 def check_heads(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        check_tensor(tensor, name)
-        if tensor.dim() != 4:
+        is_usual = type(tensor) is Tensor and not tensor.is_nested and tensor.layout == strided
+        if not is_usual or tensor.ndim != 4:
             check_axes(tensor, name, "batch", "heads", "length", "head size")
 
 
@@ -45,6 +45,8 @@ def integer(number: Any, name: str, least: int = -(2**63), most: int = 2**63 - 1
 
 
 def real(number: Any, name: str) -> float:
+    if type(number) is int or type(number) is float:
+        return float(number)
     if not isinstance(number, _REAL):
         raise TypeError(f"{name} is {type(number).__name__} but must be a Python number")
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]

@@ -51,12 +51,12 @@ def context_of(tensor: Tensor, steering: _core.Steering | None = None) -> Fields
         scratch.append(tensor.new_empty(size, dtype=torch.uint8))
         return scratch[-1].data_ptr()
 
-    device = tensor.get_device()
-    if device == _CPU:
-        return device, 0, torch.get_num_threads(), allocate, steering
+    if not tensor.is_cuda:  # The core refuses other devices' tensors by name.
+        return _CPU, 0, torch.get_num_threads(), allocate, steering
     if torch.version.hip:  # Its devices are called "cuda" too.
         raise NotImplementedError(
             f"this PyTorch is built for ROCm {torch.version.hip}, but Foveate runs on NVIDIA's "
             "GPUs and on the CPU alone"
         )
+    device = tensor.get_device()
     return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate, steering

@@ -4,12 +4,15 @@ Its functions are the fields `score` and `mask`. It may extend another call, in 
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from foveate import _core
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record import record_mask, record_score
 from foveate._functions.record.tape import Tape
@@ -30,7 +33,7 @@ def record_functions(
     score_mod: ScoreMod | None, mask_mod: MaskMod | None, device: torch.device
 ) -> tuple[Any, Any]:
     """A call's `score` and `mask`."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return Unrecorded(score_mod), Unrecorded(mask_mod)
     return (
         None if score_mod is None else record_score(score_mod, device),
@@ -38,20 +41,8 @@ def record_functions(
     )
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    tensors = []
-    for value in values:
-        if type(value) in _SCALARS:
-            continue
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, Tape):
-            tensors += value.tensors
-            if value.numbers or value.bits is not None:
-                tensors += tensors_in((*value.numbers, value.bits))
-        elif isinstance(value, (tuple, list)) and value:
-            tensors += tensors_in(value)
-    return tensors
+# In any nesting of tuples, lists and tapes. Every call asks, so the binding does the walk.
+tensors_in: Callable[[Sequence[Any]], list[Tensor]] = functools.partial(_core.tensors_in, Tape)
 
 
 def replaced(value: Value, new: Callable[[Any], Any], kind: type = Tensor) -> Value:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from foveate._machinery.calls import tensors_in
@@ -20,15 +21,15 @@ is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active  
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:
     """Whether a tracer, a mode, a transform, a subclass or forward mode needs to see the call."""
-    if torch._C._len_torch_dispatch_stack() or is_transformed() or forward_ad._current_level >= 0:
+    if _len_torch_dispatch_stack() or is_transformed() or forward_ad._current_level >= 0:
         return True
     if not _PLAIN.issuperset(map(type, tensors)):
         return True
-    return bool(tensors[0].is_meta or torch._C._get_tracing_state())
+    return tensors[0].is_meta or _is_tracing()
 
 
 def needs_gradients(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return is_grad_enabled() and _any_requires_grad(*tensors)
 
 
 def is_observed(*values: Any) -> bool:
@@ -40,8 +41,8 @@ def is_observed(*values: Any) -> bool:
 
 def may_be_replayed(like: Tensor) -> bool:
     """Whether what runs now could run again on other values, without Python."""
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+    if torch.compiler.is_compiling() or _is_tracing():
         return True
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _RECORDING)):
+    if _len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _RECORDING)):
         return True
     return like.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -14,7 +14,7 @@ from torch._dynamo.variables import higher_order_ops
 from torch._ops import HigherOrderOperator
 from torch.nn.attention.flex_attention import noop_mask
 
-from foveate._machinery.calls import call_from, fields_of, record_functions, tensors_in
+from foveate._machinery.calls import call_from, fields_of, record_functions
 from foveate._machinery.dispatch import OPERATORS
 
 _NAME = "foveate_with_functions"
@@ -62,8 +62,9 @@ def trace(name: str, call: Any) -> Any:
     fields = fields_of(call)
     score_mod = fields.pop("score").function if "score" in fields else None
     mask_mod = fields.pop("mask").function
+    devices = [value.device for value in fields.values() if isinstance(value, Tensor)]
     # Dynamo's scores are made like it.
-    probe = torch.empty((), dtype=torch.float32, device=tensors_in(fields.values())[0].device)
+    probe = torch.empty((), dtype=torch.float32, device=devices[0])
     score_mod = _unchanged if score_mod is None else score_mod
     mask_mod = noop_mask if mask_mod is None else mask_mod
     # Dynamo's positions are int32, and it refuses `score += ...` on an input.

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
@@ -78,7 +79,7 @@ class Operator(Generic[Call, Results]):
 
     def __call__(self, call: Call) -> Results:
         results: Results
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             results = self._under_dynamo(call)
         elif is_traced(tensors := tensors_in(call)):
             results = self.traced(call)

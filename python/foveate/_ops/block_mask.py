@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import _core
 from foveate._binding.arguments import block_size_of, size_of
-from foveate._binding.tensors import Fields, check_tensor, context_of, describe
+from foveate._binding.tensors import check_tensor, context_of
 from foveate._functions import MaskMod
 from foveate._functions.record.tape import Tape
 from foveate._machinery.calls import record_functions
@@ -19,8 +19,10 @@ from foveate._ops.function_mask import (
     FunctionMask,
     counting_writes,
     following_its_function,
+    is_known_to_rule,
     key_lists,
     lists_in_force,
+    note_fit,
 )
 
 COVERS_ANY_LENGTH = (2**30, 2**30)  # The block size that PyTorch gives a mask without lists.
@@ -38,10 +40,6 @@ def required(mask: Tape | None) -> Tape:
     if mask is None:
         raise ValueError("functions must hold a mask_mod")
     return mask
-
-
-def describe_lists(block_size: Sequence[int], lists: Sequence[Tensor]) -> Fields:
-    return *block_size, *[describe(tensor, "block_mask") for tensor in lists]
 
 
 class _MakeLists(Operator[ListCall, list[Tensor]]):
@@ -63,10 +61,10 @@ class _MakeLists(Operator[ListCall, list[Tensor]]):
         ]
 
     def run(self, call: ListCall) -> list[Tensor]:
-        mask, lists = required(call.mask).describe(), self.empty(call)
+        mask, lists = required(call.mask), self.empty(call)
         half = len(lists) // 2
-        sides = [describe_lists(call.block_size, side) for side in (lists[:half], lists[half:])]
-        _core.fill_lists(context_of(call.like), mask, tuple(call.shape), *sides)
+        sizes = tuple(call.shape), call.block_size
+        _core.fill_lists(context_of(call.like), mask, *sizes, lists[:half], lists[half:])
         return lists
 
 
@@ -119,6 +117,8 @@ def read_block_mask(
     block_mask: BlockMask, query: Tensor, key: Tensor
 ) -> tuple[list[Tensor], tuple[int, ...]]:
     """The lists that bear on this call beside its `mask_mod`, and its block size."""
+    if is_known_to_rule(block_mask, query, key):
+        return [], ()
     if not isinstance(block_mask, BlockMask):
         raise TypeError(
             f"block_mask is {type(block_mask).__name__} but must be a BlockMask. "
@@ -138,6 +138,7 @@ def read_block_mask(
     for tensor in lists:
         check_tensor(tensor, "a list of block_mask")
     if isinstance(block_mask, FunctionMask) and _fits(lists[1], block_size, query, key):
+        note_fit(block_mask, query, key)
         lists = lists_in_force(block_mask)
     return lists, block_size
 

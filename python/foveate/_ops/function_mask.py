@@ -5,6 +5,7 @@ handed out: version counters alone would miss a write through `.data`, or by a u
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from foveate._machinery.dispatch import is_transformed, may_be_replayed
+
+_version_of = operator.attrgetter("_version")
 
 
 class _Origin:
@@ -23,6 +26,7 @@ class _Origin:
         # Compiled code takes the lists unseen, but its writes are counted.
         counted = untouched and not lists[0].is_inference()
         self.versions = [tensor._version for tensor in lists] if counted else None
+        self.fitted: tuple[Any, ...] = ()  # The form of the last call that passed the checks.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Origin, (self.lists, self.entries, self.is_untouched())
@@ -32,7 +36,7 @@ class _Origin:
             self.versions = None
 
     def is_untouched(self) -> bool:
-        return self.versions == [t._version for t in self.lists] if self.versions else False
+        return self.versions == [*map(_version_of, self.lists)] if self.versions else False
 
 
 def _part(name: str, is_list: bool = True) -> Any:
@@ -115,6 +119,25 @@ def key_lists(mask: BlockMask) -> list[Tensor]:
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         lists += [mask.full_kv_num_blocks, mask.full_kv_indices]
     return lists
+
+
+def _form_of(mask: BlockMask, query: Tensor, key: Tensor) -> tuple[Any, ...]:
+    return query.shape, key.shape, query.device, *mask.seq_lengths
+
+
+def note_fit(mask: FunctionMask, query: Tensor, key: Tensor) -> None:
+    if mask._origin is not None and not may_be_replayed(query):
+        mask._origin.fitted = _form_of(mask, query, key)
+
+
+def is_known_to_rule(mask: object, query: Tensor, key: Tensor) -> bool:
+    """Whether the function alone does, in a call like the last, which needs no checks again."""
+    if not isinstance(mask, FunctionMask) or may_be_replayed(query):
+        return False
+    origin = mask._origin
+    return (
+        origin is not None and origin.is_untouched() and origin.fitted == _form_of(mask, query, key)
+    )
 
 
 def lists_in_force(mask: BlockMask) -> list[Tensor]:

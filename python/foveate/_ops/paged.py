@@ -8,7 +8,6 @@ from torch import Tensor
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, check_optional, integer, real
-from foveate._binding.tensors import Fields, describe, describe_optional, describe_own
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record.tape import Tape
 from foveate._machinery.autocast import autocast
@@ -39,18 +38,6 @@ class PagedCall(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: t for name, t in self._asdict().items() if isinstance(t, Tensor)}
-
-    def describe(self) -> Fields:
-        return (
-            *map(describe, self[:5], self._fields),
-            self.score and self.score.describe(),
-            self.mask and self.mask.describe(),
-            describe_optional(self.sinks, "sinks"),
-            self.scale,
-            describe_optional(self.cu_seqlens_q, "cu_seqlens_q"),
-            self.max_query_len,
-            torch.are_deterministic_algorithms_enabled(),
-        )
 
 
 def paged_attention(
@@ -138,11 +125,10 @@ class _Attend(Operator[PagedCall, _Results]):
     batched = "query", "block_table", "seq_lens"
 
     def run(self, call: PagedCall, out: Tensor | None = None) -> _Results:
-        arguments = call.describe()
         out = _empty_output(call.query, call.value_cache) if out is None else out
         lse = _empty_lse(call.query) if call.with_lse else None
-        results = describe_own(out, "out"), 0 if lse is None else lse.data_ptr()
-        launch(lambda context: _core.attend_paged(context, arguments, *results), out, (out, lse))
+        rest = call, (out, lse), torch.are_deterministic_algorithms_enabled()
+        launch(lambda context: _core.attend_paged(context, *rest), out, (out, lse))
         return out, lse
 
     def empty(self, call: PagedCall) -> _Results:

@@ -33,7 +33,7 @@ class View(NamedTuple):
         rows, columns = _count(self.queries, cell[0]), _count(self.keys, cell[1])
         context = context_of(torch.empty(0, device=self.mask.device))
         sizes = len(self.queries), len(self.keys), *cell
-        words = np.frombuffer(_core.classify(context, self.mask.describe(), *sizes), np.uint8)
+        words = np.frombuffer(_core.classify(context, self.mask, *sizes), np.uint8)
         kept, full = (
             np.unpackbits(bits.reshape(rows, -1), axis=1, count=columns, bitorder="little")
             for bits in words.reshape(-1, 2, 4).swapaxes(0, 1)

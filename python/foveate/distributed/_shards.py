@@ -28,7 +28,7 @@ class Shards:
     """`wanted[r]` lists the keys of rank r that this one sees, and `owed[r]` the reverse."""
 
     def __init__(self, call: Call, positions: Tensor | None, group_name: Any) -> None:
-        _core.check(context_of(call.query), call.describe())
+        _core.check(context_of(call.query), call)
         self.call = call
         positions = None if positions is None else readable(positions, "positions")
         self.group = group_named(group_name)

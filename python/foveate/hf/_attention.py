@@ -61,7 +61,7 @@ def attend(
         biases.append(_over_scores(owner, "position_bias", position_bias, shape))
     block_mask, mask_mod = None, None
     if isinstance(attention_mask, LazyMask) and _fits(attention_mask.window, shape):
-        mask_mod = _window_function(owner, attention_mask.window, options, query.device)
+        mask_mod = _window_function(owner, attention_mask.window, options, query)
     elif isinstance(attention_mask, BlockMask):
         if has_lengths(options):
             raise refusal(owner, "it got both a BlockMask and `cu_seq_lens_q`", "give one")
@@ -80,11 +80,14 @@ def attend(
             starts = starts_from_lengths(owner, options, (shape[0], *shape[2:]), query.device)
             mask_mod = within_documents(mask_mod, starts, restart=False)
 
-    head_sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
+    score_mod = _score_function(softcap, biases) if softcap or biases else None
+    row_sinks = None
+    if s_aux is not None or sinks is not None:
+        sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
     out = flex_attention(
-        query, key, value, _score_function(softcap, biases), block_mask, scaling, enable_gqa=True,
+        query, key, value, score_mod, block_mask, scaling, enable_gqa=True,
         return_lse=row_sinks is not None, kernel_options=options.get("kernel_options"),
-        mask_mod=mask_mod, sinks=head_sinks, dropout_p=dropout if module.training else 0.0,
+        mask_mod=mask_mod, sinks=sinks, dropout_p=dropout if module.training else 0.0,
     )  # fmt: skip
     if row_sinks is not None:
         out, lse = out
@@ -99,12 +102,12 @@ def _fits(window: Window, shape: Shape) -> bool:
 
 
 def _window_function(
-    owner: type, window: Window, options: dict[str, Any], device: torch.device
+    owner: type, window: Window, options: dict[str, Any], query: Tensor
 ) -> MaskMod | None:
-    rule = window.rule
+    rule, starts = window.rule, None
     if has_lengths(options):
-        starts: Tensor | None = starts_from_lengths(owner, options, rule.shape, device)
-    else:
+        starts = starts_from_lengths(owner, options, rule.shape, query.device)
+    elif rule.shape[1] != 1:
         starts = _starts_that_the_rule_lacks(rule, options.get("position_ids"))
     if starts is None:
         return window.function()
@@ -116,7 +119,7 @@ def _window_function(
 def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:
     """Transformers finds packed documents only without a cache, and models make one by default."""
     _, length, keys = rule.shape
-    if length == 1 or length != keys or not rule.is_plain or rule.unpadded is not None:
+    if length != keys or not rule.is_plain or rule.unpadded is not None:
         return None
     if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] != length:
         return None
@@ -174,10 +177,7 @@ def _boolean_function(owner: type, mask: Tensor, shape: Shape) -> MaskMod:
     return lambda b, h, q, kv: _broadcast_at(keep, b, h, q, kv).bool()
 
 
-def _score_function(softcap: float | None, biases: list[Tensor]) -> ScoreMod | None:
-    if not softcap and not biases:
-        return None
-
+def _score_function(softcap: float | None, biases: list[Tensor]) -> ScoreMod:
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         if softcap:
             score = softcap * torch.tanh(score / softcap)

@@ -111,13 +111,16 @@ class Window:
         self.row, self.column = row, column
         self.rows, self.columns = rows, columns
         self._function: MaskMod | None = None
+        self._has_function = False
 
     def function(self) -> MaskMod | None:
         """What it keeps, or None for everything. All layers get the same, and record it once."""
         if torch.compiler.is_compiling():
             return placed(self.rule.keeps, self)
-        if self._function is None and not self.rule.keeps_all():
-            self._function = _Snapshot(placed(self.rule.keeps, self), self.rule)
+        if not self._has_function:
+            if not self.rule.keeps_all():
+                self._function = _Snapshot(placed(self.rule.keeps, self), self.rule)
+            self._has_function = True
         return self._function
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._binding.tensors import DTYPES, Fields, check_tensor, describe, dtype_code
+from foveate._binding.tensors import DTYPES, check_tensor, dtype_code
 
 Op = SimpleNamespace(**{name: code for code, name in enumerate(_core.OPERATIONS)})
 
@@ -109,14 +108,10 @@ class Tape:
         return DTYPES[self._kind_of(index)[0]]
 
     def uses_batch_and_head(self) -> tuple[bool, bool]:
-        return _core.inputs_of(self._structure())
+        return _core.inputs_of(self)
 
     def is_costly(self) -> bool:
-        return _core.is_costly(self._structure())
-
-    def describe(self, trainable: Sequence[int] = ()) -> Fields:
-        tensors = [describe(tensor, "a captured tensor") for tensor in self.tensors]
-        return self.code, self.result, self.numbers, tensors, trainable
+        return _core.is_costly(self)
 
     def _kind_of(self, index: int) -> Kind:
         kinds = self._kinds
@@ -129,9 +124,6 @@ class Tape:
             else:
                 kinds.append(_result_kind(op, kinds[a], kinds[b], kinds[c]))
         return kinds[index]
-
-    def _structure(self) -> Fields:
-        return self.code, self.result, [0] * len(self.numbers), [], ()
 
     def _parameter(self, value: object, dtype: int) -> int:
         self.numbers.append(value)
@@ -167,7 +159,7 @@ class TapeWithOtherDefault(Tape):
 def _stated_kind(op: int, dtype: int) -> Kind:
     if op in (Op.Number, Op.Constant):
         return dtype, True
-    return _core.result_dtype(([Op.Tensor, 0, dtype, 0], 0, [], [], ())), False
+    return _core.result_dtype([Op.Tensor, 0, dtype, 0], 0), False
 
 
 @functools.cache
@@ -176,4 +168,4 @@ def _result_kind(op: int, *operands: Kind) -> Kind:
     code = [
         f for dtype, number in operands for f in (Op.Number if number else Op.Tensor, 0, dtype, 0)
     ]
-    return _core.result_dtype(([*code, op, 0, 1, 2], 3, [0], [], ())), False
+    return _core.result_dtype([*code, op, 0, 1, 2], 3), False

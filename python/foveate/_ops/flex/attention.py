@@ -1,10 +1,11 @@
 """`flex_attention`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate._binding.arguments import check_heads, real
@@ -96,20 +97,24 @@ def checked_call(
     dropout_p = real(dropout_p, "dropout_p")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p} but must be from 0 to 1")
-    wanted = (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
+    lse, max_scores = (
+        (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
+    )
     config = "" if kernel_options is None else _config(kernel_options)
 
-    blocks: tuple[Any, ...] = ((), ())
+    lists: Sequence[Tensor] = ()
+    block_size: Sequence[int] = ()
     if block_mask is not None:
         if mask_mod is not None:
             raise ValueError("block_mask and mask_mod are both given, but one must be None")
-        blocks, mask_mod = read_block_mask(block_mask, query, key), block_mask.mask_mod
-    if torch._C._is_any_autocast_enabled():
+        lists, block_size = read_block_mask(block_mask, query, key)
+        mask_mod = block_mask.mask_mod
+    if _is_any_autocast_enabled():
         query, key, value = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
     score, mask = record_functions(score_mod, mask_mod, query.device)
     return Call(
-        query, key, value, score, mask, sinks, *blocks, scale, bool(enable_gqa), config, dropout_p,
-        None, *wanted,
+        query, key, value, score, mask, sinks, lists, block_size, scale, bool(enable_gqa), config,
+        dropout_p, None, lse, max_scores,
     )  # fmt: skip
 
 

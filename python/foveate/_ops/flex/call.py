@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._binding.tensors import Fields, context_of, describe, describe_own, readable
+from foveate._binding.tensors import context_of, describe, describe_own, readable
 from foveate._functions.record.tape import Tape
-from foveate._ops.block_mask import describe_lists
 from foveate._tune import launch, steered_context
 
 
@@ -29,23 +28,6 @@ class Call(NamedTuple):
     seed: Tensor | None = None  # With dropout, two random int32.
     with_lse: bool = True
     max_scores: bool = False
-
-    def describe(self, trainable: Sequence[int] = ()) -> Fields:
-        query, key, value, score, mask, sinks, lists = self[:7]
-        return (
-            describe(query, "query"),
-            describe(key, "key"),
-            describe(value, "value"),
-            score and score.describe(trainable),
-            mask and mask.describe(),
-            describe_lists(self.block_size, lists) if lists else None,
-            None if sinks is None else describe(sinks, "sinks"),
-            self.scale,
-            self.enable_gqa,
-            self.config,
-            None if self.seed is None else (self.dropout_p, describe(self.seed, "seed")),
-            None if mask is None or mask.bits is None else describe(mask.bits, "the mask's bits"),
-        )
 
 
 class BackwardCall(NamedTuple):
@@ -75,27 +57,17 @@ Results = tuple[Tensor, Tensor | None, Tensor | None]  # The output, lse and max
 
 def attend(call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0) -> Results:
     """It also fills `block_maxima`."""
-    query, arguments = call.query, call.describe()
+    query = call.query
     try:
         out = empty_output(query, call.value)
     except RuntimeError:
         # A size past the limits explains more than lack of memory.
-        _core.check(context_of(query), arguments)
+        _core.check(context_of(query), call)
         raise
     lse = empty_statistic(query) if call.with_lse else None
     max_scores = empty_statistic(query) if call.max_scores else None
-    results = (
-        describe_own(out, "out"),
-        0 if lse is None else lse.data_ptr(),
-        0 if max_scores is None else max_scores.data_ptr(),
-        0 if block_maxima is None else block_maxima.data_ptr(),
-        pooled_block,
-    )
-    launch(
-        lambda context: _core.attend(context, arguments, *results),
-        query,
-        (out, lse, max_scores, block_maxima),
-    )
+    outputs = out, lse, max_scores, block_maxima
+    launch(lambda context: _core.attend(context, call, outputs, pooled_block), query, outputs)
     return out, lse, max_scores
 
 
@@ -143,7 +115,7 @@ def differentiate(
         0 if row_sums is None else row_sums.data_ptr(),
         only_row_sums,
     )
-    arguments = call.describe(trainable), describe(out, "out"), lse.data_ptr(), fields
+    arguments = call, trainable, describe(out, "out"), lse.data_ptr(), fields
     if only_row_sums:  # Each of the tuner's trials would add to them.
         _core.differentiate(steered_context(call.query), *arguments)
     else:

@@ -63,12 +63,10 @@ def explain(
     if call.dropout_p > 0:
         call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))
     captured = [] if call.score is None else call.score.tensors
-    arguments = call.describe(
-        [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
-    )
+    trainable = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
     deterministic = torch.are_deterministic_algorithms_enabled()
     fields = _core.explain(
-        steered_context(call.query), arguments, arch or "", backward, deterministic
+        steered_context(call.query), call, trainable, arch or "", backward, deterministic
     )
     return Explanation(**fields)
 

@@ -46,7 +46,7 @@ class _WriteBits(Operator[_BitsCall, Tensor]):
     def run(self, call: _BitsCall) -> Tensor:
         bits = self.empty(call)
         whole = Call(value=call.key, **call._replace(mask=_holding(call.mask, bits))._asdict())
-        _core.write_mask_bits(context_of(call.query), whole.describe())
+        _core.write_mask_bits(context_of(call.query), whole)
         return bits
 
 

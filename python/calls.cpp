@@ -1,0 +1,142 @@
+#include "python/calls.h"
+
+#include <algorithm>
+#include <span>
+
+namespace foveate {
+namespace {
+
+// A number may also be a one-element CPU tensor, which is read now.
+Number number_from(nb::handle value) {
+  if (PyLong_Check(value.ptr())) return integer(nb::int_(value));
+  if (PyFloat_Check(value.ptr())) return nb::cast<double>(value);
+  return number_from(value.attr("item")());
+}
+
+// Of a tuple or a list.
+std::span<PyObject*> items_of(const nb::object& sequence) {
+  if (!PyTuple_Check(sequence.ptr()) && !PyList_Check(sequence.ptr())) throw nb::cast_error();
+  return {PySequence_Fast_ITEMS(sequence.ptr()),
+          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+void gather(nb::list& tensors, nb::handle tape_type, const nb::object& value) {
+  if (value.is_none()) return;
+  if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
+    for (PyObject* item : items_of(value)) gather(tensors, tape_type, nb::borrow(item));
+  } else if (is_instance(value, tensor_type())) {
+    tensors.append(value);
+  } else if (is_instance(value, tape_type)) {
+    for (const nb::handle part : {"tensors"_name, "numbers"_name, "bits"_name}) {
+      gather(tensors, tape_type, value.attr(part));
+    }
+  }
+}
+
+}  // namespace
+
+AttentionArguments CallReader::attention(nb::handle call) {
+  const nb::object mask = call.attr("mask"_name), lists = call.attr("block_lists"_name);
+  AttentionArguments arguments{field(call, "query"_name),
+                               field(call, "key"_name),
+                               field(call, "value"_name),
+                               optional_function(call.attr("score"_name)),
+                               optional_function(mask),
+                               nb::len(lists) == 0
+                                   ? std::nullopt
+                                   : std::optional(blocks(call.attr("block_size"_name), lists)),
+                               optional_field(call, "sinks"_name),
+                               nb::cast<std::optional<double>>(call.attr("scale"_name)),
+                               nb::cast<bool>(call.attr("enable_gqa"_name)),
+                               nb::cast<std::string>(call.attr("config"_name))};
+  if (const auto seed = optional_field(call, "seed"_name)) {
+    arguments.dropout = Dropout{nb::cast<double>(call.attr("dropout_p"_name)), *seed};
+  }
+  if (!mask.is_none()) {
+    const nb::object bits = mask.attr("bits"_name);
+    if (!bits.is_none()) arguments.mask_bits = tensor(bits, "the mask's bits"_name);
+  }
+  return arguments;
+}
+
+PagedArguments CallReader::paged(nb::handle call, bool deterministic) {
+  return {field(call, "query"_name),
+          field(call, "key_cache"_name),
+          field(call, "value_cache"_name),
+          field(call, "block_table"_name),
+          field(call, "seq_lens"_name),
+          optional_function(call.attr("score"_name)),
+          optional_function(call.attr("mask"_name)),
+          optional_field(call, "sinks"_name),
+          nb::cast<std::optional<double>>(call.attr("scale"_name)),
+          optional_field(call, "cu_seqlens_q"_name),
+          nb::cast<std::optional<Integer>>(call.attr("max_query_len"_name)),
+          deterministic};
+}
+
+Function CallReader::function(nb::handle tape) {
+  Function function = structure_from(tape);
+  const nb::object numbers = tape.attr("numbers"_name), tensors = tape.attr("tensors"_name);
+  std::ranges::transform(items_of(numbers), function.numbers.begin(), number_from);
+  for (const nb::handle captured : items_of(tensors)) {
+    function.tensors.push_back(tensor(captured, "a captured tensor"_name));
+  }
+  return function;
+}
+
+BlockMask CallReader::blocks(nb::handle block_size, nb::handle lists) {
+  const auto list = [&](int first) {
+    return BlockList{tensor(lists[first], "block_mask"_name),
+                     tensor(lists[first + 1], "block_mask"_name)};
+  };
+  BlockMask blocks{integer(block_size[0]), integer(block_size[1]), list(0), {}};
+  if (nb::len(lists) > 2) blocks.full = list(2);
+  return blocks;
+}
+
+TensorView CallReader::tensor(nb::handle tensor, nb::handle name) {
+  HeldView held = describe(tensor, name);
+  if (!held.tensor.is(tensor)) copies_.push_back(std::move(held.tensor));
+  return held.view;
+}
+
+TensorView CallReader::field(nb::handle call, nb::handle name) {
+  return tensor(call.attr(name), name);
+}
+
+std::optional<TensorView> CallReader::optional_field(nb::handle call, nb::handle name) {
+  const nb::object value = call.attr(name);
+  if (value.is_none()) return std::nullopt;
+  return tensor(value, name);
+}
+
+std::optional<Function> CallReader::optional_function(nb::handle tape) {
+  if (tape.is_none()) return std::nullopt;
+  return function(tape);
+}
+
+Function structure_from(nb::handle code, int result, std::size_t numbers) {
+  const std::span<PyObject*> fields = items_of(nb::borrow(code));
+  Function function{{}, result, std::vector<Number>(numbers), {}};
+  function.code.reserve(fields.size() / 4);
+  for (std::size_t at = 0; at + 4 <= fields.size(); at += 4) {
+    function.code.push_back(
+        {integer(fields[at]),
+         {integer(fields[at + 1]), integer(fields[at + 2]), integer(fields[at + 3])}});
+  }
+  return function;
+}
+
+Function structure_from(nb::handle tape) {
+  const nb::object numbers = tape.attr("numbers"_name);
+  return structure_from(tape.attr("code"_name), nb::cast<int>(tape.attr("result"_name)),
+                        nb::len(numbers));
+}
+
+nb::list tensors_in(nb::handle tape_type, nb::handle values) {
+  nb::list tensors;
+  gather(tensors, tape_type, nb::borrow(values));
+  return tensors;
+}
+
+}  // namespace foveate

@@ -1,0 +1,36 @@
+// Reads Python's calls, which are named tuples, and the tensors and tapes in them.
+#pragma once
+
+#include <vector>
+
+#include "foveate/paged_attention.h"
+#include "python/conversions.h"
+
+namespace foveate {
+
+// What it returns is valid while it and the call live: it holds the copies that it had to make.
+class CallReader {
+ public:
+  AttentionArguments attention(nb::handle call);
+  PagedArguments paged(nb::handle call, bool deterministic);
+  Function function(nb::handle tape);
+  // Counts and indices, then perhaps the full ones.
+  BlockMask blocks(nb::handle block_size, nb::handle lists);
+
+ private:
+  TensorView tensor(nb::handle tensor, nb::handle name);
+  TensorView field(nb::handle call, nb::handle name);
+  std::optional<TensorView> optional_field(nb::handle call, nb::handle name);
+  std::optional<Function> optional_function(nb::handle tape);
+
+  std::vector<nb::object> copies_;
+};
+
+// `code` has four integers to each instruction. Its numbers are zeros, and it has no tensors.
+Function structure_from(nb::handle code, int result, std::size_t numbers);
+Function structure_from(nb::handle tape);
+
+// In any nesting of tuples, lists and tapes.
+nb::list tensors_in(nb::handle tape_type, nb::handle values);
+
+}  // namespace foveate
