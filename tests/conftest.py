@@ -1,3 +1,4 @@
+import multiprocessing.forkserver
 import os
 
 import pytest
@@ -62,10 +63,22 @@ def without_faults():
 
 
 @pytest.fixture(scope="session")
-def pools(tmp_path_factory):
+def forks():
+    """Makes processes that have just imported Foveate, which takes seconds, and done no more."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["foveate", "torch._dynamo", "torch.distributed.tensor", "pytest"]
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        started = {count: Ranks(count, tmp_path_factory.mktemp("ranks")) for count in (2, 4)}
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # CUDA does not survive a fork.
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+@pytest.fixture(scope="session")
+def pools(forks, tmp_path_factory):
+    started = {count: Ranks(forks, count, tmp_path_factory.mktemp("ranks")) for count in (2, 4)}
     yield started
     for pool in started.values():
         pool.send(None)

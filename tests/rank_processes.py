@@ -1,6 +1,5 @@
 """Apart from conftest.py, a name that other folders share: new processes import this by name."""
 
-import multiprocessing
 import traceback
 from datetime import timedelta
 
@@ -23,10 +22,9 @@ def serve(rank, count, store, connection):
 
 
 class Ranks:
-    """Real processes, which the tests share because each takes seconds to start."""
+    """Real processes, which the tests share."""
 
-    def __init__(self, count, folder):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, context, count, folder):
         self.connections, theirs = zip(*[context.Pipe() for _ in range(count)], strict=True)
         self.processes = [
             context.Process(target=serve, args=(rank, count, folder / "store", end), daemon=True)

@@ -33,7 +33,7 @@ def matmul(a, b):
     return (a.to(wide) @ b.to(wide)).to(a.dtype)
 
 
-def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None, dropout=1):
+def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None, dropout=None):
     """The output, lse and max_scores."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     scores = matmul(q, k.mT).to(torch.promote_types(q.dtype, torch.float32))
@@ -43,12 +43,16 @@ def attention(q, k, v, score_mod=None, mask_mod=None, scale=None, sinks=None, dr
     if mask_mod is not None:
         scores = scores.masked_fill(~on_grid(mask_mod, scores.shape, q.device), -INF)
     # Rows without keys are computed on zeros, which keeps NaN out of their gradients.
-    empty = (scores == -INF).all(-1, keepdim=True)
-    lse = scores.masked_fill(empty, 0).logsumexp(-1, keepdim=True)
-    weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty * dropout
+    largest = scores.amax(-1)
+    empty = (largest == -INF)[..., None]
+    scores = scores.masked_fill(empty, 0)
+    lse, weights = scores.logsumexp(-1, keepdim=True), scores.softmax(-1)
+    if dropout is not None:
+        weights = weights * dropout
     if sinks is not None:
         weights = weights * (lse - sinks[:, None, None]).sigmoid()
-    return matmul(weights.to(v.dtype), v), lse.masked_fill(empty, -INF).squeeze(-1), scores.amax(-1)
+    out = matmul(weights.to(v.dtype), v) * ~empty
+    return out, lse.masked_fill(empty, -INF).squeeze(-1), largest
 
 
 @contextlib.contextmanager
@@ -64,9 +68,11 @@ def assert_close(actual, exact, plain, dtype):
     """Twice as far from `exact` as plain PyTorch is, plus a floor for rounding."""
     assert actual.shape == exact.shape
     finite = exact.isfinite()
-    assert torch.equal(actual[~finite].double(), exact[~finite])
-    if finite.any():
-        actual, exact, plain = (t[finite].double() for t in (actual, exact, plain))
+    if not finite.all():  # Indexing by a mask is slow.
+        assert torch.equal(actual[~finite].double(), exact[~finite])
+        actual, exact, plain = (t[finite] for t in (actual, exact, plain))
+    if exact.numel():
+        actual, exact, plain = (t.double() for t in (actual, exact, plain))
         allowed = 2 * (plain - exact).abs().max() + FLOOR[dtype] * exact.abs().max().clamp(min=0.25)
         assert (actual - exact).abs().max() <= allowed
 

@@ -1,43 +1,44 @@
-import json
 import os
-import subprocess
-import sys
 
-PROGRAM = """
-import json, multiprocessing, sys, torch, foveate
+import pytest
+import torch
 
-def work():
+import foveate
+
+pytestmark = pytest.mark.xdist_group("ranks")  # They share `forks`.
+
+KERNELS = 2  # The forward kernel and the utilities.
+
+
+def work(folder, counts, source_file=None):
+    os.environ["FOVEATE_CACHE_DIR"] = str(folder)
+    if source_file:
+        os.environ["FOVEATE_PRINT_SOURCE"] = "1"
+        os.dup2(os.open(source_file, os.O_WRONLY | os.O_CREAT), 2)
     q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
     assert foveate.explain(q, q, q, arch="sm_90a").registers > 0
     counts.put([foveate.stats().compiles, foveate.stats().disk_loads])
 
-context = multiprocessing.get_context("fork")  # One import of PyTorch serves them all.
-counts = context.SimpleQueue()
-processes = [context.Process(target=work) for _ in range(int(sys.argv[1]))]
-for process in processes:
-    process.start()
-for process in processes:
-    process.join()
-assert not any(process.exitcode for process in processes)
-print(json.dumps([counts.get() for _ in processes]))
-"""
-KERNELS = 2  # The forward kernel and the utilities.
+
+@pytest.fixture
+def counts(forks):
+    def run(folder, count=1, **options):
+        """How many kernels each process compiled, and how many it read."""
+        queue = forks.SimpleQueue()
+        processes = [
+            forks.Process(target=work, args=(folder, queue), kwargs=options) for _ in range(count)
+        ]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        assert not any(process.exitcode for process in processes)
+        return [queue.get() for _ in processes]
+
+    return run
 
 
-def run(folder, processes=1, **environment):
-    environment = {**os.environ, "FOVEATE_CACHE_DIR": str(folder), **environment}
-    command = [sys.executable, "-c", PROGRAM, str(processes)]
-    result = subprocess.run(command, env=environment, text=True, capture_output=True)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
-def counts(folder, processes=1):
-    """How many kernels each process compiled, and how many it read."""
-    return json.loads(run(folder, processes).stdout)
-
-
-def test_eight_processes_fill_it_and_damage_costs_a_recompile(tmp_path):
+def test_eight_processes_fill_it_and_damage_costs_a_recompile(counts, tmp_path):
     folder = tmp_path / "new földer" / "kernels"
     assert [sum(pair) for pair in counts(folder, 8)] == [KERNELS] * 8
     entries = sorted(folder.iterdir())
@@ -49,11 +50,12 @@ def test_eight_processes_fill_it_and_damage_costs_a_recompile(tmp_path):
     assert counts(folder) == [[0, KERNELS]]
 
 
-def test_a_folder_that_cannot_be_written(tmp_path):
+def test_a_folder_that_cannot_be_written(counts, tmp_path):
     # Unlike a missing permission, this stops root too.
     (tmp_path / "file").touch()
     assert counts(tmp_path / "file" / "kernels") == [[KERNELS, 0]]
 
 
-def test_print_source(tmp_path):
-    assert "struct Mask" in run(tmp_path, FOVEATE_PRINT_SOURCE="1").stderr
+def test_print_source(counts, tmp_path):
+    counts(tmp_path, source_file=tmp_path / "stderr")
+    assert "struct Mask" in (tmp_path / "stderr").read_text()
