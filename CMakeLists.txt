@@ -18,6 +18,7 @@ endif()
 
 find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
+include(cmake/build_time.cmake)
 
 add_library(foveate_internal INTERFACE)
 target_include_directories(foveate_internal INTERFACE ${PROJECT_SOURCE_DIR} include)
@@ -40,6 +41,10 @@ target_sources(foveate PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${public_
 target_compile_features(foveate PUBLIC cxx_std_20)
 target_link_libraries(foveate PRIVATE $<BUILD_INTERFACE:foveate_internal> OpenMP::OpenMP_CXX
                       Threads::Threads ${CMAKE_DL_LIBS})
+precompile_headers(foveate)
+# How the CPU's loops are optimised should not depend on their neighbours.
+list(FILTER sources EXCLUDE REGEX "/src/cpu/[^/]*$")
+compile_by_folder(foveate ${sources})
 
 function(add_cpu_kernels isa source)
   add_library(foveate_${isa} OBJECT src/cpu/${source})
@@ -69,6 +74,11 @@ if(FOVEATE_PYTHON)
                       python/calls.cpp python/tensors.cpp python/tuning.cpp)
   target_link_libraries(_core PRIVATE foveate)
   target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
+  precompile_headers(_core <nanobind/nanobind.h>)
+  if(TARGET nanobind-static)
+    get_target_property(nanobind_sources nanobind-static SOURCES)
+    compile_by_folder(nanobind-static ${nanobind_sources})
+  endif()
   install(TARGETS _core LIBRARY DESTINATION foveate COMPONENT python)
 endif()
 
@@ -81,4 +91,7 @@ if(FOVEATE_TESTS)
   file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(foveate_tests ${tests})
   target_link_libraries(foveate_tests PRIVATE foveate foveate_internal GTest::gtest_main)
+  # Optimising them takes far longer than running them.
+  target_compile_options(foveate_tests PRIVATE -O0)
+  precompile_headers(foveate_tests <gtest/gtest.h>)
 endif()
