@@ -173,6 +173,10 @@ def machinery():
     (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         d_q.sum().backward()
+    gradient = torch.func.grad(lambda k: context_parallel_attention(q.detach(), k, v).sum())
+    keys = torch.stack([k, -k]).requires_grad_()
+    sum(context_parallel_attention(q, key, v).sum() for key in keys).backward()
+    assert torch.equal(torch.func.vmap(gradient)(keys.detach()), keys.grad)
 
 
 def test_pytorchs_machinery_loses_nothing(pools):

@@ -222,6 +222,13 @@ def loss_of_rank():
             *inputs, chosen, q.chunk(2, 2)[rank], kv, group=torch.distributed.group.WORLD
         )
         torch.testing.assert_close(shared, foveate.indexer_loss(*inputs, chosen, q, kv))
+        loss = lambda weights, q, group, chosen=chosen: foveate.indexer_loss(
+            *inputs[:2], weights, chosen, q, kv, group=group
+        )
+        gradients = torch.func.vmap(torch.func.grad(loss), (0, None, None))
+        weights = torch.stack([inputs[2], -inputs[2]])
+        found = gradients(weights, q.chunk(2, 2)[rank], torch.distributed.group.WORLD)
+        torch.testing.assert_close(found, gradients(weights, q, None))
 
 
 @pytest.mark.xdist_group("ranks")

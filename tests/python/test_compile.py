@@ -211,12 +211,15 @@ def test_one_pass_may_be_traced_without_the_other(traced, checkpointed):
 
 
 def test_compiled_autograd_follows_an_eager_forward_pass():
-    q, k, v = (t.requires_grad_() for t in make_qkv("cpu"))
-    loss = lambda: foveate.flex_attention(q, k, v, mask_mod=masks.causal).square().sum()
-    (expected,) = torch.autograd.grad(loss(), k)
-    with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda value: value.backward(), backend="aot_eager")(loss())
-    assert torch.equal(k.grad, expected)
+    (q, k, v), table = (t.requires_grad_() for t in make_qkv("cpu")), torch.randn(2, 9)
+    bias = scores.relative_bias(table.requires_grad_())
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    for mask in (masks.sliding_window(9), lambda b, h, q, kv: q * 0.5 > kv):
+        loss = foveate.flex_attention(q, k, v, bias, mask_mod=mask).square().sum()
+        expected = torch.autograd.grad(loss, (k, table), retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            found = torch.autograd.grad(loss, (k, table))
+        assert all(map(torch.equal, found, expected))
 
 
 def test_the_stored_form_of_a_function_keeps_its_meaning():

@@ -4,9 +4,10 @@ The text is JSON, with operations and dtypes by name, so an exported program out
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +16,42 @@ from foveate import _core
 from foveate._functions.record.tape import FIELDS, WITH_DTYPE, Tape
 
 _VERSION = 1
+_NO_FUNCTIONS = f'{{"version":{_VERSION}}}'
 
 
-def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
+class Written(NamedTuple):
+    """A tape, with the text of all of its call's. Dynamo can pack this, but cannot write text."""
+
+    text: str
+    numbers: Sequence[Any]
+    tensors: Sequence[Tensor]
+    bits: Tensor | None
+
+
+def pack(tapes: Sequence[Any]) -> tuple[str, list[Tensor], list[int]]:
     """The text, and the tensors and integers that it refers to by their places."""
-    tensors: list[Tensor] = []
-    integers: list[int] = []
+    given = [tape for tape in tapes if tape is not None]
+    values = [value for tape in given for value in (*tape.numbers, *tape.tensors, tape.bits)]
+    if not given:
+        text = _NO_FUNCTIONS
+    else:
+        text = given[0].text if isinstance(given[0], Written) else text_of(given)
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return text, tensors, [value for value in values if _is_integer(value)]
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+
+
+def text_of(tapes: Sequence[Tape]) -> str:
+    places = {"tensor": itertools.count(), "integer": itertools.count()}
 
     def refer(value: Any) -> Any:
         if isinstance(value, (float, bool)):
             return value
-        kind, values = ("tensor", tensors) if isinstance(value, Tensor) else ("integer", integers)
-        values.append(value)
-        return [kind, len(values) - 1]
+        kind = "integer" if _is_integer(value) else "tensor"
+        return [kind, next(places[kind])]
 
     def spell(op: int, a: int, b: int, c: int) -> list[Any]:
         return [_core.OPERATIONS[op], a, _core.DTYPES[b] if op in WITH_DTYPE else b, c]
@@ -43,9 +67,8 @@ def pack(tapes: Sequence[Tape | None]) -> tuple[str, list[Tensor], list[int]]:
             **({} if tape.bits is None else {"bits": refer(tape.bits)}),
         }
         for tape in tapes
-        if tape is not None
     }
-    return json.dumps({"version": _VERSION, **functions}, separators=(",", ":")), tensors, integers
+    return json.dumps({"version": _VERSION, **functions}, separators=(",", ":"))
 
 
 def unpack(

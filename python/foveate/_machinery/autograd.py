@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from foveate._machinery.calls import fields_of, replaced
+from foveate._machinery.calls import fields_of, replaced, written
 from foveate._machinery.dispatch import is_transformed
 
 SECOND_DERIVATIVE = "Foveate's attention has no second derivative"
@@ -40,7 +40,7 @@ def differentiably(operator: Any, call: Any, run: Callable[[Any], Any]) -> Any:
             return run(call)
 
     with enable_single_level_autograd_function():
-        return _CallInLevel.apply(operator, places, run_below, *tensors)
+        return _CallInLevel.apply(operator, places, run_below, *tensors)  # type: ignore[attr-defined]
 
 
 class FoveateCall(torch.autograd.Function):
@@ -68,6 +68,13 @@ class FoveateCall(torch.autograd.Function):
             return None, None, None, *_refused(ctx.refusal, ctx.forms, d_results[0])
         return None, None, None, *_gradients(ctx, d_results[: ctx.operator.differentiable])
 
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> Any:
+        """Compiled autograd asks for this before Dynamo traces `backward`, or runs its trace."""
+        if not ctx.refusal:
+            ctx.written_places = written(ctx.places)
+        return torch.autograd.Function._compiled_autograd_key(ctx)
+
 
 class _CallInLevel(torch.autograd.function._SingleLevelFunction):
     forward, backward = staticmethod(FoveateCall.forward), staticmethod(FoveateCall.backward)
@@ -80,12 +87,13 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> list[Tensor | No
     saved = ctx.saved_tensors
     if ctx.transformed:  # The function that vjp returns outlives its level.
         saved = [torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
-    call = replaced(ctx.places, lambda place: saved[place.index], _Place)
+    with_places = ctx.written_places if torch.compiler.is_dynamo_compiling() else ctx.places
+    call = replaced(with_places, lambda place: saved[place.index], _Place)
     results = saved[ctx.count :]
     d_results = [None if gradient is None else _dense(gradient) for gradient in d_results]
     if d_results[0] is None:
         d_results[0] = torch.zeros_like(results[0])
-    places = fields_of(ctx.places)
+    places = fields_of(with_places)
     for name, found in ctx.operator.gradients(call, results, d_results, ctx.trainable).items():
         if name == "score":
             for slot, gradient in zip(ctx.trainable, found, strict=True):

@@ -16,7 +16,7 @@ from foveate import _core
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record import record_mask, record_score
 from foveate._functions.record.tape import Tape
-from foveate._functions.serialize import pack, unpack
+from foveate._functions.serialize import Written, pack, text_of, unpack
 
 Value = TypeVar("Value")
 
@@ -75,6 +75,15 @@ def call_from(kind: Any, fields: dict[str, Any]) -> Any:
     if "call" in kind._fields:
         own["call"] = call_from(kind.__annotations__["call"], fields)
     return kind(**own)
+
+
+def written(call: Any) -> Any:
+    """With its tapes in a form that Dynamo can hand to `arguments_of`."""
+    fields = fields_of(call)
+    tapes = {name: fields[name] for name in ("score", "mask") if fields.get(name) is not None}
+    text = text_of([*tapes.values()])
+    fields |= {name: Written(text, t.numbers, t.tensors, t.bits) for name, t in tapes.items()}
+    return call_from(type(call), fields)
 
 
 def arguments_of(call: Any, names: Sequence[str]) -> list[Any]:

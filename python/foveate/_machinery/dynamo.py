@@ -41,16 +41,20 @@ class _WithFunctions(HigherOrderOperator):
         with torch._C._EnableTorchFunction():
             fields["score"], fields["mask"] = record_functions(
                 lambda *inputs: score_graph(*inputs, *score_captures),
-                lambda *inputs: block_mask[-1](*inputs, *mask_captures),
+                lambda *inputs: block_mask[-1](None, *inputs, *mask_captures),
                 probe.device,
             )
             return operator(call_from(operator.call_type, fields))
 
 
+class _Variable(higher_order_ops.FlexAttentionHigherOrderVariable):
+    def create_wrapped_node(self, tx: Any, query: Any, fn: Any, fn_name: str) -> Any:
+        """A mask is traced like a score, since Dynamo's check of masks fails under `func.grad`."""
+        return super().create_wrapped_node(tx, query, fn, "score_mod")
+
+
 _with_functions = _WithFunctions()
-higher_order_ops._hop_name_to_variable_class[_NAME] = (
-    higher_order_ops.FlexAttentionHigherOrderVariable
-)
+higher_order_ops._hop_name_to_variable_class[_NAME] = _Variable
 
 
 def _unchanged(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
@@ -71,6 +75,6 @@ def trace(name: str, call: Any) -> Any:
     wide_score = lambda s, b, h, q, kv: score_mod(
         s.clone(), b.long(), h.long(), q.long(), kv.long()
     )
-    wide_mask = lambda b, h, q, kv: mask_mod(b.long(), h.long(), q.long(), kv.long())
+    wide_mask = lambda _, b, h, q, kv: mask_mod(b.long(), h.long(), q.long(), kv.long())
     target, values = (name, *fields), tuple(fields.values())
     return _with_functions(probe, target, values, wide_score, (wide_mask,), None, {})

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
@@ -32,6 +33,7 @@ class Operator(Generic[Call, Results]):
     saved_results: ClassVar[int] = 0  # How many `gradients` needs, from the first.
     batched: ClassVar[Sequence[str]] = ()  # Fields that start with the batch axis, as results do.
     shared: ClassVar[Sequence[str]] = ()  # Those in which that may also have size 1.
+    any_leading_axes: ClassVar[bool] = False  # Then the one tensor needs no folding.
 
     def run(self, call: Call) -> Results:
         """On real tensors. A result that was not asked for may be None."""
@@ -64,6 +66,8 @@ class Operator(Generic[Call, Results]):
 
     def folded(self, call: Call, samples: Samples) -> Any:
         """The results of all of vmap's samples from one call, or `CannotFold`."""
+        if self.any_leading_axes:
+            return self.traced(call)
         if not self.batched:
             raise CannotFold
         return samples.unfold(self.traced(samples.fold(call, self.batched, self.shared)))
@@ -113,7 +117,7 @@ class Operator(Generic[Call, Results]):
         call: Call = call_of(self.call_type, self._names, arguments)
         return call
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _real(self, *arguments: Any) -> Any:
         return _all_tensors(self.run(self._call_of(arguments)))
 

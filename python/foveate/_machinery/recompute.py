@@ -11,12 +11,10 @@ from foveate._machinery.autograd import SECOND_DERIVATIVE
 from foveate._machinery.dispatch import is_transformed
 
 
-def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Any:
     """`function(*arguments)`, which draws no random numbers. Only its arguments are saved."""
-    result: Tensor
     if torch.compiler.is_compiling() or not is_transformed():
-        result = checkpoint(function, *arguments, use_reentrant=False)
-        return result
+        return checkpoint(function, *arguments, use_reentrant=False)
     others = {at: value for at, value in enumerate(arguments) if not isinstance(value, Tensor)}
     count = len(arguments)
 
@@ -24,8 +22,7 @@ def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         rest = iter(tensors)
         return function(*[others[at] if at in others else next(rest) for at in range(count)])
 
-    result = _Forward.apply(of_tensors, *[v for v in arguments if isinstance(v, Tensor)])
-    return result
+    return _Forward.apply(of_tensors, *[v for v in arguments if isinstance(v, Tensor)])
 
 
 class _Pass(torch.autograd.Function):

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from foveate._machinery.groups import group_named
 from foveate._machinery.operator import BackwardOperator, Operator
 from foveate._ops.flex import operators as flex
 from foveate._ops.flex.call import BackwardCall, Call, Gradients, Results
 from foveate.distributed import _passes
-from foveate.distributed._shards import Shards, group_named
+from foveate.distributed._shards import Shards
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, str functions, Tensor[] captured, SymInt[] integers, "

@@ -13,15 +13,11 @@ from foveate import _core
 from foveate._binding.tensors import DTYPES, context_of, readable
 from foveate._functions.record.rewrite import moved
 from foveate._functions.record.tape import Tape
+from foveate._machinery.groups import group_named
 from foveate._ops.block_mask import ListCall, make_lists
 from foveate._ops.flex.call import Call
 
 BLOCK = 128  # Keys travel in runs of this many.
-
-
-def group_named(name: str) -> Any:
-    c10d: Any = dist.distributed_c10d
-    return c10d._resolve_process_group(name) if name else None
 
 
 class Shards:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from foveate import masks
 from foveate._binding.arguments import check_heads, real, size_of
-from foveate._functions.record import record_mask
 from foveate._machinery.autocast import autocast
+from foveate._machinery.calls import record_functions
 from foveate._machinery.operator import Operator
 from foveate._ops.flex.call import BackwardCall, Call, attend, empty_output, empty_statistic
 from foveate._ops.flex.operators import differentiate, flops_of, gradients_by
@@ -26,8 +26,10 @@ class _TargetsCall(NamedTuple):
 
     def causal(self) -> Call:
         shifted = masks.shifted(masks.causal, self.key.shape[2] - self.query.shape[2])
-        mask = record_mask(shifted, self.query.device)
-        return Call(*self[:3], mask=mask, scale=self.scale, enable_gqa=True)
+        score, mask = record_functions(None, shifted, self.query.device)
+        return Call(
+            self.query, self.key, self.value, score, mask, scale=self.scale, enable_gqa=True
+        )
 
     def empty_maxima(self) -> Tensor:
         blocks = [(tensor.shape[2] + self.block_size - 1) // self.block_size for tensor in self[:2]]

@@ -145,6 +145,7 @@ class _SelectCall(NamedTuple):
 class _Select(Operator[_SelectCall, Tensor]):
     schema = "topk(Tensor scores, SymInt k) -> Tensor"
     differentiable = 0
+    any_leading_axes = True
 
     def run(self, call: _SelectCall) -> Tensor:
         scores, k = call
@@ -157,9 +158,6 @@ class _Select(Operator[_SelectCall, Tensor]):
 
     def empty(self, call: _SelectCall) -> Tensor:
         return _empty_indices(call.scores, *call.scores.shape[:-1], call.k)
-
-    def folded(self, call: _SelectCall, samples: Samples) -> Tensor:
-        return self.traced(call)  # It takes any leading axes.
 
 
 _select = _Select(_SelectCall)

@@ -10,6 +10,7 @@ from foveate import _core
 from foveate._binding.arguments import check_axes, real
 from foveate._binding.tensors import Fields, check_tensor, readable
 from foveate._machinery.autocast import autocast, copyable
+from foveate._machinery.groups import group_named
 from foveate._machinery.operator import BackwardOperator, Operator
 from foveate._machinery.recompute import recomputed
 from foveate._ops.deepseek import calls
@@ -126,16 +127,36 @@ class _Differentiate(BackwardOperator[_BackwardCall, Three]):
         return 6 * call.call.index_q.numel() * call.call.indices.shape[-1]
 
 
+class _AverageCall(NamedTuple):
+    targets: Tensor
+    group: str
+
+
+class _Average(Operator[_AverageCall, Tensor]):
+    """Under vmap, PyTorch's own all-reduce is read before it has ended."""
+
+    schema = "average_over_ranks(Tensor targets, str group) -> Tensor"
+    differentiable = 0
+    any_leading_axes = True
+
+    def run(self, call: _AverageCall) -> Tensor:
+        group, total = group_named(call.group), self.empty(call).copy_(call.targets)
+        torch.distributed.all_reduce(total, group=group)
+        return total.div_(group.size())
+
+    def empty(self, call: _AverageCall) -> Tensor:
+        return call.targets.new_empty(call.targets.shape)
+
+
 _scores_and_targets, _differentiate = _Score(_LossCall), _Differentiate(_BackwardCall)
+_average = _Average(_AverageCall)
 
 
 def _divergences(group: Any, *fields: Any) -> Tensor:
     """Of a `_LossCall`. Checkpointing finds only the tensors among its own arguments."""
     scores, targets = _scores_and_targets(_LossCall(*fields))
     if group is not None:
-        from torch.distributed import _functional_collectives as collectives
-
-        targets = collectives.all_reduce(targets, "sum", group) / group.size()
+        targets = _average(_AverageCall(targets, group.group_name))
     unused = scores == -torch.inf
     log_chances = scores.masked_fill(unused, torch.finfo(scores.dtype).min).log_softmax(-1)
     divergences: Tensor = (

@@ -118,6 +118,7 @@ class QuantizeCall(NamedTuple):
 class _Quantize(Operator[QuantizeCall, Tensor]):
     schema = "quantize_mla_cache(Tensor kv) -> Tensor"
     differentiable = 0
+    any_leading_axes = True
 
     def run(self, call: QuantizeCall) -> Tensor:
         kv, cache = readable(call.kv, "kv"), self.empty(call)
@@ -127,9 +128,6 @@ class _Quantize(Operator[QuantizeCall, Tensor]):
 
     def empty(self, call: QuantizeCall) -> Tensor:
         return call.kv.new_empty((*call.kv.shape[:-1], calls.QUANTIZED_BYTES), dtype=torch.uint8)
-
-    def folded(self, call: QuantizeCall, samples: Samples) -> Tensor:
-        return self.traced(call)  # It takes any leading axes.
 
 
 attend, _differentiate = _Attend(GatherCall), _Differentiate(_BackwardCall)

@@ -99,8 +99,11 @@ class _Differentiate(BackwardOperator[BackwardCall, Gradients]):
     )
     batched, shared = ("query", "key", "value", "out", "lse", "d_out", "d_lse"), ("block_lists",)
 
-    run = staticmethod(passes.differentiate)
-    empty = staticmethod(passes.empty_gradients)
+    def run(self, call: BackwardCall) -> Gradients:
+        return passes.differentiate(call)
+
+    def empty(self, call: BackwardCall) -> Gradients:
+        return passes.empty_gradients(call)
 
     def flops(self, call: BackwardCall) -> int:
         """The scores once more, and four products for the gradients."""
