@@ -71,7 +71,8 @@ if(FOVEATE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE python/module.cpp python/sparse.cpp
-                      python/calls.cpp python/tensors.cpp python/tuning.cpp)
+                      python/calls.cpp python/pytorch.cpp
+                      python/tensors.cpp python/tuning.cpp)
   target_link_libraries(_core PRIVATE foveate)
   target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR})
   precompile_headers(_core <nanobind/nanobind.h>)

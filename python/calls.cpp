@@ -6,6 +6,8 @@
 namespace foveate {
 namespace {
 
+nb::handle tape_type;
+
 // A number may also be a one-element CPU tensor, which is read now.
 Number number_from(nb::handle value) {
   if (PyLong_Check(value.ptr())) return integer(nb::int_(value));
@@ -20,15 +22,15 @@ std::span<PyObject*> items_of(const nb::object& sequence) {
           static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
 }
 
-void gather(nb::list& tensors, nb::handle tape_type, const nb::object& value) {
+void gather(nb::list& tensors, const nb::object& value) {
   if (value.is_none()) return;
   if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
-    for (PyObject* item : items_of(value)) gather(tensors, tape_type, nb::borrow(item));
-  } else if (is_instance(value, tensor_type())) {
+    for (PyObject* item : items_of(value)) gather(tensors, nb::borrow(item));
+  } else if (is_instance(value, pytorch().tensor)) {
     tensors.append(value);
   } else if (is_instance(value, tape_type)) {
     for (const nb::handle part : {"tensors"_name, "numbers"_name, "bits"_name}) {
-      gather(tensors, tape_type, value.attr(part));
+      gather(tensors, value.attr(part));
     }
   }
 }
@@ -133,9 +135,11 @@ Function structure_from(nb::handle tape) {
                         nb::len(numbers));
 }
 
-nb::list tensors_in(nb::handle tape_type, nb::handle values) {
+void set_tape_type(nb::handle type) { tape_type = type.inc_ref(); }
+
+nb::list tensors_in(nb::handle values) {
   nb::list tensors;
-  gather(tensors, tape_type, nb::borrow(values));
+  gather(tensors, nb::borrow(values));
   return tensors;
 }
 

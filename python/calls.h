@@ -17,6 +17,8 @@ class CallReader {
   // Counts and indices, then perhaps the full ones.
   BlockMask blocks(nb::handle block_size, nb::handle lists);
 
+  bool has_copies() const { return !copies_.empty(); }
+
  private:
   TensorView tensor(nb::handle tensor, nb::handle name);
   TensorView field(nb::handle call, nb::handle name);
@@ -30,7 +32,9 @@ class CallReader {
 Function structure_from(nb::handle code, int result, std::size_t numbers);
 Function structure_from(nb::handle tape);
 
+// The recorder names its class when it is imported.
+void set_tape_type(nb::handle type);
 // In any nesting of tuples, lists and tapes.
-nb::list tensors_in(nb::handle tape_type, nb::handle values);
+nb::list tensors_in(nb::handle values);
 
 }  // namespace foveate

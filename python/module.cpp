@@ -2,6 +2,8 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <array>
 #include <exception>
 #include <utility>
 
@@ -40,6 +42,53 @@ void attend(const nb::tuple& context, nb::handle call, const nb::tuple& outputs,
                                  floats(outputs[3]), pooled_block};
   const nb::gil_scoped_release unlocked;
   flex_attention(borrowed, inputs, results);
+}
+
+// Whether `empty_like` gives these strides: in some order, with the last one last, the axes are
+// dense.
+bool is_packed(const TensorView& tensor) {
+  std::array<int, 3> axes{0, 1, 2};
+  std::ranges::sort(axes, {}, [&](int axis) { return tensor.strides[axis]; });
+  Integer stride = tensor.sizes[3];
+  for (const int axis : axes) {
+    if (tensor.sizes[axis] != 1 && tensor.strides[axis] != stride) return false;
+    stride *= tensor.sizes[axis];
+  }
+  return tensor.strides[3] == 1;
+}
+
+// A call's whole way, in a third of Python's time, if nobody watches it and it wants only an output
+// like its query. Otherwise None. `loaded` has the GPUs whose tuning results have been read.
+nb::object attend_directly(nb::handle call, const nb::set& loaded) {
+  if (nb::cast<bool>(call.attr("with_lse"_name)) || nb::cast<bool>(call.attr("max_scores"_name))) {
+    return nb::none();
+  }
+  const nb::list tensors = tensors_in(call);
+  if (is_traced(tensors) || needs_gradients(tensors) || is_deterministic()) return nb::none();
+  CallReader reader;
+  const AttentionArguments inputs = reader.attention(call);
+  const int device = inputs.query.device;
+  if (reader.has_copies() || !is_packed(inputs.query) ||
+      inputs.query.sizes[3] != inputs.value.sizes[3] ||
+      (device != kCpu && !loaded.contains(device))) {
+    return nb::none();
+  }
+  const nb::object query = call.attr("query"_name);
+  const nb::tuple context = context_of(query, nb::none());
+  const Context borrowed = context_from(context);
+  nb::object out;
+  try {
+    out = pytorch().torch.attr("empty_like"_name)(query);
+  } catch (const nb::python_error&) {
+    check_arguments(borrowed, inputs);  // A size past the limits explains more than lack of memory.
+    throw;
+  }
+  const AttentionResults results{own(out)};
+  {
+    const nb::gil_scoped_release unlocked;
+    flex_attention(borrowed, inputs, results);
+  }
+  return out;
 }
 
 AttentionArguments for_training(CallReader& reader, nb::handle call, nb::handle trainable) {
@@ -149,10 +198,12 @@ void define(nb::module_& module) {
   module.attr("MOST_MASK_BITS_BYTES") = kMostMaskBitsBytes;
   module.attr("MAX_RANK") = kMaxRank;
 
+  define_pytorch(module);
   define_tensors(module);
   define_sparse(module);
   define_tuning(module);
   module.def("attend", attend);
+  module.def("attend_directly", attend_directly);
   module.def("attend_paged", attend_paged);
   module.def(
       "explain_paged", [](const nb::tuple& context, nb::handle call, const std::string& arch) {
@@ -169,6 +220,7 @@ void define(nb::module_& module) {
     const nb::gil_scoped_release unlocked;
     write_mask_bits(borrowed, inputs);
   });
+  module.def("set_tape_type", set_tape_type);
   module.def("tensors_in", tensors_in);
   module.def("is_costly", [](nb::handle mask) { return is_costly(structure_from(mask)); });
   module.def("explain", explain_call);

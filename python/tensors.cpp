@@ -1,8 +1,8 @@
-// Reads PyTorch's tensors through DLPack's table of C functions, so the extension links to no
-// PyTorch.
+// Reads PyTorch's tensors through DLPack's table of C functions.
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -21,25 +21,18 @@ struct Exchange {
 
 constexpr int kDlpackCpu = 1, kDlpackCuda = 2, kDlpackRocm = 10;
 
-// It lasts as long as the process.
-struct PyTorch {
-  nb::handle module = nb::module_::import_("torch").release();
-  nb::handle tensor_type = module.attr("Tensor");
-  std::vector<PyObject*> dtypes;
-  const Exchange* exchange;
+const Exchange* exchange = nullptr;
+std::vector<PyObject*> dtypes;
 
-  PyTorch() {
-#define FOVEATE_LOOK_UP(Name, Type, text) dtypes.push_back(module.attr(text).ptr());
-    FOVEATE_DTYPES(FOVEATE_LOOK_UP)
+void look_up_exchange() {
+#define FOVEATE_LOOK_UP(Name, Type, text) dtypes.push_back(pytorch().torch.attr(text).ptr());
+  FOVEATE_DTYPES(FOVEATE_LOOK_UP)
 #undef FOVEATE_LOOK_UP
-    const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
-    exchange = static_cast<Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (exchange == nullptr) throw nb::python_error();
-    if (exchange->major != 1) throw nb::import_error("PyTorch must speak version 1 of DLPack");
-  }
-};
-
-const PyTorch* pytorch = nullptr;
+  const nb::object capsule = pytorch().tensor.attr("__dlpack_c_exchange_api__");
+  exchange = static_cast<Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (exchange == nullptr) throw nb::python_error();
+  if (exchange->major != 1) throw nb::import_error("PyTorch must speak version 1 of DLPack");
+}
 
 template <class... Values>
 std::string formatted(const char* form, const Values&... values) {
@@ -49,17 +42,17 @@ std::string formatted(const char* form, const Values&... values) {
 // DLPack's own dtypes would not tell torch.uint4 from torch.uint8.
 DType dtype_of(nb::handle tensor, nb::handle name) {
   const nb::object dtype = tensor.attr("dtype"_name);
-  const auto found = std::ranges::find(pytorch->dtypes, dtype.ptr());
-  if (found == pytorch->dtypes.end()) {
+  const auto found = std::ranges::find(dtypes, dtype.ptr());
+  if (found == dtypes.end()) {
     throw TypeError(
         formatted("{} is {} but must be a real dtype, such as torch.bfloat16", name, dtype));
   }
-  return static_cast<DType>(found - pytorch->dtypes.begin());
+  return static_cast<DType>(found - dtypes.begin());
 }
 
 nb::dlpack::dltensor borrow(nb::handle tensor, nb::handle name) {
   nb::dlpack::dltensor borrowed;
-  if (pytorch->exchange->borrow(tensor.ptr(), &borrowed) == 0) {
+  if (exchange->borrow(tensor.ptr(), &borrowed) == 0) {
     const int type = borrowed.device.device_type;
     if (type == kDlpackCpu || type == kDlpackCuda || type == kDlpackRocm) return borrowed;
   } else {
@@ -82,12 +75,21 @@ Integer bytes_spanned(const TensorView& view) {
   return entries * size_of(view.dtype);
 }
 
+// Whether all are plain, dense tensors with four axes. If not, Python finds out more.
+bool are_heads(nb::handle query, nb::handle key, nb::handle value) {
+  return std::ranges::all_of(std::array{query, key, value}, [](nb::handle tensor) {
+    if (!pytorch().is_plain(tensor)) return false;
+    nb::dlpack::dltensor borrowed;
+    if (exchange->borrow(tensor.ptr(), &borrowed) == 0) return borrowed.ndim == 4;
+    PyErr_Clear();
+    return false;
+  });
+}
+
 }  // namespace
 
-nb::handle tensor_type() { return pytorch->tensor_type; }
-
 HeldView describe_own(nb::handle tensor, nb::handle name) {
-  if (!is_instance(tensor, pytorch->tensor_type)) {
+  if (!is_instance(tensor, pytorch().tensor)) {
     throw TypeError(
         formatted("{} is {} but must be a torch.Tensor", name, tensor.type().attr("__name__")));
   }
@@ -121,7 +123,7 @@ HeldView describe(nb::handle tensor, nb::handle name) {
                                 shape_of(held.view),
                                 ": it was freed or shrunk, or only wraps other tensors"));
       }
-      return describe(pytorch->module.attr("zeros")(tensor.attr("shape"),
+      return describe(pytorch().torch.attr("zeros")(tensor.attr("shape"),
                                                     nb::arg("dtype") = tensor.attr("dtype"),
                                                     nb::arg("device") = tensor.attr("device")),
                       name);
@@ -134,12 +136,13 @@ HeldView describe(nb::handle tensor, nb::handle name) {
 }
 
 void define_tensors(nb::module_& module) {
-  pytorch = new PyTorch;
+  look_up_exchange();
   nb::class_<HeldView>(module, "View")
       .def_ro("tensor", &HeldView::tensor)
       .def_prop_ro("address",
                    [](const HeldView& held) { return reinterpret_cast<Integer>(held.view.data); })
       .def_prop_ro("bytes_spanned", [](const HeldView& held) { return bytes_spanned(held.view); });
+  module.def("are_heads", are_heads, nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.def("describe", describe);
   module.def("describe_own", describe_own);
 }

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 
 from foveate._binding.tensors import check_tensor
 
@@ -25,8 +25,8 @@ def check_axes(tensor: Tensor, name: str, *axes: str) -> None:
 
 def check_heads(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        is_usual = type(tensor) is Tensor and not tensor.is_nested and tensor.layout == strided
-        if not is_usual or tensor.ndim != 4:
+        check_tensor(tensor, name)
+        if tensor.dim() != 4:
             check_axes(tensor, name, "batch", "heads", "length", "head size")
 
 

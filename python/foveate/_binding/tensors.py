@@ -11,7 +11,6 @@ Fields = tuple[Any, ...]
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_CPU = -1
 
 
 def dtype_code(dtype: torch.dtype, name: str) -> int:
@@ -32,6 +31,8 @@ def check_tensor(tensor: object, name: str) -> None:
 describe = _core.describe
 # Quicker, for a result that was just allocated or checked.
 describe_own = _core.describe_own
+# The stream, threads and allocator for a call on a tensor's device.
+context_of = _core.context_of
 
 
 def readable(tensor: Tensor, name: str) -> Tensor:
@@ -41,22 +42,3 @@ def readable(tensor: Tensor, name: str) -> Tensor:
 
 def describe_optional(tensor: Tensor | None, name: str) -> _core.View | None:
     return None if tensor is None else describe(tensor, name)
-
-
-def context_of(tensor: Tensor, steering: _core.Steering | None = None) -> Fields:
-    """The stream, threads and allocator for a call on this tensor's device."""
-    scratch: list[Tensor] = []
-
-    def allocate(size: int) -> int:
-        scratch.append(tensor.new_empty(size, dtype=torch.uint8))
-        return scratch[-1].data_ptr()
-
-    if not tensor.is_cuda:  # The core refuses other devices' tensors by name.
-        return _CPU, 0, torch.get_num_threads(), allocate, steering
-    if torch.version.hip:  # Its devices are called "cuda" too.
-        raise NotImplementedError(
-            f"this PyTorch is built for ROCm {torch.version.hip}, but Foveate runs on NVIDIA's "
-            "GPUs and on the CPU alone"
-        )
-    device = tensor.get_device()
-    return device, torch._C._cuda_getCurrentRawStream(device), 1, allocate, steering

@@ -4,7 +4,6 @@ Its functions are the fields `score` and `mask`. It may extend another call, in 
 """
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,7 +41,7 @@ def record_functions(
 
 
 # In any nesting of tuples, lists and tapes. Every call asks, so the binding does the walk.
-tensors_in: Callable[[Sequence[Any]], list[Tensor]] = functools.partial(_core.tensors_in, Tape)
+tensors_in = _core.tensors_in
 
 
 def replaced(value: Value, new: Callable[[Any], Any], kind: type = Tensor) -> Value:

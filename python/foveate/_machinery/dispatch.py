@@ -1,35 +1,24 @@
 """Who watches a call. An operator costs more host time than all the rest, so most calls skip it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 
+from foveate import _core
 from foveate._machinery.calls import tensors_in
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _RECORDING = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 # By name. Each one enters itself.
 OPERATORS: dict[str, Any] = {}
 
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active  # By torch.func.
-
-
-def is_traced(tensors: Sequence[Tensor]) -> bool:
-    """Whether a tracer, a mode, a transform, a subclass or forward mode needs to see the call."""
-    if _len_torch_dispatch_stack() or is_transformed() or forward_ad._current_level >= 0:
-        return True
-    if not _PLAIN.issuperset(map(type, tensors)):
-        return True
-    return tensors[0].is_meta or _is_tracing()
-
-
-def needs_gradients(tensors: Sequence[Tensor]) -> bool:
-    return is_grad_enabled() and _any_requires_grad(*tensors)
+# Whether a tracer, a mode, a transform, a subclass or forward mode needs to see these tensors.
+is_traced = _core.is_traced
+needs_gradients = _core.needs_gradients
 
 
 def is_observed(*values: Any) -> bool:

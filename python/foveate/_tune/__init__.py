@@ -4,6 +4,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,6 +54,11 @@ def launch(
     if _scopes and like.is_cuda and not torch.are_deterministic_algorithms_enabled():
         _tune(GpuTrials(enter, like, [t for t in outputs if t is not None], prefilled))
     enter(steered_context(like))
+
+
+def unless_tuning(enter: Callable[[Any, set[int]], Tensor | None], call: Any) -> Tensor | None:
+    """For an entry to the core that makes its own context."""
+    return None if _scopes else enter(call, _loaded)
 
 
 def _publish(device: int) -> None:

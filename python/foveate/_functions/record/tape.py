@@ -135,6 +135,9 @@ class Tape:
         return value
 
 
+_core.set_tape_type(Tape)
+
+
 class TapeWithOtherDefault(Tape):
     """Where integers turn into floats, the core takes fp32, and PyTorch its default dtype."""
 

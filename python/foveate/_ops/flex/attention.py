@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate._binding.arguments import check_heads, real
 from foveate._binding.tensors import check_tensor
+from foveate._core import are_heads, attend_directly
 from foveate._functions import MaskMod, ScoreMod
 from foveate._machinery.autocast import autocast
 from foveate._machinery.calls import record_functions
 from foveate._ops.block_mask import read_block_mask
 from foveate._ops.flex.call import Call, Results
 from foveate._ops.flex.operators import attend
+from foveate._tune import unless_tuning
 
 
 def flex_attention(
@@ -60,7 +63,13 @@ def flex_attention(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
         return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
     )  # fmt: skip
-    return as_requested(attend(seeded(call) if dropout_p else call), return_lse, return_aux)
+    if dropout_p:
+        call = seeded(call)
+    if return_aux is None and not is_dynamo_compiling():
+        out = unless_tuning(attend_directly, call)
+        if out is not None:
+            return out
+    return as_requested(attend(call), return_lse, return_aux)
 
 
 def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | None) -> Any:
@@ -89,7 +98,8 @@ def checked_call(
     dropout_p: float = 0,
 ) -> Call:
     """Checks what only Python can see, and records the functions. It draws no seed."""
-    check_heads(query=query, key=key, value=value)
+    if is_dynamo_compiling() or not are_heads(query, key, value):
+        check_heads(query=query, key=key, value=value)
     if sinks is not None:
         check_tensor(sinks, "sinks")
     if scale is not None:
