@@ -205,6 +205,13 @@ def test_dropout_follows_the_rule_for_randomness(device, randomness):
         vmap(weights_twice)(x)
 
 
+def test_tensors_that_outlive_a_transform():
+    x, kept = torch.randn(1, 2, 9, 16, requires_grad=True), []
+    grad(lambda y: kept.append(x * 1) or y)(torch.ones(()))
+    attend = lambda key: foveate.flex_attention(x.detach(), key, key).sum()
+    close(torch.autograd.grad(attend(kept[0]), x), by_autograd(attend, x))
+
+
 def test_no_samples_and_bad_ones():
     x, attend = torch.randn(2, 2, 9, 16), foveate.flex_attention
     assert vmap(lambda y: attend(y, x, x))(torch.empty(0, *x.shape)).shape == (0, *x.shape)

@@ -53,7 +53,6 @@ class FoveateCall(torch.autograd.Function):
             return results
         every = results if isinstance(results, tuple) else (results,)
         ctx.operator, ctx.places, ctx.count = operator, places, len(inputs)
-        ctx.transformed = is_transformed()
         score = fields_of(places).get("score")
         captured = [] if score is None else score.tensors
         ctx.trainable = [slot for slot, at in enumerate(captured) if inputs[at.index].requires_grad]
@@ -85,8 +84,6 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> list[Tensor | No
     if all(gradient is None for gradient in d_results):
         return gradients
     saved = ctx.saved_tensors
-    if ctx.transformed:  # The function that vjp returns outlives its level.
-        saved = [torch._C._functorch.unwrap_if_dead(tensor) for tensor in saved]
     with_places = ctx.written_places if torch.compiler.is_dynamo_compiling() else ctx.places
     call = replaced(with_places, lambda place: saved[place.index], _Place)
     results = saved[ctx.count :]
