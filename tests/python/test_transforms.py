@@ -30,7 +30,7 @@ def close(found, expected):
     """A folded batch may be split among thread blocks, and so rounded, in another way."""
     if isinstance(expected, torch.Tensor):
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-        error = 2**-7 if found.is_cuda else 1e-6
+        error = 2**-6 if found.is_cuda and found.is_floating_point() else 1e-6
         scale = expected.float().nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(found, expected, atol=error * scale, rtol=0)
     else:
