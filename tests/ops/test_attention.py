@@ -116,6 +116,15 @@ def test_layout(device, name, length):
         assert foveate.flex_attention(*qkv).stride() == qkv[0].stride()
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_asking_for_lse_changes_nothing_else(device, name):
+    """Without it, the binding takes a shorter way."""
+    qkv = [LAYOUTS[name](t) for t in make_qkv(device, 2, 3, 5, E=16)]
+    out, _ = foveate.flex_attention(*qkv, mask_mod=foveate.masks.causal, return_lse=True)
+    alone = foveate.flex_attention(*qkv, mask_mod=foveate.masks.causal)
+    torch.testing.assert_close(alone, out, rtol=0, atol=0, check_stride=True)
+
+
 def test_one_batch_of_keys_for_all_queries(device):
     q, k, v = make_qkv(device, B=3)
     check([q, k[:1], v[:1]], mask_mod=lambda b, h, q, kv: kv > 50 * b)

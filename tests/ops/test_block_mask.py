@@ -204,6 +204,18 @@ def test_rows_past_the_querys_end_are_ignored(device, create):
         foveate.flex_attention(*make_qkv(device, L=513, S=512), block_mask=blocks)
 
 
+def test_a_mask_that_fitted_one_call_is_checked_for_another(device):
+    mask = foveate.create_block_mask(foveate.masks.causal, 2, None, 8, 8, device)
+    attend = lambda **sizes: foveate.flex_attention(*make_qkv(device, **sizes), block_mask=mask)
+    for sizes, message in (({"L": 9}, "lengths"), ({"S": 9}, "lengths"), ({"B": 3}, "shape")):
+        attend(L=8)
+        with pytest.raises(ValueError, match=message):
+            attend(**{"L": 8} | sizes)
+    mask.seq_lengths = (8, 7)
+    with pytest.raises(ValueError, match="lengths"):
+        attend(L=8)
+
+
 def test_all_of_pytorchs_names_are_exported():
     assert set(pytorch.__all__) <= set(foveate.__all__) <= set(vars(foveate))
 
