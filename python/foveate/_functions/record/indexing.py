@@ -26,6 +26,8 @@ from foveate._functions.record.proxies import (
 
 @operation("__getitem__")
 def _subscript(base: Any, key: Any) -> Any:
+    if type(key) is Value and type(base) is Tensor and base.ndim == 1:  # The usual case.
+        return load(key.tape, base, (key.index,))
     keys = key if isinstance(key, (tuple, list)) else (key,)
     if isinstance(base, Tensor):
         tape = tape_among(keys)

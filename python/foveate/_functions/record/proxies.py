@@ -20,6 +20,7 @@ Items = np.ndarray[Any, Any]
 
 _OPERATIONS: dict[str, Operation] = {}
 _LONGEST_ARRAY = 1024
+_GET_ITEM = Tensor.__getitem__
 
 
 def operation(names: str) -> Callable[[Operation], Operation]:
@@ -74,6 +75,8 @@ class Proxy:
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is _GET_ITEM:
+            return _OPERATIONS["__getitem__"](*args)
         return _implementation_of(func)(*args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
