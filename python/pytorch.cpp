@@ -47,7 +47,9 @@ bool is_traced(const nb::list& tensors) {
   for (const nb::handle tensor : tensors) {
     if (!own.is_plain(tensor)) return true;
     // One that has outlived its transform is a wrapper, which only PyTorch's dispatcher removes.
-    if (!nb::cast<bool>(own.internals.attr("_has_storage"_name)(tensor))) return true;
+    if (!dense_rank(tensor) && !nb::cast<bool>(own.internals.attr("_has_storage"_name)(tensor))) {
+      return true;
+    }
   }
   return nb::cast<bool>(tensors[0].attr("is_meta"_name)) ||
          holds(own.internals, "_is_tracing"_name);

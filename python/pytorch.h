@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 
 #include "foveate/tensor.h"
 
@@ -48,6 +49,8 @@ struct HeldView {
   nb::object tensor;
 };
 
+// None if it is sparse, nested or without memory.
+std::optional<int> dense_rank(nb::handle tensor);
 // Of the tensor, or of a copy if its memory does not hold its values.
 HeldView describe(nb::handle tensor, nb::handle name);
 // Quicker, for a result that was just allocated or checked.

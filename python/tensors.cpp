@@ -78,15 +78,18 @@ Integer bytes_spanned(const TensorView& view) {
 // Whether all are plain, dense tensors with four axes. If not, Python finds out more.
 bool are_heads(nb::handle query, nb::handle key, nb::handle value) {
   return std::ranges::all_of(std::array{query, key, value}, [](nb::handle tensor) {
-    if (!pytorch().is_plain(tensor)) return false;
-    nb::dlpack::dltensor borrowed;
-    if (exchange->borrow(tensor.ptr(), &borrowed) == 0) return borrowed.ndim == 4;
-    PyErr_Clear();
-    return false;
+    return pytorch().is_plain(tensor) && dense_rank(tensor) == 4;
   });
 }
 
 }  // namespace
+
+std::optional<int> dense_rank(nb::handle tensor) {
+  nb::dlpack::dltensor borrowed;
+  if (exchange->borrow(tensor.ptr(), &borrowed) == 0) return borrowed.ndim;
+  PyErr_Clear();
+  return std::nullopt;
+}
 
 HeldView describe_own(nb::handle tensor, nb::handle name) {
   if (!is_instance(tensor, pytorch().tensor)) {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, check_optional, integer, real
@@ -77,16 +78,20 @@ def paged_attention(
     Returns:
         The output, shaped like `query` with `Ev` last, or that and `lse`.
     """
-    rows = ("batch", "heads", "length") if cu_seqlens_q is None else ("tokens", "heads")
-    check_axes(query, "query", *rows, "head size")
-    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        check_axes(cache, name, "pages", "page size", "heads", "head size")
+    is_ragged = cu_seqlens_q is not None
+    if is_ragged or is_dynamo_compiling() or not _core.are_heads(query, key_cache, value_cache):
+        rows = ("tokens", "heads") if is_ragged else ("batch", "heads", "length")
+        check_axes(query, "query", *rows, "head size")
+        for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
+            check_axes(cache, name, "pages", "page size", "heads", "head size")
     check_axes(block_table, "block_table", "batch", "most pages")
     check_axes(seq_lens, "seq_lens", "batch")
-    check_optional(sinks=sinks, cu_seqlens_q=cu_seqlens_q)
+    if is_ragged or sinks is not None:
+        check_optional(sinks=sinks, cu_seqlens_q=cu_seqlens_q)
     if torch._C._is_any_autocast_enabled():
         query = autocast(query, "query", key_cache.dtype)
-    check_buffer(out, "out", (*query.shape[:-1], value_cache.shape[3]), query.dtype, query)
+    if out is not None:
+        check_buffer(out, "out", (*query.shape[:-1], value_cache.shape[3]), query.dtype, query)
     call = PagedCall(
         query, key_cache, value_cache, block_table, seq_lens, sinks,
         None if scale is None else real(scale, "scale"), cu_seqlens_q,
