@@ -3,7 +3,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/conversions.h"
-#include "src/jit/headers.h"
 
 namespace foveate {
 
@@ -23,7 +22,7 @@ void define_tuning(nb::module_& module) {
       .def_prop_ro(
           "jobs", [](const Steering& steering) { return steering.jobs; }, nb::rv_policy::move);
   module.def("set_tuning_results", tune::set_results);
-  module.attr("KERNEL_VERSION") = std::string(jit::embedded_headers().digest).substr(0, 12);
+  module.attr("KERNEL_VERSION") = tune::kernel_version();
 }
 
 }  // namespace foveate

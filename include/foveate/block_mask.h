@@ -24,6 +24,8 @@ struct BlockMask {
 
 struct MaskShape {
   std::int64_t batches, heads, queries, keys;
+
+  bool operator==(const MaskShape&) const = default;
 };
 
 // Fills contiguous int32 lists, by rows of blocks and by columns. Without `full` lists, every

@@ -57,6 +57,39 @@ std::vector<TileWord> transposed(const std::vector<TileWord>& words, const Tilin
   return result;
 }
 
+class CpuCall final : public Prepared {
+ public:
+  // Without `backward`, it is the forward pass.
+  CpuCall(const VectorKernels& kernels, int threads, const Attention& call,
+          const Backward* backward)
+      : kernels_(kernels), threads_(threads), call_(call), backward_(backward) {}
+
+  void run() const override {
+    if (backward_ == nullptr) return run_forward(kernels_, call_, threads_);
+    run_backward(kernels_, call_, *backward_, threads_);
+  }
+
+  Explanation describe() const override {
+    const bool forward = backward_ == nullptr;
+    return {.backend = "cpu",
+            .config = kernels_.name,
+            .configs = cpu_instruction_sets(),
+            .tile_queries = kTileQueries,
+            .tile_keys = kTileKeys,
+            .packed_heads = forward ? packable_heads(call_.problem(), kTileQueries) : 1,
+            .source = forward ? emit_functor(*call_.mask.program, "Mask", false) + "\n" +
+                                    emit_functor(*call_.score.program, "Score", false)
+                              : emit_functor(*backward_->by_query.score.program, "Score", false),
+            .why_config = call_.config.empty() ? "the best that this processor has" : "pinned"};
+  }
+
+ private:
+  const VectorKernels& kernels_;
+  int threads_;
+  const Attention& call_;
+  const Backward* backward_;
+};
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Context& context) : watch_(context), threads_(context.threads) {}
@@ -98,43 +131,25 @@ class CpuBackend final : public Backend {
 
   void write_segments(const SegmentParams& params) override { params.write(0, 1); }
 
-  void prepare(const Attention& call) override {
-    kernels_ = &best_kernels_for(call.query.dtype);
-    if (call.config.empty()) return;
-    const auto supported = supported_kernels();
-    const auto found = std::ranges::find(supported, call.config, &VectorKernels::name);
-    if (found == supported.end()) throw unknown_config(call, cpu_instruction_sets());
-    kernels_ = *found;
+  std::unique_ptr<Prepared> prepare(const Attention& call) override {
+    return std::make_unique<CpuCall>(choose_kernels(call), threads_, call, nullptr);
   }
 
-  void attend(const Attention& call) override { run_forward(*kernels_, call, threads_); }
-
-  Explanation describe(const Attention& call) override {
-    return {.backend = "cpu",
-            .config = kernels_->name,
-            .configs = cpu_instruction_sets(),
-            .tile_queries = kTileQueries,
-            .tile_keys = kTileKeys,
-            .packed_heads = packable_heads(call, kTileQueries),
-            .source = emit_functor(*call.mask.program, "Mask", false) + "\n" +
-                      emit_functor(*call.score.program, "Score", false),
-            .why_config = call.config.empty() ? "the best that this processor has" : "pinned"};
-  }
-
-  void differentiate(const Attention& call, const Backward& backward) override {
-    prepare(call);
-    run_backward(*kernels_, call, backward, threads_);
-  }
-
-  Explanation describe(const Attention& call, const Backward& backward) override {
-    prepare(call);
-    Explanation explanation = describe(call);
-    explanation.packed_heads = 1;
-    explanation.source = emit_functor(*backward.by_query.score.program, "Score", false);
-    return explanation;
+  std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) override {
+    return std::make_unique<CpuCall>(choose_kernels(call), threads_, call, &backward);
   }
 
  private:
+  // The call's masks are then planned with them too.
+  const VectorKernels& choose_kernels(const Attention& call) {
+    kernels_ = &best_kernels_for(call.query.dtype);
+    if (call.config.empty()) return *kernels_;
+    const auto supported = supported_kernels();
+    const auto found = std::ranges::find(supported, call.config, &VectorKernels::name);
+    if (found == supported.end()) throw unknown_config(call.config, cpu_instruction_sets());
+    return *(kernels_ = *found);
+  }
+
   Watch watch_;
   int threads_;
   const VectorKernels* kernels_ = supported_kernels().front();

@@ -116,7 +116,7 @@ class Worker {
 void run_forward(const VectorKernels& kernels, const Attention& call, int threads) {
   if (call.pools()) std::fill_n(call.results.block_maxima, call.count_blocks(), 0);
   const OwnedPlan plan = plan_for(kernels, call, threads);
-  const int packed_heads = packable_heads(call, kTileQueries);
+  const int packed_heads = packable_heads(call.problem(), kTileQueries);
   const i64 tasks = call.shape.batches * call.shape.heads / packed_heads * plan.tiling.query_tiles;
   const auto own_pages = [&] {
     return call.paged() ? std::make_shared<PageTiles>(kernels, call) : nullptr;

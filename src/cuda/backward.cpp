@@ -2,32 +2,59 @@
 
 #include <iostream>
 
-#include "src/cuda/configs.h"
-#include "src/cuda/tensor_maps.h"
-#include "src/cuda/walk.h"
+#include "src/common/text.h"
 
 namespace foveate::cuda {
 namespace {
 
-// What the launches of one backward pass share.
-class Launcher {
+// What the kernels of one backward pass share.
+class Runner {
  public:
-  Launcher(const Queue& queue, const BackwardShape& first, const Attention& call,
-           const Backward& backward)
+  Runner(const Queue& queue, const BackwardLaunch& launch, const Attention& call,
+         const Backward& backward)
       : queue_(queue),
+        launch_(launch),
         call_(call),
         backward_(backward),
-        portable_(first.warps.portable()),
+        scratch_(queue.context, launch.scratch),
         queries_{ready(call.query), ready(backward.d_out)},
         keys_{ready(call.key), ready(call.value)},
-        streams_(call.shape.batches * call.shape.heads),
-        patches_(first.pass == Pass::kAll && !backward.partial_keys.adds
-                     ? streams_ * ceil_div<i64>(call.shape.queries, kWarpRows) * first.slabs()
-                     : 0),
-        query_sums_(patches_ > 0 ? queue.allocate<float>(patches_ * kPatchEntries) : nullptr),
-        terms_(allocate_terms()) {}
+        terms_(begin_terms()) {}
 
-  void write_terms(const BackwardModule& sums) const {
+  void run() const {
+    if (backward_.partial_keys.adds) return write_terms();
+    const SharedSums captured = queue_.begin_sums(backward_.d_captured, backward_.captured_count,
+                                                  scratch_[launch_.exact_sums]);
+    write_terms();
+    for (const PassLaunch& pass : launch_.passes) {
+      if (pass.why_unsplit != nullptr && switched_on("FOVEATE_DEBUG")) {
+        std::clog << "foveate: " << launch_.family->backward.name_of(pass.module->shape)
+                  << " runs unsplit: " << pass.why_unsplit << '\n';
+      }
+      run_pass(pass, captured);
+    }
+    queue_.finish_sums(captured);
+  }
+
+ private:
+  TensorView ready(const TensorView& tensor) const {
+    return addressable(queue_, tensor, *launch_.family);
+  }
+
+  i64 padded_rows() const {
+    return call_.shape.batches * call_.shape.heads * launch_.padded_queries;
+  }
+
+  RowTermsTable begin_terms() const {
+    float* table = scratch_[launch_.terms];
+    const i64 rows = padded_rows();
+    auto* doubts = reinterpret_cast<u32*>(table + 3 * rows);
+    queue_.stream.zero(doubts, sizeof *doubts);
+    return {table,  table + rows,          table + 2 * rows, reinterpret_cast<u8*>(doubts + 1),
+            doubts, launch_.padded_queries};
+  }
+
+  void write_terms() const {
     const RowTermsParams params{backward_.rows,
                                 backward_.partial_keys,
                                 rows_of(ready(call_.results.out)),
@@ -36,116 +63,66 @@ class Launcher {
                                 static_cast<int>(call_.shape.heads),
                                 static_cast<int>(call_.shape.queries),
                                 backward_.score_factor(),
-                                query_sums_,
-                                patches_ * kPatchEntries};
-    queue_.stream.launch(sums.row_terms, streams_ * terms_.padded_queries / kVotingRows, &params);
-    if (backward_.partial_keys.has_sums()) return;
-    tune::Config config;
-    config.splits = 1;
-    if (portable_) {  // A block for each tile would take long to find that it has no work.
-      constexpr i64 kWaves = 4;
-      config.tiles = static_cast<int>(
-          ceil_div(call_.rows(), kWaves * sums.shape.tile_rows() * workers_for(sums.shape)));
-    }
-    launch(sums, config, {});
+                                scratch_[launch_.query_sums],
+                                static_cast<i64>(launch_.query_sums.count)};
+    queue_.stream.launch(launch_.sums.module->row_terms, padded_rows() / kVotingRows, &params);
+    if (!backward_.partial_keys.has_sums()) run_pass(launch_.sums, {});
   }
 
-  void launch(const BackwardModule& module, const tune::Config& config,
-              const SharedSums& captured) const {
+  void run_pass(const PassLaunch& pass, const SharedSums& captured) const {
+    const BackwardModule& module = *pass.module;
     const BackwardShape& tile = module.shape;
     const Backward::Side& side = backward_.side(tile.by_key());
-    const TensorView *rows = tile.by_key() ? keys_ : queries_,
-                     *columns = tile.by_key() ? queries_ : keys_;
-    const int workers = workers_for(tile);
-    const auto [schedule, why_unsplit] = schedule_pass(
-        call_, backward_, tile, workers, queue_.target.cache_bytes, {config.splits, config.group});
-    if (why_unsplit != nullptr && !tile.sums_rows() && switched_on("FOVEATE_DEBUG")) {
-      std::clog << "foveate: " << name_of(tile) << " runs unsplit: " << why_unsplit << '\n';
+    const auto &rows = tile.by_key() ? keys_ : queries_,
+               &columns = tile.by_key() ? queries_ : keys_;
+    const ReadyWalk ready =
+        ready_walk(queue_, pass.walk, scratch_,
+                   {side.mask, call_.mask_bits, tile.sums_rows() ? terms_.doubts : nullptr});
+    BackwardParams params{};
+    launch_.family->backward.add_tensors(
+        params, tile,
+        {rows, columns, tile.by_key() ? backward_.d_key : backward_.d_query, backward_.d_value});
+    for (const int input : {0, 1}) {
+      params.row_inputs[input] = rows_of(rows[input]);
+      params.column_inputs[input] = rows_of(columns[input]);
     }
-    const i64 parts = count_parts(schedule);
-    const i64 part_entries = parts * tile.tile_rows() * tile.gradient_columns();
-    const ReadyWalk ready = ready_walk(
-        queue_, {side.mask, side.shape, schedule, tile.order(), tile.tile_columns, tile.run_columns,
-                 workers, tiles_per_block(config, tile.warps), call_.mask_bits, tile.by_key(),
-                 tile.sums_rows() ? terms_.doubts : nullptr});
-    const auto input_map = [&](const TensorView& tensor, int box_rows) {
-      return portable_ ? TensorMap{} : tensor_map(tensor, box_rows);
-    };
-    const auto output_map = [&](const TensorView& tensor) {
-      return tile.stages_output() ? tensor_map(tensor, kWarpRows) : TensorMap{};
-    };
-    const BackwardParams params{input_map(rows[0], tile.order().run_rows()),
-                                input_map(rows[1], tile.order().run_rows()),
-                                input_map(columns[0], tile.run_columns),
-                                input_map(columns[1], tile.run_columns),
-                                output_map(tile.by_key() ? backward_.d_key : backward_.d_query),
-                                output_map(backward_.d_value),
-                                {rows_of(rows[0]), rows_of(rows[1])},
-                                {rows_of(columns[0]), rows_of(columns[1])},
-                                ready.walk,
-                                terms_,
-                                static_cast<int>(call_.shape.heads),
-                                rows_of(backward_.d_query),
-                                rows_of(backward_.d_key),
-                                rows_of(backward_.d_value),
-                                query_sums_,
-                                parts > 0 ? queue_.allocate<float>(part_entries) : nullptr,
-                                captured,
-                                side.score.factor,
-                                call_.kept_scale,
-                                backward_.rows,
-                                backward_.partial_keys};
-    queue_.stream.launch(module.kernel, ready.blocks, &params, side.mask.words.data(),
+    params.walk = ready.walk;
+    params.terms = terms_;
+    params.query_heads = static_cast<int>(call_.shape.heads);
+    params.d_query = rows_of(backward_.d_query);
+    params.d_key = rows_of(backward_.d_key), params.d_value = rows_of(backward_.d_value);
+    params.query_sums = scratch_[launch_.query_sums];
+    params.parts = scratch_[pass.parts];
+    params.captured = captured;
+    params.factor = side.score.factor, params.kept_scale = call_.kept_scale;
+    params.inputs = backward_.rows, params.partial_keys = backward_.partial_keys;
+    queue_.stream.launch(module.kernel, pass.walk.blocks, &params, side.mask.words.data(),
                          side.score.words.data(),
                          (side.dropout ? *side.dropout : side.mask).words.data());
-    if (parts > 0) queue_.stream.launch(module.merge, parts, &params);
-    if (tile.pass == Pass::kAll && patches_ > 0) {
-      queue_.stream.launch(module.finish_query,
-                           ceil_div<i64>(patches_, module.finish_query.threads / 32), &params);
+    if (params.parts != nullptr) {
+      queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
     }
-  }
-
- private:
-  TensorView ready(const TensorView& tensor) const {
-    return addressable(queue_, tensor, portable_);
-  }
-
-  int workers_for(const BackwardShape& tile) const {
-    return queue_.target.multiprocessors * tile.blocks_per_sm();
-  }
-
-  // In one piece, since each allocation takes the host's time.
-  RowTermsTable allocate_terms() const {
-    const i64 padded = round_up<i64>(call_.shape.queries, kVotingRows) + kPaddingRows,
-              rows = streams_ * padded;
-    auto* table = queue_.allocate<float>(3 * rows + 1 + ceil_div<i64>(rows / kVotingRows, 4));
-    auto* doubts = reinterpret_cast<u32*>(table + 3 * rows);
-    queue_.stream.zero(doubts, sizeof *doubts);
-    return {table,  table + rows, table + 2 * rows, reinterpret_cast<u8*>(doubts + 1),
-            doubts, padded};
+    if (tile.pass == Pass::kAll && params.query_sums != nullptr) {
+      const auto patches = static_cast<i64>(launch_.query_sums.count / kPatchEntries);
+      queue_.stream.launch(module.finish_query,
+                           ceil_div<i64>(patches, module.finish_query.threads / 32), &params);
+    }
   }
 
   const Queue& queue_;
+  const BackwardLaunch& launch_;
   const Attention& call_;
   const Backward& backward_;
-  bool portable_;
+  Scratch scratch_;
   TensorView queries_[2], keys_[2];
-  i64 streams_, patches_;
-  float* query_sums_;
   RowTermsTable terms_;
 };
 
 }  // namespace
 
-void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,
-                     const Attention& call, const Backward& backward) {
-  const Launcher launcher(queue, modules.passes.front()->shape, call, backward);
-  if (backward.partial_keys.adds) return launcher.write_terms(*modules.sums);
-  const SharedSums captured =
-      queue.begin_sums(backward.d_captured, backward.captured_count, backward.deterministic);
-  launcher.write_terms(*modules.sums);
-  for (const auto& module : modules.passes) launcher.launch(*module, config, captured);
-  queue.finish_sums(captured);
+void run(const Queue& queue, const BackwardLaunch& launch, const Attention& call,
+         const Backward& backward) {
+  Runner(queue, launch, call, backward).run();
 }
 
 }  // namespace foveate::cuda

@@ -1,11 +1,34 @@
+// Attention's backward pass: backward_prepare.cpp makes its launch, and backward.cpp runs it.
 #pragma once
 
-#include "src/cuda/queue.h"
+#include "src/cuda/walk.h"
+#include "src/tune/choice.h"
 
 namespace foveate::cuda {
 
-// Launches each module's pass, and all that must run before and after them.
-void launch_backward(const Queue& queue, const BackwardModules& modules, const tune::Config& config,
-                     const Attention& call, const Backward& backward);
+struct PassLaunch {
+  std::shared_ptr<const BackwardModule> module;
+  WalkLayout walk;
+  const char* why_unsplit = nullptr;  // Null if it has parts.
+  Room<float> parts;
+};
+
+struct BackwardLaunch : tune::Choice {
+  const Family* family = nullptr;
+  PassLaunch sums;                 // Of the doubtful rows. Without tasks, if the call has them.
+  std::vector<PassLaunch> passes;  // The keys' is the first, and the queries' the last.
+  ScratchLayout scratch;
+  Room<float> terms, query_sums;
+  Room<ExactSum> exact_sums;
+  i64 padded_queries = 0;
+};
+
+BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& config);
+tune::Alternatives alternatives_to(const tune::Config& config, const BackwardProblem& problem);
+Explanation describe(const BackwardLaunch& launch, const BackwardProblem& problem);
+
+// Launches each pass, and all that must run before and after them.
+void run(const Queue& queue, const BackwardLaunch& launch, const Attention& call,
+         const Backward& backward);
 
 }  // namespace foveate::cuda

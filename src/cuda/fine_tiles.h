@@ -11,15 +11,18 @@ namespace foveate::cuda {
 
 inline bool is_fine(i64 grain) { return grain > 0 && grain <= kWarpgroupRows; }
 
-// The runs that a tile is gathered from. Each costs its own copies and registers.
-inline int run_for(i64 grain, int tile, int most_runs = 4) {
+// Each run of a tile costs its own copies and registers. Patches skip enough to pay for more.
+constexpr int kMostRuns = 4, kMostRunsOfPatch = 8;
+
+// The runs that a tile is gathered from.
+inline int run_for(i64 grain, int tile, int most_runs = kMostRuns) {
   constexpr int kShortestRun = 16;
   if (!is_fine(grain) || !std::has_single_bit(static_cast<u32>(tile))) return tile;
   return std::max({static_cast<int>(std::gcd<i64>(grain, tile)), kShortestRun, tile / most_runs});
 }
 
 // For a tile whose columns are keys.
-inline int run_for(const Grain& grain, int tile, int most_runs = 4) {
+inline int run_for(const Grain& grain, int tile, int most_runs = kMostRuns) {
   return run_for(grain.loose_ends ? kWarpgroupRows : grain.keys, tile, most_runs);
 }
 

@@ -1,14 +1,41 @@
-// Launches the kernels in which each query gathers its keys.
+// The kernels in which each query gathers its keys: gather_prepare.cpp makes their launch, and
+// gather.cpp runs it.
 #pragma once
 
+#include "src/cuda/family.h"
 #include "src/cuda/queue.h"
-#include "src/plan/sparse_backend.h"
+#include "src/cuda/sparse_modules.h"
+#include "src/tune/choice.h"
 
 namespace foveate::cuda {
 
-void launch_attend(const Queue& queue, const Gather& call, const SparseResults& results);
-void launch_sum_heads(const Queue& queue, const Gather& call, GatherJob job, const float* per_row,
-                      float* per_slot);
-void launch_differentiate(const Queue& queue, const Gather& call, const GatherGradients& gradients);
+struct GatherKernel {
+  SparseModule module{};
+  u32 blocks = 0;
+};
+
+struct GatherLaunch : tune::Choice {
+  const Family* family = nullptr;
+  GatherSchedule schedule{};
+  GatherKernel main;
+  // For gradients: the sums of doubtful rows, before it, and a repeatable sum's second pass.
+  GatherKernel row_sums, fixed_sums;
+  ScratchLayout scratch;
+  Room<float> splits, key_sums, bounds;
+  Room<ExactSum> exact_bounds;
+  Room<RowTerms> row_terms;
+  Room<u8> row_doubts;
+};
+
+GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& config);
+tune::Alternatives alternatives_to(const tune::Config& config, const GatherProblem& problem);
+
+void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
+         const SparseResults& results);
+// Sums over the heads.
+void run(const Queue& queue, const GatherLaunch& launch, const Gather& call, const float* per_row,
+         float* per_slot);
+void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
+         const GatherGradients& gradients);
 
 }  // namespace foveate::cuda

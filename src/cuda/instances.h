@@ -6,6 +6,7 @@
 
 #include "foveate/error.h"
 #include "src/common/text.h"
+#include "src/cuda/fields.h"
 #include "src/cuda/modules.h"
 #include "src/jit/compiler.h"
 
@@ -20,16 +21,21 @@ inline std::string instance(std::string_view prelude, const std::string& definit
                 "\n}  // namespace foveate::instance\n\n#include \"", kernels, "\"\n");
 }
 
-inline std::string source_of(const WarpGrid& warps) {
-  return concat("{", warps.down, ", ", warps.strips, ", ", warps.slices, ", ", warps.element_bytes,
-                "}");
-}
-
 template <class... Parts>
 std::string key_of(const Target& target, const Parts&... parts) {
   std::string key = target.arch;
   append_bytes(key, &target.device);
   (append_bytes(key, &parts), ...);
+  return key;
+}
+
+// For the best of these shapes. Whoever has functions adds them.
+template <class Shape>
+std::string module_key(const Target& target, const Family& family, DType dtype,
+                       std::span<const Shape> shapes, const tune::Config& config) {
+  std::string key = key_of(target, &family, dtype, shapes.size());
+  for (const Shape& shape : shapes) append_fields(key, shape);
+  for (const std::string& flag : config.compiler_flags()) key += flag;
   return key;
 }
 

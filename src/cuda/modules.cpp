@@ -6,7 +6,7 @@
 #include "kernels/params/planner.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
-#include "src/cuda/configs.h"
+#include "src/cuda/family.h"
 #include "src/cuda/instances.h"
 
 namespace foveate::cuda {
@@ -24,62 +24,48 @@ std::string screen_source(const Program& mask) {
                   "kernels/plan/screen.cuh");
 }
 
-std::string functors(const BoundFunction& mask, const BoundFunction& score,
-                     const std::optional<BoundFunction>& dropout, DType dtype) {
-  return concat(emit_functor(*mask.program, "Mask", false), "\n",
-                emit_functor(*score.program, "Score", false, dtype == DType::kFloat32), "\n",
-                dropout ? emit_functor(*dropout->program, "Dropout", false)
-                        : "using Dropout = Mask;  // Unused.\n");
+template <class Shape>
+std::string definitions_of(const Shape& shape, const Programs& programs, DType dtype) {
+  const Program* dropout = programs.dropout.program;
+  return concat("using Element = ", cuda_type(dtype), ";\n", definition_of(shape), "\n",
+                emit_functor(*programs.mask.program, "Mask", false), "\n",
+                emit_functor(*programs.score.program, "Score", false, dtype == DType::kFloat32),
+                "\n",
+                dropout != nullptr ? emit_functor(*dropout, "Dropout", false)
+                                   : "using Dropout = Mask;  // Unused.\n");
 }
 
-std::string backward_source(const Attention& call, const Backward& backward,
-                            const BackwardShape& shape) {
-  const Backward::Side& side = backward.side(shape.by_key());
-  const std::string definitions =
-      concat("using Element = ", cuda_type(call.query.dtype),
-             ";\nconstexpr BackwardShape kShape{\n    .pass = Pass{", static_cast<int>(shape.pass),
-             "}, .warpgroups = ", shape.warpgroups, ", .tile_columns = ", shape.tile_columns,
-             ", .run_columns = ", shape.run_columns, ", .line = ", shape.line,
-             ",\n    .stages = ", shape.stages, ", .head_size = ", shape.head_size,
-             ", .value_size = ", shape.value_size, ",\n    .plain_score = ", shape.plain_score,
-             ", .drops = ", shape.drops, ", .exact_sums = ", shape.exact_sums,
-             ", .aligned_output = ", shape.aligned_output, ", .warps = ", source_of(shape.warps),
-             "};\n\n", functors(side.mask, side.score, side.dropout, call.query.dtype));
-  return instance(
-      "kernels/params/backward.h", definitions,
-      shape.warps.portable() ? "kernels/portable/backward.cuh" : "kernels/backward/kernel.cuh");
+std::string source_of(const ForwardProblem& problem, const ForwardShape& shape) {
+  return instance("kernels/params/forward.h",
+                  definitions_of(shape, problem.programs, problem.dtype),
+                  problem.family->forward.header());
 }
 
-std::string forward_source(const Attention& call, const ForwardShape& shape) {
-  const std::string definitions =
-      concat(std::boolalpha, "using Element = ", cuda_type(call.query.dtype),
-             ";\nconstexpr ForwardShape kShape{\n    .warpgroups = ", shape.warpgroups,
-             ", .tile_keys = ", shape.tile_keys, ", .stages = ", shape.stages,
-             ", .query_in_registers = ", shape.query_in_registers,
-             ",\n    .blocks_per_sm = ", shape.blocks_per_sm, ", .head_size = ", shape.head_size,
-             ", .value_size = ", shape.value_size, ", .aligned_output = ", shape.aligned_output,
-             ", .drops = ", shape.drops, ",\n    .run_keys = ", shape.run_keys,
-             ", .pooled_keys = ", shape.pooled_keys, ", .line = ", shape.line,
-             ", .page_size = ", shape.page_size, ", .warps = ", source_of(shape.warps),
-             ", .cluster = ", shape.cluster, "};\n\n",
-             functors(call.mask, call.score, call.dropout, call.query.dtype));
-  return instance(
-      "kernels/params/forward.h", definitions,
-      shape.warps.portable() ? "kernels/portable/forward.cuh" : "kernels/forward/kernel.cuh");
+std::string source_of(const BackwardProblem& problem, const BackwardShape& shape) {
+  return instance("kernels/params/backward.h",
+                  definitions_of(shape, problem.programs_by(shape.by_key()), problem.dtype),
+                  problem.family->backward.header());
+}
+
+template <class Problem, class Shape>
+std::string key_with(const Programs& programs, const Problem& problem,
+                     const std::vector<Shape>& shapes, const tune::Config& config) {
+  return key_of(problem.target, programs.mask.id, programs.score.id, programs.dropout.id) +
+         module_key<Shape>(problem.target, *problem.family, problem.dtype, shapes, config);
 }
 
 // Compiles shapes until one barely spills, and fills in the module's shape, source and resources.
-template <class Module, class Shape, class SourceOf>
-const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& shapes,
-                                const tune::Config& config, const char* kernel, SourceOf source_for,
-                                Module& best) {
+template <class Module, class Problem, class Shape>
+const jit::Binary& compile_best(const Problem& problem, const std::vector<Shape>& shapes,
+                                const tune::Config& config, const char* kernel, Module& best) {
   // A few spills outside the main loop cost less than a smaller tile, which must halve them.
   constexpr int kTolerableSpill = 128;
   constexpr std::size_t kAttempts = 3;
   const jit::Binary* binary = nullptr;
   for (std::size_t attempt = 0; attempt < std::min(shapes.size(), kAttempts); ++attempt) {
-    const std::string source = source_for(shapes[attempt]);
-    const jit::Binary& compiled = jit::compile(source, target.arch, config.compiler_flags());
+    const std::string source = source_of(problem, shapes[attempt]);
+    const jit::Binary& compiled =
+        jit::compile(source, problem.target.arch, config.compiler_flags());
     const jit::Resources resources = jit::resources_of(compiled, kernel);
     const bool barely_spills = resources.spilled_bytes <= kTolerableSpill;
     if (binary == nullptr || barely_spills ||
@@ -93,13 +79,12 @@ const jit::Binary& compile_best(const Target& target, const std::vector<Shape>& 
   return *binary;
 }
 
-std::shared_ptr<const ForwardModule> build_forward(const Target& target, const Attention& call,
+std::shared_ptr<const ForwardModule> build_forward(const ForwardProblem& problem,
                                                    const std::vector<ForwardShape>& shapes,
                                                    const tune::Config& config) {
   auto module = std::make_shared<ForwardModule>();
-  const jit::Binary& binary = compile_best(
-      target, shapes, config, "foveate_forward",
-      [&](const ForwardShape& shape) { return forward_source(call, shape); }, *module);
+  const Target& target = problem.target;
+  const jit::Binary& binary = compile_best(problem, shapes, config, "foveate_forward", *module);
   if (module->shape.trades_registers()) {
     check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm);
   }
@@ -110,15 +95,13 @@ std::shared_ptr<const ForwardModule> build_forward(const Target& target, const A
   return module;
 }
 
-std::shared_ptr<const BackwardModule> build_backward(const Target& target, const Attention& call,
-                                                     const Backward& backward,
+std::shared_ptr<const BackwardModule> build_backward(const BackwardProblem& problem,
                                                      const std::vector<BackwardShape>& shapes,
                                                      const tune::Config& config) {
   auto module = std::make_shared<BackwardModule>();
-  const jit::Binary& binary = compile_best(
-      target, shapes, config, "foveate_backward",
-      [&](const BackwardShape& shape) { return backward_source(call, backward, shape); }, *module);
-  if (!module->shape.warps.portable()) {
+  const Target& target = problem.target;
+  const jit::Binary& binary = compile_best(problem, shapes, config, "foveate_backward", *module);
+  if (problem.family->backward.trades_registers()) {
     check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm());
   }
   std::optional<jit::DeviceScope> scope;  // This runs on a thread of its own.
@@ -168,57 +151,48 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
   });
 }
 
-std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call,
+std::shared_ptr<const ForwardModule> forward_module(const ForwardProblem& problem,
+                                                    const std::vector<ForwardShape>& shapes,
                                                     const tune::Config& config) {
   static auto& modules = *new LruCache<ForwardModule>(kModulesKept);
-  const std::vector<ForwardShape> shapes = shapes_to_try(call, config, target);
-  const ForwardShape& first = shapes.front();
-  const std::string key = key_of(
-      target, call.mask.program->id, call.score.program->id, call.query.dtype, shapes.size(),
-      first.warpgroups, first.tile_keys, first.stages, first.query_in_registers,
-      first.blocks_per_sm, first.head_size, first.value_size, first.aligned_output, first.run_keys,
-      first.pooled_keys, first.line, first.page_size, first.warps, first.cluster,
-      config.max_registers, config.register_usage, call.dropout ? call.dropout->program->id : 0);
-  return modules.get(key, [&] {
+  const Target& target = problem.target;
+  return modules.get(key_with(problem.programs, problem, shapes, config), [&] {
     const auto in_background = [&](const std::string& source) {
       return std::async(std::launch::async,
                         [&target, source] { jit::compile(source, target.arch); });
     };
     std::vector<std::future<void>> others;
-    const Program& mask = *call.mask.program;
-    if (mask.graph[mask.result].op != Op::kConstant || call.masked()) {
+    const Program& mask = *problem.programs.mask.program;
+    if (mask.graph[mask.result].op != Op::kConstant || problem.masked()) {
       others.push_back(in_background(planner_source(mask)));
     }
-    if (call.paging.may_hide_pages) others.push_back(in_background(screen_source(mask)));
+    if (problem.may_hide_pages) others.push_back(in_background(screen_source(mask)));
     others.push_back(in_background(kUtilitySource));
-    auto module = build_forward(target, call, shapes, config);
+    auto module = build_forward(problem, shapes, config);
     for (std::future<void>& other : others) other.get();
     return module;
   });
 }
 
-std::shared_ptr<const BackwardModules> backward_modules(const Target& target, const Attention& call,
-                                                        const Backward& backward,
-                                                        const tune::Config& config) {
+std::shared_ptr<const BackwardModules> backward_modules(
+    const BackwardProblem& problem, const std::vector<std::vector<BackwardShape>>& passes,
+    const tune::Config& config) {
   static auto& cache = *new LruCache<BackwardModules>(kModulesKept);
-  auto passes = passes_to_try(call, backward, config, target);
-  passes.push_back(sums_to_try(call, backward, target));
-  std::string key = key_of(target, config.max_registers, config.register_usage);
+  std::string key;
   for (const std::vector<BackwardShape>& shapes : passes) {
-    const Backward::Side& side = backward.side(shapes.at(0).by_key());
-    key += key_of(target, call.query.dtype, shapes.size(), shapes[0], side.mask.program->id,
-                  side.score.program->id, side.dropout ? side.dropout->program->id : 0);
+    key += key_with(problem.programs_by(shapes.at(0).by_key()), problem, shapes, config);
   }
   return cache.get(key, [&] {
     std::vector<std::future<std::shared_ptr<const BackwardModule>>> building;
     building.reserve(passes.size());
     for (const std::vector<BackwardShape>& shapes : passes) {
       building.push_back(std::async(std::launch::async, [&] {
-        return build_backward(target, call, backward, shapes,
-                              shapes[0].sums_rows() ? tune::Config{} : config);
+        return build_backward(problem, shapes, shapes[0].sums_rows() ? tune::Config{} : config);
       }));
     }
-    if (call.masked()) jit::compile(planner_source(*backward.by_key.mask.program), target.arch);
+    if (problem.masked()) {
+      jit::compile(planner_source(*problem.by_key.mask.program), problem.target.arch);
+    }
     auto modules = std::make_shared<BackwardModules>(building.back().get());
     building.pop_back();
     for (auto& module : building) modules->passes.push_back(module.get());

@@ -1,16 +1,19 @@
-// Each family of kernels: its generated source, compiled and loaded.
+// Attention's kernels and their helpers: the generated source, compiled and loaded.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <vector>
 
-#include "src/cuda/target.h"
+#include "src/cuda/problems.h"
 #include "src/jit/binary.h"
 #include "src/jit/driver.h"
-#include "src/plan/work.h"
 #include "src/tune/config.h"
 
 namespace foveate::cuda {
+
+// A cap that is worth a try: a multiprocessor then holds that many, not two.
+constexpr int kRegistersForThreeWarpgroups = 168;
 
 struct PlannerModule {
   jit::Kernel bound, coarsen, classify, refine, remember;
@@ -31,8 +34,10 @@ struct ForwardModule {
   jit::Resources resources;
   jit::Kernel forward, combine;
 };
-// On a miss, it compiles whatever else the call may need at the same time.
-std::shared_ptr<const ForwardModule> forward_module(const Target& target, const Attention& call,
+// The first of `shapes` that barely spills. On a miss, it compiles whatever else the call may need
+// at the same time.
+std::shared_ptr<const ForwardModule> forward_module(const ForwardProblem& problem,
+                                                    const std::vector<ForwardShape>& shapes,
                                                     const tune::Config& config);
 
 struct BackwardModule {
@@ -45,9 +50,9 @@ struct BackwardModules {
   std::shared_ptr<const BackwardModule> sums;  // It has `row_terms`, and the others the last two.
   std::vector<std::shared_ptr<const BackwardModule>> passes;
 };
-// On a miss they compile side by side.
-std::shared_ptr<const BackwardModules> backward_modules(const Target& target, const Attention& call,
-                                                        const Backward& backward,
-                                                        const tune::Config& config);
+// The same for each of `passes`, of which the sums are the last. They compile side by side.
+std::shared_ptr<const BackwardModules> backward_modules(
+    const BackwardProblem& problem, const std::vector<std::vector<BackwardShape>>& passes,
+    const tune::Config& config);
 
 }  // namespace foveate::cuda

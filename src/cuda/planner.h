@@ -2,44 +2,51 @@
 #pragma once
 
 #include <cstddef>
-#include <utility>
 
 #include "kernels/params/planner.h"
 #include "src/cuda/queue.h"
 
 namespace foveate::cuda {
 
+struct PlannerInputs {
+  const BoundFunction& mask;
+  MaskBits bits{};              // They are read where they are given.
+  const u32* needed = nullptr;  // See PlannerParams.
+};
+
+// The layout of a plan's memory, which serves every mask that has one program.
 class Planner {
  public:
-  // It reads `bits` where they are given. With `transposed`, their keys are the plan's rows.
-  Planner(const BoundFunction& mask, const Tiling& tiling, const MaskBits& bits = {},
-          bool transposed = false);
+  // With `transposed`, the keys of the mask's bits are the plan's rows.
+  Planner(const Program& mask, const Tiling& tiling, bool transposed = false);
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
   // Equal for equal plans, if the mask reads no tensor.
-  std::string key() const;
+  std::string key(const BoundFunction& mask) const;
 
   Plan plan_in(std::byte* memory) const;
-  // See PlannerParams for `needed`.
-  void build(const Queue& queue, std::byte* memory, const u32* needed = nullptr) const;
+  void build(const Queue& queue, const PlannerInputs& inputs, std::byte* memory) const;
 
   // The planner's tiling must be that of `bits`.
-  void write_bits(const Queue& queue, const MaskBits& bits) const;
+  void write_bits(const Queue& queue, const BoundFunction& mask, const MaskBits& bits) const;
 
-  // For a long launch: ranks the rows of a built plan by their work and, with `store_bits`,
-  // evaluates partial tiles. Both go to scratch memory.
-  std::pair<Plan, StoredBits> refine(const Queue& queue, std::byte* memory, bool store_bits,
-                                     int runs_per_step) const;
+  // For a long launch: evaluates a built plan's partial tiles into the slots of `stored`, and ranks
+  // its rows by their work, right behind those.
+  Plan refine(const Queue& queue, const PlannerInputs& inputs, std::byte* memory, StoredBits stored,
+              int runs_per_step) const;
+  int slots_for_bits(int runs_per_step) const;
+  i64 words_to_refine(int slots) const { return slots * words_per_slot() + tiling_.rows(); }
 
  private:
-  PlannerParams params_in(std::byte* memory) const;
-  void classify(const Queue& queue, const PlannerParams& params) const;
+  i64 words_per_slot() const {
+    return tiling_.rows() * tiling_.tile_queries * StoredBits::kWordsPerQuery;
+  }
+  PlannerParams params_in(std::byte* memory, const PlannerInputs& inputs) const;
+  void classify(const Queue& queue, const BoundFunction& mask, const PlannerParams& params) const;
 
-  const BoundFunction& mask_;
   Tiling tiling_;
-  MaskBits bits_;
-  bool transposed_;
+  bool transposed_, coarsens_;
   MatchTables matches_;
   std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, matches_at_,
       bytes_ = 0;

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "src/cuda/modules.h"
+#include "src/cuda/scratch.h"
 
 namespace foveate::cuda {
 
@@ -13,45 +15,53 @@ inline u32 count_blocks(i64 tasks, int workers, int tiles_per_block) {
                                               : std::min<i64>(tasks, workers));
 }
 
-// The portable kernels leave it to the hardware to deal out the tasks.
-inline int tiles_per_block(const tune::Config& config, const WarpGrid& warps) {
-  return config.tiles == 0 && warps.portable() ? 1 : config.tiles;
+// For what each split of each row leaves: its maximum, its sum and its columns.
+inline Room<float> reserve_splits(ScratchLayout& scratch, i64 rows, int splits, int columns) {
+  return scratch.reserve<float>(splits == 1 ? 0 : rows * splits * (2 + columns));
+}
+inline void set_splits(Results& results, float* memory, i64 rows, int splits) {
+  if (splits > 1) results.split_statistics = memory, results.split_out = memory + 2 * rows * splits;
 }
 
 struct Queue {
   const Context& context;
+  std::optional<jit::DeviceScope> scope;
   Target target;
   jit::Stream stream;
 
+  // With `arch` it has a target alone, and no device.
+  explicit Queue(const Context& context, const std::string& arch = {})
+      : context(context), stream(context.stream) {
+    if (arch.empty()) scope.emplace(context.device);
+    target = arch.empty() ? target_of(context.device, context.stream) : target_named(arch);
+  }
+
+  // For what is no part of a prepared launch.
   template <class T>
   T* allocate(std::size_t count) const {
     return static_cast<T*>(context.allocate(count * sizeof(T)));
   }
 
-  // Null if `count` is 0.
   template <class T>
   T* zeros(std::size_t count) const {
-    if (count == 0) return nullptr;
-    T* memory = allocate<T>(count);
-    stream.zero(memory, count * sizeof(T));
+    return zero(allocate<T>(count), count);
+  }
+
+  // It may be null.
+  template <class T>
+  T* zero(T* memory, std::size_t count) const {
+    if (memory != nullptr && count > 0) stream.zero(memory, count * sizeof(T));
     return memory;
   }
 
-  SharedSums begin_sums(float* values, i64 count, bool exact) const {
-    if (count > 0) stream.zero(values, count * sizeof(float));
-    return {values, exact ? zeros<ExactSum>(count) : nullptr, count};
+  // With `exact`, they are repeatable.
+  SharedSums begin_sums(float* values, i64 count, ExactSum* exact) const {
+    return {zero(values, count), zero(exact, count), count};
   }
   void finish_sums(const SharedSums& sums) const {
     if (sums.exact != nullptr) {
       launch_utility(&UtilityModule::total, ceil_div<i64>(sums.count, 32), sums);
     }
-  }
-
-  // Room for what each split of each row leaves.
-  void add_splits(Results& results, i64 rows, int splits) const {
-    if (splits == 1) return;
-    results.split_statistics = allocate<float>(rows * splits * (2 + results.out.columns));
-    results.split_out = results.split_statistics + 2 * rows * splits;
   }
 
   // A utility kernel gives each item a warp, and loops over those that the grid does not cover.

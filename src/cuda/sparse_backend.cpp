@@ -1,28 +1,26 @@
 #include "src/cuda/backend.h"
 #include "src/cuda/gather.h"
 #include "src/cuda/indexer.h"
-#include "src/cuda/sparse_modules.h"
+#include "src/cuda/prepare.h"
 
 namespace foveate::cuda {
 namespace {
 
 class CudaSparseBackend final : public SparseBackend {
  public:
-  explicit CudaSparseBackend(const Context& context)
-      : queue_{context, target_of(context.device, context.stream), jit::Stream(context.stream)},
-        scope_(context.device) {}
+  explicit CudaSparseBackend(const Context& context) : queue_(context) {}
 
   void attend(const Gather& call, const SparseResults& results) override {
-    launch_attend(queue_, call, results);
+    run(queue_, *launch_for(call, GatherJob::kAttend, results.out != nullptr), call, results);
   }
 
   void sum_heads(const Gather& call, GatherJob job, const float* per_row,
                  float* per_slot) override {
-    launch_sum_heads(queue_, call, job, per_row, per_slot);
+    run(queue_, *launch_for(call, job), call, per_row, per_slot);
   }
 
   void differentiate(const Gather& call, const GatherGradients& gradients) override {
-    launch_differentiate(queue_, call, gradients);
+    run(queue_, *launch_for(call, gradients.job()), call, gradients);
   }
 
   void quantize(DType dtype, const QuantizeParams& params) override {
@@ -30,13 +28,19 @@ class CudaSparseBackend final : public SparseBackend {
                          ceil_div<i64>(params.rows, kQuantizeThreads / 32), &params);
   }
 
-  void index(const Indexing& call) override { launch_indexer(queue_, call); }
+  void index(const Indexing& call) override {
+    run(queue_, *prepare(queue_.context, problem_of(queue_.target, call)), call);
+  }
 
   void select(const SelectParams& params) override { launch_select(queue_, params); }
 
  private:
+  std::shared_ptr<const GatherLaunch> launch_for(const Gather& call, GatherJob job,
+                                                 bool has_output = true) const {
+    return prepare(queue_.context, problem_of(queue_.target, call, job, has_output));
+  }
+
   Queue queue_;
-  jit::DeviceScope scope_;
 };
 
 }  // namespace

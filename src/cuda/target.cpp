@@ -37,7 +37,7 @@ const Card& card_named(std::string_view arch, const char* argument, const char* 
 Target as_set(Target target) {
   constexpr const char* kSetting = "FOVEATE_PORTABLE";
   if (!switched_on(kSetting)) return target;
-  target.hopper = false;
+  target.portable_only = true;
   if (const std::string_view value = environment(kSetting); value != "1") {
     target.shared_bytes =
         std::min(target.shared_bytes, card_named(value, kSetting, "0, 1, ").shared_kib << 10);
@@ -63,7 +63,7 @@ Target query_target(int device) {
   }
   jit::check_nvrtc_suits_driver();
   const std::string arch = arch_for(10 * info.major + info.minor, concat("cuda:", device));
-  return {arch, device, info.multiprocessors, info.cache_bytes, info.shared_bytes, arch == kHopper};
+  return {arch, device, info.multiprocessors, info.cache_bytes, info.shared_bytes};
 }
 
 const Target& whole_device(int device) {
@@ -75,7 +75,6 @@ const Target& whole_device(int device) {
 
 Target target_of(int device, void* stream) {
   Target target = whole_device(device);
-  const jit::DeviceScope scope(device);
   if (const int share = jit::Stream(stream).green_multiprocessors(); share > 0) {
     target.multiprocessors = share;
     target.green = true;
@@ -86,7 +85,7 @@ Target target_of(int device, void* stream) {
 Target target_named(const std::string& arch) {
   const Card& card = card_named(arch, "arch");
   return as_set({arch_for(card.capability, arch), kCpu, card.multiprocessors,
-                 i64{card.cache_mib} << 20, card.shared_kib << 10, arch == kHopper});
+                 i64{card.cache_mib} << 20, card.shared_kib << 10});
 }
 
 }  // namespace foveate::cuda

@@ -13,15 +13,15 @@ struct Target {
   int device;
   int multiprocessors;
   i64 cache_bytes;
-  int shared_bytes;    // The most that a block can have.
-  bool hopper;         // Whether Hopper's own kernels may run. They take no fp32.
-  bool green = false;  // Whether the multiprocessors are a green context's, and so not all.
+  int shared_bytes;            // The most that a block can have.
+  bool portable_only = false;  // Under FOVEATE_PORTABLE.
+  bool green = false;          // Whether the multiprocessors are a green context's, and so not all.
 
-  bool needs_portable(DType dtype) const { return !hopper || dtype == DType::kFloat32; }
+  bool operator==(const Target&) const = default;
 };
 
 // These two throw for what is older than sm_80 or too new for NVRTC. Both heed FOVEATE_PORTABLE.
-Target target_of(int device, void* stream);
+Target target_of(int device, void* stream);  // The device must be current.
 Target target_named(const std::string& arch);
 
 }  // namespace foveate::cuda

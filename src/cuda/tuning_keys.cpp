@@ -3,8 +3,9 @@
 #include "src/codegen/functor.h"
 #include "src/common/dtype.h"
 #include "src/common/lru_cache.h"
-#include "src/cuda/configs.h"
+#include "src/cuda/family.h"
 #include "src/cuda/instances.h"
+#include "src/tune/choice.h"
 
 namespace foveate::cuda {
 namespace {
@@ -22,62 +23,53 @@ std::string graph_of(const Program& mask, const Program& score) {
   });
 }
 
-std::string path_mark(bool portable, const Target& target) {
-  return concat(portable ? "+portable" : "",
-                target.green ? concat("+green/", target.multiprocessors) : "", " ");
+// What follows the operation's name in every key.
+template <class Problem>
+std::string kernels_of(const Problem& problem) {
+  const Target& target = problem.target;
+  return concat(problem.family->tuning_mark,
+                target.green ? concat("+green/", target.multiprocessors) : "", " ",
+                name_of(problem.dtype));
 }
 
-std::string start_of(std::string_view pass, const Attention& call, const BoundFunction& score,
-                     const Target& target) {
-  return concat(pass, call.dropout ? "+dropout" : "",
-                call.paged() ? concat("+pages/", call.page_size()) : "",
-                path_mark(is_portable(call, target), target), name_of(call.query.dtype),
-                " size=", call.head_size(), "/", call.value_size(),
-                " heads=", bucket_of(call.shape.batches * call.shape.heads),
-                " sharing=", call.heads_per_key_head(), " queries=", bucket_of(call.shape.queries),
-                " keys=", bucket_of(call.shape.keys),
-                " graph=", graph_of(*call.mask.program, *score.program), " kept=");
+template <class Problem>
+std::string attention_key(std::string_view pass, const Problem& problem, const Programs& programs) {
+  const MaskShape& shape = problem.shape;
+  return concat(pass, problem.drops() ? "+dropout" : "",
+                problem.paged() ? concat("+pages/", problem.page_size) : "", kernels_of(problem),
+                " size=", problem.head_size, "/", problem.value_size,
+                " heads=", bucket_of(shape.batches * shape.heads),
+                " sharing=", problem.heads_per_key_head(), " queries=", bucket_of(shape.queries),
+                " keys=", bucket_of(shape.keys),
+                " graph=", graph_of(*programs.mask.program, *programs.score.program), " kept=");
 }
 
 }  // namespace
 
-tune::Key tuning_key(const Attention& call, const Target& target) {
-  return {[&] {
-            return start_of(
-                call.pools() ? concat("targets/", call.results.pooled_block) : "forward", call,
-                call.score, target);
-          },
-          [&] { return call.sample_mask().kept_share; }};
+std::string tuning_key(const ForwardProblem& problem) {
+  return attention_key(problem.pools() ? concat("targets/", problem.pooled_block) : "forward",
+                       problem, problem.programs);
 }
 
-tune::Key tuning_key(const Attention& call, const Backward& backward, const Target& target) {
-  return {[&] { return start_of("backward", call, backward.by_query.score, target); },
-          [&] { return call.sample_mask().kept_share; }};
+std::string tuning_key(const BackwardProblem& problem) {
+  return attention_key("backward", problem, problem.by_query);
 }
 
-tune::Key tuning_key(const Gather& call, const GatherShape& shape, bool has_output,
-                     const Target& target) {
-  return {[&call, &shape, has_output, &target] {
-    constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
-                                     "index_scores", "index_scores_backward"};
-    return concat(
-        kJobs[static_cast<int>(shape.job)], has_output ? "" : "_lse", call.quantized ? "+fp8" : "",
-        path_mark(shape.warps.portable(), target), name_of(call.q.dtype), " size=", call.columns(),
-        " heads=", call.heads_per_group(), " queries=", bucket_of(call.queries() * call.groups),
-        " topk=", bucket_of(call.selection.slots),
-        " keys=", bucket_of(call.selection.horizon.keys));
-  }};
+std::string tuning_key(const GatherProblem& problem) {
+  constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
+                                   "index_scores", "index_scores_backward"};
+  return concat(kJobs[static_cast<int>(problem.job)], problem.has_output ? "" : "_lse",
+                problem.quantized ? "+fp8" : "", kernels_of(problem), " size=", problem.columns,
+                " heads=", problem.heads_per_group,
+                " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
+                " topk=", bucket_of(problem.slots), " keys=", bucket_of(problem.keys));
 }
 
-tune::Key tuning_key(const Indexing& call, const Target& target) {
-  return {[&] {
-    const auto& sizes = call.q.sizes;
-    return concat(call.pages.table == nullptr ? "indexer" : "indexer+pages",
-                  path_mark(target.needs_portable(call.q.dtype), target), name_of(call.q.dtype),
-                  " size=", sizes[3], " heads=", sizes[2], " batches=", bucket_of(sizes[0]),
-                  " queries=", bucket_of(sizes[1]),
-                  " keys=", bucket_of(call.candidates.horizon.keys));
-  }};
+std::string tuning_key(const IndexerProblem& problem) {
+  return concat(problem.page_size == 0 ? "indexer" : "indexer+pages", kernels_of(problem),
+                " size=", problem.size, " heads=", problem.heads,
+                " batches=", bucket_of(problem.batches), " queries=", bucket_of(problem.queries),
+                " keys=", bucket_of(problem.keys));
 }
 
 }  // namespace foveate::cuda

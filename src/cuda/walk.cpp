@@ -3,13 +3,17 @@
 #include <utility>
 
 #include "src/codegen/functor.h"
-#include "src/cuda/planner.h"
 #include "src/cuda/stream_memory.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/plan/tiling.h"
 
 namespace foveate::cuda {
 namespace {
+
+// With fewer steps than this in a launch, skipping some saves less than planning costs.
+constexpr int kStepsWorthPlanning = 3;
+// With fewer users of a tile than this, each may as well evaluate it, unless that is costly.
+constexpr int kUsersWorthStoring = 4;
 
 // TMA takes no empty tensor, so one row of zeros stands in. It lies past the end and is masked.
 TensorView zero_row_like(const Queue& queue, TensorView tensor) {
@@ -19,46 +23,43 @@ TensorView zero_row_like(const Queue& queue, TensorView tensor) {
   return tensor;
 }
 
-std::pair<Plan, StoredBits> plan_for(const Queue& queue, const WalkRequest& request,
-                                     bool several_waves, StreamMemory* lasting) {
-  const Schedule& schedule = request.schedule;
-  // With fewer steps than this in a launch, skipping some saves less than planning costs.
-  constexpr int kStepsWorthPlanning = 3;
-  // With fewer users of a tile than this, each may as well evaluate it, unless that is costly.
-  constexpr int kUsersWorthStoring = 4;
-  const Tiling tiling = shared_tiling(request.mask, request.shape, request.rows, request.run_keys);
-  const bool brief =
-      !several_waves &&
-      ceil_div(tiling.key_tiles, request.runs_per_step() * schedule.splits) < kStepsWorthPlanning;
-  if (request.mask.always_true || brief || tiling.key_tiles == 0) {
-    return {{tiling, nullptr, nullptr, !request.mask.always_true}, {}};
+void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& layout,
+                  ScratchLayout& scratch) {
+  const Program& mask = *request.programs.mask.program;
+  const Planner& planner = layout.planner.emplace(mask, layout.tiling, request.transposed);
+  if ((request.programs.mask_varies & kOnMemory) != 0 ||
+      planner.bytes() > StreamMemory::kLargestPlan) {
+    layout.plan = scratch.reserve<std::byte>(planner.bytes());
   }
+  if (!(several_waves || request.has_mask_bits) || request.schedule.packed_heads > 1 ||
+      request.mostly_idle) {
+    return;
+  }
+  const i64 users = request.shape.batches * request.shape.heads / layout.tiling.slices();
+  if (users >= kUsersWorthStoring || !is_short(mask)) {
+    layout.stored_slots = planner.slots_for_bits(layout.runs_per_step);
+  }
+  layout.refinement = scratch.reserve<u32>(planner.words_to_refine(layout.stored_slots));
+}
 
-  const Planner planner(request.mask, tiling, request.mask_bits, request.transposed);
-  std::byte* memory = nullptr;
-  if (lasting != nullptr && (request.mask.varies & kOnMemory) == 0 &&
-      planner.bytes() <= StreamMemory::kLargestPlan) {
-    memory = lasting->plan(planner.key(), planner.bytes(),
-                           [&](std::byte* room) { planner.build(queue, room); });
-  } else {
-    memory = queue.allocate<std::byte>(planner.bytes());
-    planner.build(queue, memory, request.needed);
+// Builds the plan, unless the stream has it already.
+std::byte* plan_memory(const Queue& queue, const Planner& planner, const PlannerInputs& inputs,
+                       std::byte* scratch, StreamMemory* lasting) {
+  if (scratch == nullptr && lasting != nullptr) {
+    return lasting->plan(planner.key(inputs.mask), planner.bytes(), [&](std::byte* room) {
+      planner.build(queue, {inputs.mask, inputs.bits}, room);  // Later calls may need it.
+    });
   }
-  if (!(several_waves || request.mask_bits.given()) || schedule.packed_heads > 1 ||
-      request.needed != nullptr) {
-    return {planner.plan_in(memory), {}};
-  }
-  const i64 users = request.shape.batches * request.shape.heads / tiling.slices();
-  return planner.refine(queue, memory,
-                        users >= kUsersWorthStoring || !is_short(*request.mask.program),
-                        request.runs_per_step());
+  std::byte* memory = scratch != nullptr ? scratch : queue.allocate<std::byte>(planner.bytes());
+  planner.build(queue, inputs, memory);
+  return memory;
 }
 
 }  // namespace
 
-TensorView addressable(const Queue& queue, const TensorView& tensor, bool portable) {
+TensorView addressable(const Queue& queue, const TensorView& tensor, const Family& family) {
   if (tensor.sizes[2] == 0) return zero_row_like(queue, tensor);
-  if (portable ? tma_can_store(tensor) : tma_can_address(tensor)) return tensor;
+  if (family.can_read(tensor)) return tensor;
   Repacking repacking = repacking_of(tensor);
   repacking.copy.data = repacking.params.to =
       queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
@@ -66,24 +67,56 @@ TensorView addressable(const Queue& queue, const TensorView& tensor, bool portab
   return repacking.copy;
 }
 
-ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request) {
-  ReadyWalk ready{{request.schedule, {}, {}, nullptr, nullptr},
-                  count_blocks(request.schedule.tasks, request.workers, request.tiles_per_block),
+WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
+  WalkLayout layout;
+  const Schedule& schedule = layout.schedule = request.schedule;
+  const Tiling& tiling = layout.tiling =
+      shared_tiling(request.programs.mask_varies, request.shape, request.rows, request.run_keys);
+  layout.blocks = count_blocks(schedule.tasks, request.workers, request.tiles_per_block);
+  layout.workers = request.workers, layout.runs_per_step = request.tile_keys / request.run_keys;
+  const bool several_waves = std::cmp_less(request.workers, schedule.tasks);
+  layout.draws_tickets = several_waves && request.tiles_per_block == 0;
+  const bool brief =
+      !several_waves &&
+      ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
+  if (request.programs.masked && !brief && tiling.key_tiles > 0) {
+    lay_out_plan(request, several_waves, layout, scratch);
+  }
+  if (schedule.parts > 0)
+    layout.pieces = scratch.reserve<Piece>(tiling.slices() * schedule.ranks());
+  return layout;
+}
+
+ReadyWalk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
+                     const PlannerInputs& inputs) {
+  ReadyWalk ready{{layout.schedule,
+                   {layout.tiling, nullptr, nullptr, !inputs.mask.always_true},
+                   {},
+                   nullptr,
+                   scratch[layout.pieces]},
                   {}};
-  const bool several_waves = std::cmp_less(request.workers, request.schedule.tasks);
-  StreamMemory* lasting = StreamMemory::of(queue.stream, queue.target.device);
-  if (several_waves && request.tiles_per_block == 0) {
-    ready.walk.tickets = lasting != nullptr ? lasting->tickets() : queue.zeros<u32>(1);
+  Walk& walk = ready.walk;
+  // Where the stream has no memory, as in a capture, these two take scratch of their own.
+  const bool keeps_plan = layout.planner && layout.plan.count == 0;
+  StreamMemory* lasting = layout.draws_tickets || keeps_plan
+                              ? StreamMemory::of(queue.stream, queue.target.device)
+                              : nullptr;
+  if (layout.draws_tickets) {
+    walk.tickets = lasting != nullptr ? lasting->tickets() : queue.zeros<u32>(1);
   }
   if (lasting != nullptr) ready.lock = lasting->lock();
-  std::tie(ready.walk.plan, ready.walk.stored_bits) =
-      plan_for(queue, request, several_waves, lasting);
-  if (request.schedule.parts > 0) {
-    const i64 slices = ready.walk.plan.tiling.slices();
-    ready.walk.pieces = queue.allocate<Piece>(slices * request.schedule.ranks());
-    const BalanceParams params{ready.walk, workers_per_stream(request.schedule, request.workers),
-                               request.runs_per_step()};
-    queue.stream.launch(utility_module(queue.target)->balance, slices, &params);
+  if (const auto& planner = layout.planner) {
+    std::byte* memory = plan_memory(queue, *planner, inputs, scratch[layout.plan], lasting);
+    walk.plan = planner->plan_in(memory);
+    if (u32* refinement = scratch[layout.refinement]) {
+      walk.stored_bits = {refinement, layout.stored_slots};
+      walk.plan = planner->refine(queue, inputs, memory, walk.stored_bits, layout.runs_per_step);
+    }
+  }
+  if (walk.pieces != nullptr) {
+    const BalanceParams params{walk, workers_per_stream(layout.schedule, layout.workers),
+                               layout.runs_per_step};
+    queue.stream.launch(utility_module(queue.target)->balance, layout.tiling.slices(), &params);
   }
   return ready;
 }

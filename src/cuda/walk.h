@@ -1,35 +1,51 @@
-// Readies what a kernel needs: addressable tensors, a ticket counter and a plan.
+// What an attention kernel needs beside its functions: addressable tensors, a ticket counter and a
+// plan.
 #pragma once
 
 #include <mutex>
+#include <optional>
 
-#include "src/cuda/queue.h"
+#include "src/cuda/family.h"
+#include "src/cuda/planner.h"
 
 namespace foveate::cuda {
 
-// The tensor itself, or a copy that TMA or the portable path can address.
-TensorView addressable(const Queue& queue, const TensorView& tensor, bool portable);
+// The tensor itself, or a copy that the family can read.
+TensorView addressable(const Queue& queue, const TensorView& tensor, const Family& family);
 
 struct WalkRequest {
-  const BoundFunction& mask;
+  const Programs& programs;
   MaskShape shape;
   Schedule schedule;
   RowOrder rows;
   int tile_keys, run_keys, workers;
   int tiles_per_block;  // Or 0, for one block to each worker.
-  MaskBits mask_bits;
-  bool transposed;
-  const u32* needed = nullptr;  // If given, the kernel has nothing to do where this holds 0.
-
-  int runs_per_step() const { return tile_keys / run_keys; }
+  bool has_mask_bits;
+  bool transposed = false;
+  bool mostly_idle = false;  // Whether the kernel has nothing to do in most calls.
 };
+
+// A launch's share that is about its walk.
+struct WalkLayout {
+  Schedule schedule{};
+  Tiling tiling{};
+  u32 blocks = 0;
+  int workers = 0, runs_per_step = 0;
+  bool draws_tickets = false;
+  std::optional<Planner> planner;  // If the mask is worth planning.
+  Room<std::byte> plan;            // Empty if the stream is to keep the plan.
+  Room<u32> refinement;
+  int stored_slots = 0;
+  Room<Piece> pieces;
+};
+WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);
 
 // It must live until its kernel is launched: the plan may lie in memory that the stream shares.
 struct ReadyWalk {
   Walk walk;
-  u32 blocks;
   std::unique_lock<std::mutex> lock;
 };
-ReadyWalk ready_walk(const Queue& queue, const WalkRequest& request);
+ReadyWalk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
+                     const PlannerInputs& inputs);
 
 }  // namespace foveate::cuda

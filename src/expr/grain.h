@@ -15,6 +15,8 @@ struct Grain {
   // not causal. Tiles that start near them then take fewer steps.
   bool loose_ends = false;
 
+  bool operator==(const Grain&) const = default;
+
   Grain transposed() const { return {keys, queries, of_grid, line, loose_ends}; }
 };
 

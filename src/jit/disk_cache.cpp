@@ -2,10 +2,10 @@
 
 #include <cstring>
 #include <fstream>
-#include <functional>
 #include <random>
 #include <string_view>
 
+#include "src/common/hash.h"
 #include "src/common/text.h"
 
 namespace foveate::jit {
@@ -13,13 +13,11 @@ namespace {
 
 // An entry is this, the key, the log and the cubin. With the whole key, no collision can mislead.
 struct Header {
-  std::size_t checksum, key_bytes, log_bytes;
+  std::uint64_t checksum, key_bytes, log_bytes;
 };
 
-std::size_t hash_of(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
-
 std::filesystem::path path_of(const std::filesystem::path& folder, const std::string& key) {
-  return folder / concat(std::hex, hash_of(key), ".kernel");
+  return folder / concat(std::hex, hash_bytes(key), ".kernel");
 }
 
 }  // namespace
@@ -31,7 +29,7 @@ std::optional<Binary> read_entry(const std::filesystem::path& folder, const std:
   std::memcpy(&header, bytes.data(), sizeof header);
   const std::string_view checked = std::string_view(bytes).substr(sizeof header.checksum);
   const std::string_view body = std::string_view(bytes).substr(sizeof header);
-  if (header.checksum != hash_of(checked) || body.substr(0, header.key_bytes) != key) {
+  if (header.checksum != hash_bytes(checked) || body.substr(0, header.key_bytes) != key) {
     return std::nullopt;
   }
   return Binary{std::string(body.substr(header.key_bytes + header.log_bytes)),
@@ -44,7 +42,7 @@ void write_entry(const std::filesystem::path& folder, const std::string& key,
   std::string bytes;
   append_bytes(bytes, &header);
   bytes += key + binary.log + binary.cubin;
-  const std::size_t checksum = hash_of(std::string_view(bytes).substr(sizeof checksum));
+  const std::uint64_t checksum = hash_bytes(std::string_view(bytes).substr(sizeof checksum));
   std::memcpy(bytes.data(), &checksum, sizeof checksum);
 
   std::error_code ignored;

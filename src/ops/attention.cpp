@@ -47,7 +47,7 @@ Explanation explain(const Context& context, const AttentionArguments& arguments,
       dense_view(nullptr, arguments.query.dtype, context.device,
                  {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});
   const auto backend = backend_for(context);
-  const auto compiler = arch.empty() ? nullptr : cuda::make_compiler(context, arch);
+  const auto compiler = arch.empty() ? nullptr : backend_for(context, arch);
   const auto dense = [&](const TensorView& like) {
     return dense_view(nullptr, like.dtype, like.device,
                       {like.sizes[0], like.sizes[1], like.sizes[2], like.sizes[3]});

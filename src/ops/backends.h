@@ -5,18 +5,22 @@
 #include "foveate/faults.h"
 #include "src/cpu/backend.h"
 #include "src/cuda/backend.h"
+#include "src/tune/choice.h"
 
 namespace foveate {
 
-inline std::unique_ptr<Backend> backend_for(const Context& context) {
-  raise_faults();
-  return context.device == kCpu ? cpu::make_backend(context) : cuda::make_backend(context);
+// With `arch`, one that compiles for such a GPU, and can only prepare and describe.
+inline std::unique_ptr<Backend> backend_for(const Context& context, const std::string& arch = {}) {
+  if (arch.empty()) raise_faults();
+  if (context.device == kCpu && arch.empty()) return cpu::make_backend(context);
+  return (tune::is_survey(context) ? cuda::make_surveyor : cuda::make_backend)(context, arch);
 }
 
 inline std::unique_ptr<SparseBackend> sparse_backend_for(const Context& context) {
   raise_faults();
-  return context.device == kCpu ? cpu::make_sparse_backend(context)
-                                : cuda::make_sparse_backend(context);
+  if (context.device == kCpu) return cpu::make_sparse_backend(context);
+  return (tune::is_survey(context) ? cuda::make_sparse_surveyor
+                                   : cuda::make_sparse_backend)(context);
 }
 
 }  // namespace foveate

@@ -6,7 +6,6 @@
 #include "src/ops/index_faults.h"
 #include "src/ops/mask_sample.h"
 #include "src/ops/tensor_checks.h"
-#include "src/tune/choice.h"
 
 namespace foveate {
 namespace {
@@ -103,11 +102,10 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
 }
 
 void BoundCall::attend(Backend& backend) const {
-  backend.prepare(call_);
-  if (tune::is_survey(context_)) return;
+  const auto prepared = backend.prepare(call_);
   tabulate(backend);
   if (!call_.mask.unsure.empty() || !call_.score.unsure.empty()) check_indices(backend);
-  backend.attend(call_);
+  prepared->run();
 }
 
 void BoundCall::write_mask_bits(Backend& backend) const {
@@ -118,27 +116,21 @@ void BoundCall::write_mask_bits(Backend& backend) const {
 
 void BoundCall::differentiate(Backend& backend, const AttentionGradients& gradients,
                               i64 captured_count) const {
-  if (!tune::is_survey(context_)) tabulate(backend);
-  backend.differentiate(call_, backward_of(gradients, captured_count));
+  const Backward backward = backward_of(gradients, captured_count);
+  const auto prepared = backend.prepare(call_, backward);
+  tabulate(backend);
+  prepared->run();
 }
 
-Explanation BoundCall::describe(Backend& target) const {
-  target.prepare(call_);
-  return target.describe(call_);
-}
+Explanation BoundCall::describe(Backend& target) const { return target.prepare(call_)->describe(); }
 
 Explanation BoundCall::explain(Backend& backend, Backend& target,
                                const AttentionGradients* gradients, i64 captured_count) const {
-  if (gradients == nullptr) target.prepare(call_);
-  if (tune::is_survey(context_)) {
-    if (gradients != nullptr) {
-      target.differentiate(call_, backward_of(*gradients, captured_count));
-    }
-    return {};
-  }
-  Explanation explanation = gradients == nullptr
-                                ? target.describe(call_)
-                                : target.describe(call_, backward_of(*gradients, captured_count));
+  Explanation explanation =
+      gradients == nullptr
+          ? describe(target)
+          : target.prepare(call_, backward_of(*gradients, captured_count))->describe();
+  if (explanation.tile_queries == 0) return explanation;  // Nothing would run.
   const auto is_wide = [](const BoundFunction& bound) {
     return bound.program->offset_type == DType::kInt64;
   };
@@ -210,9 +202,7 @@ void BoundCall::check_indices(Backend& backend) const {
     search_for_faults(backend, faults, mask, Role::kMask, call_.shape, &real);
   }
   search_for_faults(backend, faults, {*score_, call_.score}, Role::kScore, call_.shape, &mask);
-  if (search_for_score_faults(backend, faults, context_, *score_, call_, scale_)) {
-    backend.prepare(call_);
-  }
+  search_for_score_faults(backend, faults, context_, *score_, call_, scale_);
 }
 
 }  // namespace foveate

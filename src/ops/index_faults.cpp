@@ -118,10 +118,10 @@ void search_for_faults(Backend& backend, Faults& faults, FunctionInUse used, Rol
   }
 }
 
-bool search_for_score_faults(Backend& backend, Faults& faults, const Context& context,
+void search_for_score_faults(Backend& backend, Faults& faults, const Context& context,
                              const Function& score, const Attention& call, float scale) {
   const std::vector<Access> accesses = unsure_accesses(call.score, true);
-  if (accesses.empty()) return false;
+  if (accesses.empty()) return;
   // With the fault itself as the score, a row's largest score is 1 if it has one.
   Attention probe = call;
   probe.score = bind(fault_of(score, accesses), Role::kScore, call.shape, scale);
@@ -129,12 +129,11 @@ bool search_for_score_faults(Backend& backend, Faults& faults, const Context& co
   void* largest = context.allocate(rows * sizeof(float));
   backend.zero(largest, rows * sizeof(float));
   probe.results.max_scores = static_cast<float*>(largest);
-  backend.prepare(probe);
-  backend.attend(probe);
+  probe.worth_tuning = false;
+  backend.prepare(probe)->run();
   backend.flag_any_positive(
       {static_cast<const int*>(largest), rows, faults.alarm(), Fault::kScoreIndex, 0});
   faults.raise();
-  return true;
 }
 
 }  // namespace foveate

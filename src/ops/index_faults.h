@@ -19,9 +19,8 @@ void refuse_proven_faults(FunctionInUse used, Role role, MaskShape shape,
 // leaves them to a later call unless `faults` raises at once.
 void search_for_faults(Backend& backend, Faults& faults, FunctionInUse used, Role role,
                        MaskShape shape, const FunctionInUse* where = nullptr);
-// The third finds those by running `call` with another score. If it does, it returns true, and the
-// back end must be prepared anew.
-bool search_for_score_faults(Backend& backend, Faults& faults, const Context& context,
+// The third finds those by running `call` with another score.
+void search_for_score_faults(Backend& backend, Faults& faults, const Context& context,
                              const Function& score, const Attention& call, float scale);
 
 }  // namespace foveate

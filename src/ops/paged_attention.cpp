@@ -6,7 +6,6 @@
 #include "src/ops/paged_checks.h"
 #include "src/ops/tensor_checks.h"
 #include "src/plan/segments.h"
-#include "src/tune/choice.h"
 
 namespace foveate {
 namespace {
@@ -82,7 +81,6 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   check_paged_output(arguments, out);
   if (is_empty(out)) return;
   const auto backend = backend_for(context);
-  const bool runs = !tune::is_survey(context);
   Faults faults(context, Caller::kPagedAttention);
   const TensorView rows = by_request(out, requests.count);
   std::vector<SegmentParams> launches = launches_of(arguments, requests);
@@ -93,7 +91,7 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
         static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     launch.out = rows_of(rows), launch.lse = lse;
     launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
-    if (runs) backend->write_segments(launch);
+    backend->write_segments(launch);
     faults.raise();
     if (requests.count == 0) return;
     with_call(context, arguments, launch, {rows, lse}, faults.alarm(),
@@ -106,7 +104,7 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
                     const std::string& arch) {
   const Requests requests = check_paged(context, arguments);
   if (is_empty(arguments.query) || requests.count == 0) return {.backend = "none"};
-  const auto backend = arch.empty() ? backend_for(context) : cuda::make_compiler(context, arch);
+  const auto backend = backend_for(context, arch);
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
   return with_call(context, arguments, launches_of(arguments, requests).back(), {out}, {},

@@ -1,6 +1,7 @@
 // What a device must do for Foveate. Arguments have been checked, and no size is 0 but the keys'.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -8,6 +9,15 @@
 #include "src/plan/work.h"
 
 namespace foveate {
+
+// A call with its kernels chosen and ready. It refers to the call and to its back end.
+class Prepared {
+ public:
+  virtual ~Prepared() = default;
+
+  virtual void run() const = 0;
+  virtual Explanation describe() const = 0;
+};
 
 class Backend {
  public:
@@ -31,14 +41,9 @@ class Backend {
   virtual void write_bits(const BoundFunction& mask, const MaskBits& bits) = 0;
   virtual void write_segments(const SegmentParams& params) = 0;
 
-  // Throws if this back end cannot run the call, and readies its kernels.
-  virtual void prepare(const Attention& call) = 0;
-  // These two take the call that was prepared.
-  virtual void attend(const Attention& call) = 0;
-  virtual Explanation describe(const Attention& call) = 0;
-
-  virtual void differentiate(const Attention& call, const Backward& backward) = 0;
-  virtual Explanation describe(const Attention& call, const Backward& backward) = 0;
+  // These throw if the back end cannot run the call. They touch no tensor.
+  virtual std::unique_ptr<Prepared> prepare(const Attention& call) = 0;
+  virtual std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) = 0;
 };
 
 }  // namespace foveate

@@ -39,6 +39,9 @@ struct GatherGradients {
   float* d_weights = nullptr;
 
   bool of_attention() const { return d_out.rank > 0; }
+  GatherJob job() const {
+    return of_attention() ? GatherJob::kDifferentiate : GatherJob::kDifferentiateScores;
+  }
 };
 
 // It has at least one query, and k is at least 1.

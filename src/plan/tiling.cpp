@@ -43,9 +43,9 @@ Tiling make_tiling(MaskShape shape, i64 tile_queries, i64 tile_keys) {
           narrow(ceil_div(shape.keys, tile_keys))};
 }
 
-Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows, int tile_keys) {
-  if ((mask.varies & kOnBatch) == 0) shape.batches = 1;
-  if ((mask.varies & kOnHead) == 0) shape.heads = 1;
+Tiling shared_tiling(Dependence varies, MaskShape shape, RowOrder rows, int tile_keys) {
+  if ((varies & kOnBatch) == 0) shape.batches = 1;
+  if ((varies & kOnHead) == 0) shape.heads = 1;
   Tiling tiling = make_tiling(shape, rows.tile_rows, tile_keys);
   tiling.line = rows.line, tiling.query_tiles = rows.count_tiles(tiling.queries);
   return tiling;

@@ -12,7 +12,11 @@ namespace foveate {
 Tiling make_tiling(MaskShape shape, i64 tile_queries, i64 tile_keys);
 
 // With one slice for all batches, or all heads, where the mask does not vary with them.
-Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows, int tile_keys);
+Tiling shared_tiling(Dependence varies, MaskShape shape, RowOrder rows, int tile_keys);
+inline Tiling shared_tiling(const BoundFunction& mask, MaskShape shape, RowOrder rows,
+                            int tile_keys) {
+  return shared_tiling(mask.varies, shape, rows, tile_keys);
+}
 
 inline i64 word_count(const Tiling& tiling) { return tiling.rows() * tiling.words_per_row(); }
 

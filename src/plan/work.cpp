@@ -4,8 +4,49 @@
 #include <limits>
 
 #include "foveate/error.h"
+#include "src/common/text.h"
 
 namespace foveate {
+namespace {
+
+// Of an Attention, or of a side of its backward pass.
+template <class Functions>
+Programs programs_of(const Functions& functions) {
+  const auto of = [](const BoundFunction& bound) {
+    return ProgramRef{bound.program, bound.program->id};
+  };
+  return {of(functions.mask), of(functions.score),
+          functions.dropout ? of(*functions.dropout) : ProgramRef{}, functions.mask.varies,
+          !functions.mask.always_true};
+}
+
+}  // namespace
+
+AttentionProblem Attention::problem() const {
+  return {.shape = shape,
+          .programs = programs_of(*this),
+          .grain = grain,
+          .dtype = query.dtype,
+          .head_size = head_size(),
+          .value_size = value_size(),
+          .page_size = page_size(),
+          .key_heads = key.sizes[1],
+          .requests = query.sizes[0],
+          .pooled_block = pools() ? results.pooled_block : 0,
+          .plain_score = score.is_plain_score(),
+          .has_mask_bits = mask_bits.given(),
+          .may_hide_pages = paging.may_hide_pages,
+          .batch_invariant = batch_invariant,
+          .config = config};
+}
+
+GradientProblem Backward::problem(const Attention& call) const {
+  return {call.problem(),      programs_of(by_query),
+          programs_of(by_key), d_key.sizes[0],
+          captured_count,      call.rows() >= kManyRows ? call.sample_mask().band : std::nullopt,
+          !plain_score,        deterministic,
+          partial_keys.adds,   partial_keys.has_sums()};
+}
 
 BlockMaxima Attention::block_maxima() const {
   const auto blocks = [&](i64 length) {
@@ -21,11 +62,14 @@ i64 Attention::count_blocks() const {
 }
 
 int choose_splits(i64 tasks, i64 key_tiles, int workers) {
+  // What a task's start and end, and the launch that combines the splits, take.
   constexpr i64 kStepsPerTask = 1, kStepsToCombine = 3;
+  // More splits cost scratch, so they must gain this much, and stay within this many waves.
   constexpr double kWorthwhile = 0.95;
+  constexpr i64 kMostWaves = 4;
   int best = 1;
   double least = 0;
-  for (int splits = 1; splits <= std::min<i64>(key_tiles, 4 * workers / tasks); ++splits) {
+  for (int splits = 1; splits <= std::min<i64>(key_tiles, kMostWaves * workers / tasks); ++splits) {
     const i64 waves = ceil_div<i64>(tasks * splits, workers);
     const auto steps =
         static_cast<double>(waves * (ceil_div<i64>(key_tiles, splits) + kStepsPerTask) +
@@ -39,29 +83,31 @@ namespace {
 
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.
-void group_streams(const Attention& call, i64 key_heads, i64 streams_each, int workers,
+void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_each, int workers,
                    i64 cache_bytes, i64 wished, Schedule& schedule) {
   const i64 members = i64{schedule.member_batches} * schedule.member_heads;
   const i64 bytes =
-      std::max<i64>(1, members * schedule.keys * (call.head_size() + call.value_size()) * 2);
+      std::max<i64>(1, members * schedule.keys * (problem.head_size + problem.value_size) * 2);
   // Without a mask all tasks are equal, and only the cache matters.
   const auto fitting = [&](i64 room) {
-    return call.masked() ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
+    return problem.masked() ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
   };
+  // A group runs beside the end of the one before, and beside the queries and results.
+  const i64 room_for_group = cache_bytes / 6, room_for_last = cache_bytes * 2 / 3;
   const i64 two_waves = ceil_div(i64{2} * workers, streams_each * schedule.query_tiles);
-  const i64 last = std::min(two_waves, fitting(cache_bytes * 2 / 3));
+  const i64 last = std::min(two_waves, fitting(room_for_last));
   schedule.streams_per_group = static_cast<int>(
-      (wished > 0 ? std::min(wished, key_heads) : fitting(cache_bytes / 6)) * streams_each);
+      (wished > 0 ? std::min(wished, key_heads) : fitting(room_for_group)) * streams_each);
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
 }
 
-Schedule numbered(const Attention& call, MaskShape shape, RowOrder order) {
+Schedule numbered(const AttentionProblem& problem, MaskShape shape, RowOrder order) {
   Schedule schedule{};
   schedule.batches = static_cast<int>(shape.batches);
   schedule.heads = static_cast<int>(shape.heads);
   schedule.queries = static_cast<int>(shape.queries);
   schedule.keys = static_cast<int>(shape.keys);
-  schedule.heads_per_key_head = call.heads_per_key_head();
+  schedule.heads_per_key_head = problem.heads_per_key_head();
   schedule.packed_heads = schedule.member_batches = schedule.member_heads = schedule.splits = 1;
   schedule.packed_queries = order.tile_rows, schedule.tail_splits = 1;
   schedule.query_tiles = order.count_tiles(schedule.queries);
@@ -79,33 +125,34 @@ u32 count_tasks(const Schedule& schedule, int cluster = 1) {
 
 }  // namespace
 
-ValueError unknown_config(const Attention& call, const std::vector<std::string>& known) {
-  return ValueError(concat(R"(kernel_options["config"] is ")", call.config,
+ValueError unknown_config(const std::string& config, const std::vector<std::string>& known) {
+  return ValueError(concat(R"(kernel_options["config"] is ")", config,
                            "\" but for this call must be one of: ", join(known, ", ")));
 }
 
-int packable_heads(const Attention& call, int rows) {
-  const int group = call.pools() ? 1 : call.heads_per_key_head();
-  int heads = static_cast<int>(std::clamp<i64>(rows / call.shape.queries, 1, group));
+int packable_heads(const AttentionProblem& problem, int rows) {
+  const int group = problem.pools() ? 1 : problem.heads_per_key_head();
+  int heads = static_cast<int>(std::clamp<i64>(rows / problem.shape.queries, 1, group));
   while (group % heads != 0) --heads;
   return heads;
 }
 
-Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
+Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& tile, int workers,
                         i64 cache_bytes, ScheduleWishes wishes) {
-  Schedule schedule = numbered(call, call.shape, tile.order());
+  Schedule schedule = numbered(problem, problem.shape, tile.order());
   schedule.query_tiles = ceil_div(schedule.query_tiles, tile.cluster);
-  if (tile.packs_and_splits() && !call.pools()) {
-    schedule.packed_heads = packable_heads(call, tile.tile_queries());
+  if (tile.packs_and_splits() && !problem.pools()) {
+    schedule.packed_heads = packable_heads(problem, tile.tile_queries());
     if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
-    if (call.batch_invariant) wishes.splits = 1;
-    schedule.splits = wishes.splits > 0
-                          ? wishes.splits
-                          : choose_splits(count_tasks(schedule),
-                                          ceil_div<i64>(call.shape.keys, tile.tile_keys), workers);
+    if (problem.batch_invariant) wishes.splits = 1;
+    schedule.splits =
+        wishes.splits > 0
+            ? wishes.splits
+            : choose_splits(count_tasks(schedule),
+                            ceil_div<i64>(problem.shape.keys, tile.tile_keys), workers);
   }
   schedule.tasks = count_tasks(schedule, tile.cluster);
-  group_streams(call, call.shape.batches * call.key.sizes[1],
+  group_streams(problem, problem.shape.batches * problem.key_heads,
                 schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes,
                 wishes.key_heads_per_group, schedule);
   return schedule;
@@ -116,16 +163,15 @@ int workers_per_stream(const Schedule& schedule, int workers) {
       std::max<i64>(1, workers / (count_streams(schedule) - schedule.last_group)));
 }
 
-PassSchedule schedule_pass(const Attention& call, const Backward& backward,
-                           const BackwardShape& tile, int workers, i64 cache_bytes,
-                           ScheduleWishes wishes) {
-  Schedule schedule = numbered(call, backward.side(tile.by_key()).shape, tile.order());
+PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& tile, int workers,
+                           i64 cache_bytes, ScheduleWishes wishes) {
+  Schedule schedule = numbered(problem, problem.shape_by(tile.by_key()), tile.order());
   if (tile.by_key()) {
-    schedule.batches = static_cast<int>(backward.d_key.sizes[0]);
-    schedule.member_batches = static_cast<int>(call.shape.batches) / schedule.batches;
+    schedule.batches = static_cast<int>(problem.key_batches);
+    schedule.member_batches = static_cast<int>(problem.shape.batches) / schedule.batches;
     schedule.member_heads = schedule.heads_per_key_head;
   }
-  group_streams(call, schedule.batches * call.key.sizes[1],
+  group_streams(problem, schedule.batches * problem.key_heads,
                 schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
                 wishes.key_heads_per_group, schedule);
 
@@ -138,7 +184,7 @@ PassSchedule schedule_pass(const Attention& call, const Backward& backward,
   schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
   if (wishes.splits == 1) return {schedule, "its configuration says so"};
   if (most_pieces < 2) return {schedule, "no tile has enough work"};
-  if (!call.masked()) {
+  if (!problem.masked()) {
     const u32 tail = schedule.tasks % workers;
     if (tail == 0 || workers / tail < 2) {
       return {schedule, "all tiles have the same work, and their last wave is over half full"};

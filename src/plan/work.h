@@ -7,6 +7,7 @@
 #include "kernels/params/forward.h"
 #include "kernels/params/mask_bits.h"
 #include "src/expr/bind.h"
+#include "src/plan/problem.h"
 
 namespace foveate {
 
@@ -38,7 +39,9 @@ struct Attention {
   // With these, `shape` counts segments, and key and value are [pages, heads, page size, size].
   Paging paging{};
   bool batch_invariant = false;  // Nothing that changes a sum's order may follow from the batch.
+  bool worth_tuning = true;
 
+  AttentionProblem problem() const;
   bool paged() const { return paging.pages.size > 0; }
   int page_size() const { return static_cast<int>(paging.pages.size); }
   bool masked() const { return !mask.always_true; }
@@ -68,18 +71,19 @@ struct Backward {
   bool deterministic;
   PartialKeys partial_keys;
 
+  GradientProblem problem(const Attention& call) const;
   const Side& side(bool of_keys) const { return of_keys ? by_key : by_query; }
   // What the score function leaves to the softmax.
   float score_factor() const { return plain_score ? by_query.score.factor : 1; }
 };
 
-ValueError unknown_config(const Attention& call, const std::vector<std::string>& known);
+ValueError unknown_config(const std::string& config, const std::vector<std::string>& known);
 
 // The fewest splits of each task that come close to the shortest time, counted in steps.
 int choose_splits(i64 tasks, i64 key_tiles, int workers);
 
 // How many heads that share their keys fit, with all their queries, in a tile of `rows`.
-int packable_heads(const Attention& call, int rows);
+int packable_heads(const AttentionProblem& problem, int rows);
 
 // In place of the rules, where not 0.
 struct ScheduleWishes {
@@ -87,7 +91,7 @@ struct ScheduleWishes {
 };
 
 // Tasks for `workers` blocks that share `cache_bytes` of cache.
-Schedule schedule_tasks(const Attention& call, const ForwardShape& tile, int workers,
+Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& tile, int workers,
                         i64 cache_bytes, ScheduleWishes wishes);
 
 // The same for a launch of the backward pass, where the device may split heavy tiles.
@@ -95,9 +99,8 @@ struct PassSchedule {
   Schedule schedule;
   const char* why_unsplit;  // Null if it has parts.
 };
-PassSchedule schedule_pass(const Attention& call, const Backward& backward,
-                           const BackwardShape& tile, int workers, i64 cache_bytes,
-                           ScheduleWishes wishes);
+PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& tile, int workers,
+                           i64 cache_bytes, ScheduleWishes wishes);
 
 inline i64 count_streams(const Schedule& schedule) {
   return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);

@@ -1,48 +1,25 @@
 #include "src/tune/choice.h"
 
-#include <algorithm>
 #include <bit>
 #include <iomanip>
-#include <memory>
-#include <mutex>
 #include <utility>
 
 #include "foveate/error.h"
+#include "src/common/hash.h"
 #include "src/common/text.h"
 
 namespace foveate::tune {
 namespace {
 
-using Results = std::map<std::string, std::string>;
-
-struct Registry {
-  std::mutex mutex;
-  std::map<int, std::shared_ptr<const Results>> by_device;
-};
-
-Registry& registry() {
-  static auto& instance = *new Registry;
-  return instance;
-}
-
-std::shared_ptr<const Results> results_of(int device) {
-  const std::lock_guard lock(registry().mutex);
-  return registry().by_device[device];
-}
-
-std::string whole(const Key& key, const std::string& start) {
-  return key.costly_end ? start + key.costly_end() : start;
-}
-
 // Empty if there is none.
-std::string stored_for(int device, const Key& key) {
-  const auto results = results_of(device);
-  if (results == nullptr) return {};
-  const std::string start = key.start();
-  const auto first = results->lower_bound(start);
-  if (first == results->end() || !first->first.starts_with(start)) return {};
-  const auto found = results->find(whole(key, start));
-  return found == results->end() ? "" : found->second;
+std::string stored_for(const Guidance& guidance, const std::string& key) {
+  if (guidance.results == nullptr) return {};
+  const auto found = guidance.results->find(key);
+  return found == guidance.results->end() ? "" : found->second;
+}
+
+bool is_on_trial(const Guidance& guidance, const std::string& key) {
+  return guidance.tuner != nullptr && guidance.tuner->trial_key == key;
 }
 
 Job job_for(std::string key, const Config& config, const Alternatives& others) {
@@ -61,58 +38,50 @@ Job job_for(std::string key, const Config& config, const Alternatives& others) {
 
 }  // namespace
 
-void set_results(int device, Results results) {
-  const std::lock_guard lock(registry().mutex);
-  registry().by_device[device] =
-      results.empty() ? nullptr : std::make_shared<Results>(std::move(results));
+Guidance::Guidance(Steering* steering, int device)
+    : uses_results(steering == nullptr || steering->uses_results) {
+  if (!uses_results) return;
+  results = results_of(device);
+  if (steering != nullptr && (steering->surveys || !steering->trial_key.empty())) tuner = steering;
 }
 
-Choice choose(const Context& context, int device, std::string_view pinned, const Key& key,
-              const std::function<std::string(const Config&)>& build,
-              const std::function<Alternatives(const Config&)>& alternatives) {
+std::string choose(const Guidance& guidance, std::string_view pinned, const std::string& key,
+                   const std::function<void(const Config&)>& build) {
   const auto built = [&](std::string_view name, std::string why) {
-    const Config config = config_named(name);
-    return Choice{config.with_kernel(build(config)), std::move(why)};
+    build(config_named(name));
+    return why;
   };
   if (!pinned.empty()) return built(pinned, "pinned");
-  Steering* steering = context.steering;
-  if (steering != nullptr && !steering->uses_results) {
+  if (!guidance.uses_results) {
     return built({}, "the rules' choice, since deterministic mode ignores timings");
   }
-  if (steering != nullptr && !steering->trial_key.empty() &&
-      steering->trial_key == whole(key, key.start())) {
-    Choice choice = built(steering->trial, "on trial");
-    if (steering->surveys) {
-      steering->jobs.push_back(
-          job_for(steering->trial_key, choice.config, alternatives(choice.config)));
-    }
-    return choice;
+  if (is_on_trial(guidance, key)) return built(guidance.tuner->trial, "on trial");
+  const std::string stored = stored_for(guidance, key);
+  if (stored.empty()) return built({}, "the rules' choice");
+  try {
+    return built(stored, "tuned");
+  } catch (const ValueError&) {
+    return built({},
+                 concat("the rules' choice, since the tuned ", stored, " does not suit this call"));
   }
-  if (const std::string stored = stored_for(device, key); !stored.empty()) {
-    try {
-      return built(stored, "tuned");
-    } catch (const ValueError&) {
-      return built(
-          {}, concat("the rules' choice, since the tuned ", stored, " does not suit this call"));
-    }
-  }
-  if (!is_survey(context)) return built({}, "the rules' choice");
-  // Not even the default is built, so that the tuner can go on without it.
-  if (steering->trial_key.empty()) {
-    steering->jobs.push_back(job_for(whole(key, key.start()), {}, alternatives({})));
-  }
-  return {};
+}
+
+void add_job(const Guidance& guidance, const std::string& key, const std::function<Config()>& built,
+             const std::function<Alternatives(const Config&)>& alternatives) {
+  if (guidance.tuner == nullptr) return;
+  const bool untuned = guidance.tuner->trial_key.empty() && stored_for(guidance, key).empty();
+  if (!untuned && !is_on_trial(guidance, key)) return;
+  // At first not even the default is built, so that the tuner can go on without it.
+  const Config config = untuned ? Config{} : built();
+  guidance.tuner->jobs.push_back(job_for(key, config, alternatives(config)));
 }
 
 std::uint64_t bucket_of(std::int64_t size) {
   return std::bit_ceil(static_cast<std::uint64_t>(size));
 }
 
-// FNV-1a.
 std::string digest_of(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
-  return concat(std::hex, std::setw(12), std::setfill('0'), hash >> 16);
+  return concat(std::hex, std::setw(12), std::setfill('0'), hash_bytes(text) >> 16);
 }
 
 }  // namespace foveate::tune

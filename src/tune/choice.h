@@ -3,12 +3,12 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "foveate/context.h"
 #include "src/tune/config.h"
+#include "src/tune/results.h"
 
 namespace foveate::tune {
 
@@ -29,7 +29,7 @@ struct Job {
 struct Steering {
   bool uses_results = true;
   std::string trial_key{}, trial{};
-  // A survey runs nothing. It compiles the launch on trial or, without one, those not yet tuned.
+  // A survey runs nothing. It compiles the launch on trial or, without one, lists those not tuned.
   bool surveys = false;
   std::vector<Job> jobs{};
 };
@@ -38,25 +38,34 @@ inline bool is_survey(const Context& context) {
   return context.steering != nullptr && context.steering->surveys;
 }
 
-// Replaces a device's results: the name of a configuration for each key.
-void set_results(int device, std::map<std::string, std::string> results);
+// What has a say in a call's configuration, beside a pin and the rules.
+struct Guidance {
+  Guidance(Steering* steering, int device);
 
-// Both are asked for only if needed, since most processes have no results.
-struct Key {
-  std::function<std::string()> start;
-  std::function<std::string()> costly_end{};
+  bool uses_results;
+  std::shared_ptr<const Results> results;  // Null if there are none to use.
+  Steering* tuner = nullptr;               // In a trial or a survey.
+
+  bool operator==(const Guidance&) const = default;
+
+  // Most processes have no results, and never make a key.
+  bool needs_key() const { return results != nullptr || tuner != nullptr; }
 };
 
 struct Choice {
   Config config;  // With the kernel that was built.
-  std::string why;
+  std::string why_config;
 };
 
-// `build(config)` compiles and loads it, and names its kernel. It throws a ValueError if the call
-// cannot use it, and is then asked again if that was a stored result.
-Choice choose(const Context& context, int device, std::string_view pinned, const Key& key,
-              const std::function<std::string(const Config&)>& build,
-              const std::function<Alternatives(const Config&)>& alternatives);
+// Builds the configuration that applies, and says why it does. `build` throws a ValueError if the
+// call cannot use it, and is then called again if that was a stored result.
+std::string choose(const Guidance& guidance, std::string_view pinned, const std::string& key,
+                   const std::function<void(const Config&)>& build);
+
+// In a survey, adds the launch if it is on trial, or if none is and it has no result. `built`
+// makes its choice.
+void add_job(const Guidance& guidance, const std::string& key, const std::function<Config()>& built,
+             const std::function<Alternatives(const Config&)>& alternatives);
 
 // Sizes share a result up to the next power of two.
 std::uint64_t bucket_of(std::int64_t size);

@@ -14,22 +14,33 @@ struct Setting {
   std::string_view name;
   int Config::* field;
   int least, most;
+  std::vector<int> Knobs::* worth_trying;
 };
 
-constexpr Setting kSettings[] = {{"splits", &Config::splits, 1, 512},
-                                 {"tiles", &Config::tiles, 1, 1 << 30},
-                                 {"group", &Config::group, 1, 1 << 30},
-                                 {"maxregs", &Config::max_registers, 96, 255},
-                                 {"usage", &Config::register_usage, 1, 10}};
+// The one list of them. Names, parsing, messages and the tuner's variations follow from it.
+constexpr Setting kSettings[] = {
+    {"splits", &Config::splits, 1, 512, &Knobs::splits},
+    {"tiles", &Config::tiles, 1, 1 << 30, &Knobs::tiles},
+    {"group", &Config::group, 1, 1 << 30, &Knobs::group},
+    {"maxregs", &Config::max_registers, 96, 255, &Knobs::max_registers},
+    {"usage", &Config::register_usage, 1, 10, &Knobs::register_usage}};
+
+std::string list_settings() {
+  std::string list;
+  for (const Setting& setting : kSettings) {
+    const bool last = &setting == std::end(kSettings) - 1;
+    list += concat(list.empty() ? "" : (last ? " or " : ", "), setting.name, "=");
+  }
+  return list;
+}
 
 void read_setting(std::string_view text, Config& config) {
   const std::size_t equals = text.find('=');
   const Setting* setting =
       std::ranges::find(kSettings, trimmed(text.substr(0, equals)), &Setting::name);
   if (equals == std::string_view::npos || setting == std::end(kSettings)) {
-    throw ValueError(concat('"', text,
-                            "\" in a configuration must be splits=, tiles=, group=, maxregs= or "
-                            "usage=, with a number"));
+    throw ValueError(
+        concat('"', text, "\" in a configuration must be ", list_settings(), ", with a number"));
   }
   const std::string digits(trimmed(text.substr(equals + 1)));
   int value = 0;
@@ -87,18 +98,13 @@ Config config_named(std::string_view name) {
 
 std::vector<Config> variations_of(const Config& config, const Knobs& knobs) {
   std::vector<Config> found;
-  const auto vary = [&](int Config::* field, const std::vector<int>& values) {
-    for (const int value : values) {
+  for (const Setting& setting : kSettings) {
+    for (const int value : knobs.*setting.worth_trying) {
       Config other = config;
-      other.*field = value;
+      other.*setting.field = value;
       if (other != config && std::ranges::find(found, other) == found.end()) found.push_back(other);
     }
-  };
-  vary(&Config::splits, knobs.splits);
-  vary(&Config::tiles, knobs.tiles);
-  vary(&Config::group, knobs.group);
-  vary(&Config::max_registers, knobs.max_registers);
-  vary(&Config::register_usage, {2, 8});
+  }
   return found;
 }
 

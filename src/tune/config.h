@@ -27,7 +27,7 @@ Config config_named(std::string_view name);
 
 // The values that are worth a try.
 struct Knobs {
-  std::vector<int> splits{}, tiles{}, group{}, max_registers{};
+  std::vector<int> splits{}, tiles{}, group{}, max_registers{}, register_usage{2, 8};
 };
 
 // Each differs from `config` in one setting.

@@ -1,0 +1,104 @@
+#include <limits>
+
+#include "src/common/text.h"
+#include "src/cuda/gather.h"
+
+namespace foveate::cuda {
+namespace {
+
+bool makes_gradients(GatherJob job) {
+  return job == GatherJob::kDifferentiate || job == GatherJob::kDifferentiateScores;
+}
+
+bool may_split(const GatherProblem& problem) {
+  return problem.job == GatherJob::kAttend && problem.has_output;
+}
+
+GatherShape shape_for(const GatherProblem& problem, GatherJob job, KeySums sums = KeySums::kFloat) {
+  return problem.family->gather.laid_out({job, problem.columns, int{problem.quantized}, sums},
+                                         problem.target, problem.dtype, problem.heads_per_group);
+}
+
+GatherShape main_shape(const GatherProblem& problem) {
+  const bool measures = makes_gradients(problem.job) && problem.deterministic;
+  return shape_for(problem, problem.job, measures ? KeySums::kMeasure : KeySums::kFloat);
+}
+
+int workers_for(const GatherProblem& problem, const GatherShape& shape) {
+  return problem.target.multiprocessors * shape.blocks_per_sm();
+}
+
+GatherSchedule schedule_for(const GatherProblem& problem, const GatherShape& shape,
+                            int wished_splits) {
+  const int head_blocks = ceil_div(problem.heads_per_group, shape.task_heads());
+  const i64 tasks =
+      problem.batches * problem.queries * problem.groups * (shape.sums_heads() ? 1 : head_blocks);
+  if (tasks * head_blocks > std::numeric_limits<int>::max()) {
+    throw ValueError(
+        concat("this call has ", tasks, " tiles of heads but must have fewer than 2^31"));
+  }
+  GatherSchedule schedule{
+      problem.queries, problem.groups,         problem.heads_per_group, head_blocks, 1,
+      problem.slots,   static_cast<u32>(tasks)};
+  // Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
+  // depend on the batch if the result may not.
+  const int steps = ceil_div(problem.slots, kStepSlots);
+  if (!may_split(problem) || problem.deterministic || steps == 0) return schedule;
+  const int wanted =
+      wished_splits > 0 ? wished_splits : choose_splits(tasks, steps, workers_for(problem, shape));
+  if (wanted == 1) return schedule;
+  schedule.slots_per_split = ceil_div(steps, wanted) * kStepSlots;
+  schedule.splits = ceil_div(problem.slots, schedule.slots_per_split);
+  schedule.tasks *= schedule.splits;
+  return schedule;
+}
+
+}  // namespace
+
+GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& config) {
+  const GatherShape shape = main_shape(problem);
+  GatherLaunch launch;
+  launch.family = problem.family;
+  launch.config = config.with_kernel(std::to_string(shape.task_heads()) + "x" +
+                                     std::to_string(shape.step_slots()));
+  launch.schedule = schedule_for(problem, shape, config.splits);
+  const auto kernel_for = [&](const GatherShape& own, const tune::Config& settings) {
+    return GatherKernel{
+        gather_module(problem.target, *problem.family, problem.dtype, own, settings),
+        count_blocks(launch.schedule.tasks, workers_for(problem, own),
+                     problem.family->tiles_per_block(settings.tiles))};
+  };
+  launch.main = kernel_for(shape, config);
+  ScratchLayout& scratch = launch.scratch;
+  launch.splits = reserve_splits(scratch, problem.rows(), launch.schedule.splits, kLatentSize);
+  if (!makes_gradients(problem.job)) return launch;
+
+  launch.key_sums = scratch.reserve<float>(problem.key_rows * shape.padded_columns());
+  if (problem.deterministic) {
+    launch.fixed_sums = kernel_for(shape_for(problem, problem.job, KeySums::kFixed), config);
+    launch.bounds = scratch.reserve<float>(problem.key_rows);
+    launch.exact_bounds = scratch.reserve<ExactSum>(problem.key_rows);
+  }
+  if (problem.job == GatherJob::kDifferentiate && problem.rows() > 0) {
+    // It has nothing to do in most calls, so it is not tuned.
+    launch.row_sums = kernel_for(shape_for(problem, GatherJob::kSumRows), {});
+    launch.row_terms = scratch.reserve<RowTerms>(problem.rows());
+    launch.row_doubts = scratch.reserve<u8>(problem.rows());
+  }
+  return launch;
+}
+
+tune::Alternatives alternatives_to(const tune::Config& /*config*/, const GatherProblem& problem) {
+  tune::Alternatives others{.knobs = {.tiles = {1, 4}}};
+  if (!may_split(problem)) return others;
+  // More would only cost scratch.
+  constexpr i64 kMostTasksPerWorker = 8, kMostSplits = 256;
+  const GatherShape shape = main_shape(problem);
+  const i64 tasks = ceil_div<i64>(problem.rows(), shape.task_heads());
+  const i64 most = std::min({kMostTasksPerWorker * workers_for(problem, shape) / tasks,
+                             i64{problem.slots / kStepSlots}, kMostSplits});
+  for (int splits = 1; splits <= most; splits *= 2) others.knobs.splits.push_back(splits);
+  return others;
+}
+
+}  // namespace foveate::cuda

@@ -1,0 +1,111 @@
+#include <algorithm>
+
+#include "src/cuda/hopper/family.h"
+#include "src/cuda/shapes.h"
+
+namespace foveate::cuda::hopper {
+namespace {
+
+constexpr int kLow = kWarpgroupRows, kTall = 2 * kWarpgroupRows, kHeights[] = {kTall, kLow};
+
+// Where a row meets no more columns than this, wide tiles would be mostly padding or masked.
+constexpr i64 kOneWideTile = 128;
+
+// Clearing and rounding the query's sums must be paid for by more keys than this. The sums take
+// whole slabs, so a head that only just needs a second one pays most.
+struct FewKeys {
+  int widest_head;
+  i64 keys;
+};
+constexpr FewKeys kTooFewKeys[] = {{kSlabColumns, 384}, {80, 2048}, {96, 1024}, {256, 640}};
+
+bool fits(const BackwardShape& shape) {
+  // With all gradients in one launch, a step's share of the query's is one patch for each warp.
+  const bool one_patch_each = shape.warpgroups == 2 && shape.tile_columns % kSlabColumns == 0 &&
+                              shape.tile_columns * shape.slabs() == shape.tile_rows();
+  return shape.tile_columns <= shape.tile_rows() && (shape.pass != Pass::kAll || one_patch_each) &&
+         shape.shared_bytes() <= shape.shared_budget() &&
+         shape.tile_registers() + registers_beside_tiles(shape) <= shape.consumer_registers();
+}
+
+// Roughly how many columns a row meets: under a mask, half of them.
+bool meets_at_most(const BackwardProblem& problem, Pass pass, i64 most) {
+  const i64 columns = problem.shape_by(is_by_key(pass)).keys;
+  return problem.rows() >= kManyRows && columns <= (problem.masked() ? 2 * most : most);
+}
+
+bool has_few_keys(const BackwardProblem& problem) {
+  const i64 few =
+      std::ranges::lower_bound(kTooFewKeys, problem.head_size, {}, &FewKeys::widest_head)->keys;
+  return meets_at_most(problem, Pass::kQuery, few) || (problem.band && *problem.band <= few);
+}
+
+class Backwards final : public BackwardKernels {
+  const char* header() const override { return "kernels/backward/kernel.cuh"; }
+
+  // Such as "dkv-128x64-s3".
+  std::string name_of(const BackwardShape& shape) const override {
+    return tile_name(shape) + "-s" + std::to_string(shape.stages);
+  }
+
+  bool trades_registers() const override { return true; }
+  std::span<const int> heights() const override { return kHeights; }
+
+  std::vector<BackwardShape> candidates(const BackwardProblem& problem, Pass pass,
+                                        int height) const override {
+    std::vector<BackwardShape> shapes;
+    BackwardShape shape{};
+    shape.pass = pass, shape.warpgroups = height / kWarpgroupRows;
+    for (const int columns : {128, 64, 48, 32}) {
+      for (const int stages : {4, 3, 2}) {
+        shape.tile_columns = columns, shape.stages = stages;
+        shape = completed(shape, problem);
+        if (fits(shape)) shapes.push_back(shape);
+      }
+    }
+    return shapes;
+  }
+
+  std::vector<BackwardShape> by_rule(const BackwardProblem& problem, Pass pass) const override {
+    if (pass == Pass::kSums) return deepest_shapes(problem, pass, kTall);
+    const bool few_keys = has_few_keys(problem);
+    if (pass == Pass::kAll && few_keys) return {};
+    if (has_fine_rows(problem, pass)) {
+      // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
+      auto shapes = deepest_shapes(problem, pass, kLow);
+      if (pass == Pass::kAll) return shapes;
+      // Wide heads leave no room for two blocks.
+      if (!shapes.empty() && shapes.front().tile_columns == kLow) return shapes;
+    }
+    auto shapes = deepest_shapes(problem, pass, kTall);
+    if (pass != Pass::kAll && !shapes.empty() && meets_at_most(problem, pass, kOneWideTile)) {
+      return {shapes.back()};
+    }
+    // With narrow heads, low tiles cost little, and so pay wherever they skip more.
+    const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
+    const bool skip_more = problem.masked() ? problem.grain.line == 0 : half_empty;
+    if (few_keys && problem.head_size <= kSlabColumns && skip_more) {
+      auto low = deepest_shapes(problem, pass, kLow);
+      if (!low.empty()) return low;
+    }
+    return shapes;
+  }
+
+  void add_tensors(BackwardParams& params, const BackwardShape& shape,
+                   const Tensors& tensors) const override {
+    params.row_products = tensor_map(tensors.rows[0], shape.order().run_rows());
+    params.row_values = tensor_map(tensors.rows[1], shape.order().run_rows());
+    params.column_products = tensor_map(tensors.columns[0], shape.run_columns);
+    params.column_values = tensor_map(tensors.columns[1], shape.run_columns);
+    if (!shape.stages_output()) return;
+    params.d_products_map = tensor_map(tensors.d_products, kWarpRows);
+    params.d_value_map = tensor_map(tensors.d_value, kWarpRows);
+  }
+};
+constexpr Backwards kBackwards;
+
+}  // namespace
+
+const BackwardKernels& backward_kernels() { return kBackwards; }
+
+}  // namespace foveate::cuda::hopper

@@ -1,0 +1,149 @@
+#include <algorithm>
+
+#include "src/cuda/fine_tiles.h"
+#include "src/cuda/hopper/family.h"
+#include "src/cuda/shapes.h"
+
+namespace foveate::cuda::hopper {
+namespace {
+
+struct Layout {
+  int warpgroups, tile_keys, stages;
+  bool query_in_registers;
+  int blocks_per_sm = 1, cluster = 1;
+};
+constexpr bool kRegisters = true, kShared = false;
+
+// Best first. A call takes the first that fits its head sizes.
+constexpr Layout kForLongQueries[] = {{3, 128, 2, kShared}, {2, 128, 2, kRegisters},
+                                      {2, 128, 2, kShared}, {2, 80, 2, kShared},
+                                      {2, 64, 2, kShared},  {2, 32, 2, kShared}};
+constexpr auto kForWideHeads = std::span(kForLongQueries).subspan(1);
+// A narrow query gains less from registers than its copy costs.
+constexpr auto kForNarrowHeads = std::span(kForLongQueries).subspan(2);
+constexpr Layout kForManyKeys[] = {
+    {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
+constexpr Layout kForPatches[] = {{2, 128, 2, kShared}, {2, 64, 2, kShared}, {2, 32, 2, kShared}};
+// For short queries and small blocks.
+constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
+                                  {1, 64, 2, kShared, 2},
+                                  {1, 64, 3, kShared},
+                                  {1, 64, 2, kShared},
+                                  {1, 32, 2, kShared}};
+
+// Tiles of more than kUsualKeys make up for their padding and their unstaged output only over many
+// keys, and only for heads of kUsualHead.
+constexpr int kUsualKeys = 128, kUsualHead = 128;
+constexpr i64 kManyKeys = 8192;
+// With fewer queries, the tallest tile wastes too much on padding or, under a mask, on its edges.
+constexpr i64 kLongQueries = 384, kLongMaskedQueries = 2048;
+// Narrower tiles spend most of a step on its fixed costs, and leave a cluster little to share.
+constexpr int kFewKeys = 64;
+
+std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
+  if (few_rows) return kForFewRows;
+  const i64 queries = problem.shape.queries;
+  if (line_for(problem.grain, queries) > 0) return kForPatches;
+  const bool plain = shares_all_tiles(problem) && problem.plain_score && !problem.drops();
+  if (plain && std::min(queries, problem.shape.keys) >= kManyKeys &&
+      problem.head_size == kUsualHead && problem.value_size == kUsualHead) {
+    return kForManyKeys;
+  }
+  // The tallest tile does not line up with a mask's blocks.
+  if (queries >= (problem.masked() ? kLongMaskedQueries : kLongQueries) &&
+      problem.grain.queries == 0) {
+    return kForLongQueries;
+  }
+  return problem.head_size <= kSlabColumns ? kForNarrowHeads : kForWideHeads;
+}
+
+std::vector<Layout> all_layouts() {
+  std::vector<Layout> layouts;
+  for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
+    for (const int keys : {176, 128, 80, 64, 32}) {
+      for (const int stages : {2, 3}) {
+        for (const bool in_registers : {kRegisters, kShared}) {
+          layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
+          if (warpgroups > 1 && keys > kFewKeys) {
+            layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 2});
+          }
+        }
+      }
+    }
+  }
+  return layouts;
+}
+
+bool fits(const ForwardShape& shape) {
+  // ptxas wants each single matmul to fit the registers that a thread is launched with.
+  return shape.essential_bytes() <= shape.shared_budget() &&
+         shape.value_size / 2 + kRegistersBesideTiles <= shape.registers_at_launch() &&
+         shape.tile_registers() + kRegistersBesideTiles <= shape.consumer_registers();
+}
+
+std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
+                                         std::span<const Layout> layouts) {
+  std::vector<ForwardShape> shapes;
+  for (const Layout& layout : layouts) {
+    const bool only_dense = layout.cluster > 1 || layout.tile_keys > kUsualKeys;
+    if (only_dense && !shares_all_tiles(problem)) continue;
+    ForwardShape shape{};
+    shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
+    shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
+    shape.blocks_per_sm = layout.blocks_per_sm, shape.cluster = layout.cluster;
+    shape = completed(shape, problem);
+    if (fits(shape)) shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+class Forwards final : public ForwardKernels {
+  const char* header() const override { return "kernels/forward/kernel.cuh"; }
+
+  // Such as "128x128-s2-regs".
+  std::string name_of(const ForwardShape& shape) const override {
+    const auto if_several = [](const char* mark, int count) {
+      return count > 1 ? mark + std::to_string(count) : "";
+    };
+    return tile_name(shape) + if_several("-s", shape.stages) +
+           (shape.query_in_registers ? "-regs" : "-smem") + if_several("-b", shape.blocks_per_sm) +
+           if_several("-c", shape.cluster);
+  }
+
+  std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
+    return those_that_fit(problem, all_layouts());
+  }
+
+  std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
+    return those_that_fit(problem, preferences(problem, few_rows));
+  }
+
+  bool is_last_resort(const ForwardShape& shape, bool few_rows) const override {
+    // Nothing then runs beside its softmax.
+    const bool alone = shape.warpgroups * shape.blocks_per_sm == 1;
+    return shape.tile_keys < kFewKeys || (alone && !few_rows);
+  }
+
+  void add_tensors(ForwardParams& params, const ForwardShape& shape,
+                   const Tensors& tensors) const override {
+    const Schedule& schedule = params.walk.schedule;
+    const int key_rows = shape.page_size > 0 ? shape.piece_rows() : shape.run_keys;
+    params.query =
+        tensor_map(tensors.query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
+                   schedule.packed_heads);
+    params.key = tensor_map(tensors.key, key_rows);
+    params.value = tensor_map(tensors.value, key_rows);
+    if (shape.page_size > 0) {
+      params.least_values = tensor_map(tensors.value, kLeastPieceRows);
+      params.value_row = tensor_map(tensors.value, 1);
+    }
+    if (shape.stages_output()) params.out = tensor_map(tensors.out, kWarpRows);
+  }
+};
+constexpr Forwards kForwards;
+
+}  // namespace
+
+const ForwardKernels& forward_kernels() { return kForwards; }
+
+}  // namespace foveate::cuda::hopper

@@ -1,0 +1,74 @@
+#include "src/cuda/portable/family.h"
+#include "src/cuda/portable/warps.h"
+#include "src/cuda/shapes.h"
+
+namespace foveate::cuda::portable {
+namespace {
+
+struct Layout {
+  int warps, strips, tile_keys;
+};
+
+// Best first. Two strips halve a warp's loads from shared memory.
+constexpr Layout kForManyRows[] = {{4, 2, 64}, {8, 1, 64}, {4, 1, 64},
+                                   {4, 1, 32}, {2, 1, 32}, {2, 1, 16}};
+constexpr auto kForFewRows = std::span(kForManyRows).subspan(2);
+// Narrower tiles spend most of a step at its barriers.
+constexpr int kFewKeys = 32;
+
+bool fits(const ForwardShape& shape, const Target& target) {
+  const WarpGrid& warps = shape.warps;
+  // In fp32, each operand takes four times the registers.
+  const int tiles = warps.strips *
+                    (shape.value_size / warps.slices + shape.tile_keys * warps.element_bytes / 2) /
+                    2;
+  return block_fits(shape, target) &&
+         tiles + kRegistersBesideTiles * warps.element_bytes <= kMostRegisters;
+}
+
+std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
+                                         std::span<const Layout> layouts) {
+  std::vector<ForwardShape> shapes;
+  for (const Layout& layout : layouts) {
+    ForwardShape shape{};
+    shape.warps = warps_for(problem.dtype, problem.value_size, layout.warps, layout.strips);
+    shape.tile_keys = layout.tile_keys;
+    shape = completed(shape, problem);
+    shape.blocks_per_sm = blocks_that_fit(shape, problem.target);
+    if (fits(shape, problem.target)) shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+class Forwards final : public ForwardKernels {
+  const char* header() const override { return "kernels/portable/forward.cuh"; }
+
+  // Such as "128x64-w4".
+  std::string name_of(const ForwardShape& shape) const override {
+    return tile_name(shape) + "-w" + std::to_string(shape.threads() / 32);
+  }
+
+  std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
+    std::vector<Layout> layouts;
+    for (const auto& [warps, strips] : {std::pair{4, 2}, {8, 1}, {4, 1}, {2, 1}}) {
+      for (const int keys : {128, 64, 32, 16}) layouts.push_back({warps, strips, keys});
+    }
+    return those_that_fit(problem, layouts);
+  }
+
+  std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
+    if (few_rows) return those_that_fit(problem, kForFewRows);
+    return those_that_fit(problem, kForManyRows);
+  }
+
+  bool is_last_resort(const ForwardShape& shape, bool /*few_rows*/) const override {
+    return shape.tile_keys < kFewKeys;
+  }
+};
+constexpr Forwards kForwards;
+
+}  // namespace
+
+const ForwardKernels& forward_kernels() { return kForwards; }
+
+}  // namespace foveate::cuda::portable

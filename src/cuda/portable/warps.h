@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/params/walk.h"
+#include "src/common/dtype.h"
+#include "src/cuda/target.h"
+
+namespace foveate::cuda::portable {
+
+// Each of this many threads of a multiprocessor may have all the registers that a thread can.
+constexpr int kMostThreads = 256, kMostRegisters = 256;
+
+// For results of this many columns. A warp keeps a slice of them, which must fit its registers.
+inline WarpGrid warps_for(DType dtype, int columns, int down, int strips = 1) {
+  constexpr int kBytesPerSlice = 512;
+  const int bytes = size_of(dtype);
+  return {down, strips, ceil_div(columns * bytes, kBytesPerSlice), bytes};
+}
+
+template <class Shape>
+bool block_fits(const Shape& shape, const Target& target) {
+  return shape.threads() <= kMostThreads && shape.shared_bytes() <= target.shared_bytes;
+}
+
+template <class Shape>
+int blocks_that_fit(const Shape& shape, const Target& target) {
+  const int by_memory = (target.shared_bytes + kReservedBytesPerBlock) /
+                        (shape.shared_bytes() + kReservedBytesPerBlock);
+  return std::max(1, std::min(kMostThreads / shape.threads(), by_memory));
+}
+
+}  // namespace foveate::cuda::portable

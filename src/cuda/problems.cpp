@@ -1,0 +1,59 @@
+#include "src/cuda/problems.h"
+
+#include <algorithm>
+
+#include "src/cuda/family.h"
+#include "src/cuda/tensor_maps.h"
+
+namespace foveate::cuda {
+namespace {
+
+const Family* family_of(const Target& target, const Attention& call) {
+  return &family_for(
+      target, {call.query.dtype, std::max(call.head_size(), call.value_size()), call.page_size()});
+}
+
+}  // namespace
+
+ForwardProblem problem_of(const Target& target, const Attention& call) {
+  return {call.problem(), target, family_of(target, call), tma_can_store(call.results.out)};
+}
+
+BackwardProblem problem_of(const Target& target, const Attention& call, const Backward& backward) {
+  return {backward.problem(call), target, family_of(target, call),
+          tma_can_store(backward.d_query) && tma_can_store(backward.d_key) &&
+              tma_can_store(backward.d_value)};
+}
+
+GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job, bool has_output) {
+  return {.target = target,
+          .family = &family_for(target, {call.q.dtype}),
+          .job = job,
+          .dtype = call.q.dtype,
+          .batches = call.q.sizes[0],
+          .key_rows = call.key_rows(),
+          .queries = static_cast<int>(call.q.sizes[1]),
+          .groups = call.groups,
+          .heads_per_group = call.heads_per_group(),
+          .columns = call.columns(),
+          .slots = call.selection.slots,
+          .keys = call.selection.horizon.keys,
+          .quantized = call.quantized,
+          .has_output = has_output,
+          .deterministic = call.deterministic};
+}
+
+IndexerProblem problem_of(const Target& target, const Indexing& call) {
+  const auto size = [&](int axis) { return static_cast<int>(call.q.sizes[axis]); };
+  return {.target = target,
+          .family = &family_for(target, {call.q.dtype}),
+          .dtype = call.q.dtype,
+          .batches = call.q.sizes[0],
+          .queries = size(1),
+          .heads = size(2),
+          .size = size(3),
+          .keys = call.candidates.horizon.keys,
+          .page_size = call.pages.table == nullptr ? 0 : static_cast<int>(call.pages.size)};
+}
+
+}  // namespace foveate::cuda

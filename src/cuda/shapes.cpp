@@ -1,0 +1,102 @@
+#include "src/cuda/shapes.h"
+
+#include <algorithm>
+#include <array>
+
+#include "src/common/text.h"
+#include "src/cuda/family.h"
+#include "src/cuda/fine_tiles.h"
+
+namespace foveate::cuda {
+namespace {
+
+constexpr std::array<std::string_view, 6> kPassNames = {"sums", "dq", "dk", "dv", "dkv", "dqkv"};
+
+// Each warp's slice is a whole number of matmul steps.
+int padded(int size, const WarpGrid& warps = {}) {
+  constexpr int kMatmulDepth = 16;
+  return round_up(size, kMatmulDepth * std::max(warps.slices, 1));
+}
+
+}  // namespace
+
+ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
+  shape.head_size = padded(problem.head_size);
+  shape.value_size = padded(problem.value_size, shape.warps);
+  shape.aligned_output = problem.aligned_output;
+  shape.drops = problem.drops();
+  shape.page_size = problem.page_size;
+  if (problem.pools()) {
+    shape.run_keys = shape.tile_keys;
+    shape.pooled_keys = static_cast<int>(std::gcd<i64>(problem.pooled_block, shape.tile_keys));
+  } else {
+    shape.line = shape.packs_and_splits() ? 0 : line_for(problem.grain, problem.shape.queries);
+    shape.run_keys =
+        run_for(problem.grain, shape.tile_keys, shape.line > 0 ? kMostRunsOfPatch : kMostRuns);
+  }
+  return shape;
+}
+
+BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
+  const Grain& grain = problem.grain;
+  // Sums along diagonals take the columns to be consecutive.
+  const bool sums = problem.captured_count > 0 && shape.makes_d_query();
+  shape.run_columns =
+      sums ? shape.tile_columns
+           : run_for(shape.by_key() ? grain.transposed() : grain, shape.tile_columns);
+  shape.line = sums || shape.tile_rows() <= kWarpgroupRows
+                   ? 0
+                   : line_for(grain, problem.shape_by(shape.by_key()).queries);
+  shape.head_size = padded(problem.head_size, shape.warps);
+  shape.value_size = padded(problem.value_size, shape.warps);
+  shape.plain_score = int{!problem.derives_score};
+  shape.drops = int{problem.drops()};
+  shape.exact_sums = int{sums && problem.deterministic};
+  shape.aligned_output = int{problem.aligned_gradients};
+  return shape;
+}
+
+std::string tile_name(const ForwardShape& shape) {
+  return std::to_string(shape.tile_queries()) + "x" + std::to_string(shape.tile_keys);
+}
+
+std::string tile_name(const BackwardShape& shape) {
+  return std::string(kPassNames[static_cast<int>(shape.pass)]) + "-" +
+         std::to_string(shape.tile_rows()) + "x" + std::to_string(shape.tile_columns);
+}
+
+bool names_backward(std::string_view config) {
+  return std::ranges::count(kPassNames, config.substr(0, config.find('-'))) > 0;
+}
+
+bool wants_few_rows(const ForwardProblem& problem) {
+  const MaskShape& shape = problem.shape;
+  const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
+  // Half-size tiles and split keys would put the idle multiprocessors to work.
+  const bool half_idle = 2 * tasks <= problem.target.multiprocessors;
+  return shape.queries <= kWarpgroupRows || (half_idle && !problem.batch_invariant) ||
+         (is_fine(problem.grain.queries) && line_for(problem.grain, shape.queries) == 0);
+}
+
+bool has_fine_rows(const BackwardProblem& problem, Pass pass) {
+  const bool by_key = is_by_key(pass);
+  const bool has_patches =
+      problem.captured_count == 0 && line_for(problem.grain, problem.shape_by(by_key).queries) > 0;
+  return is_fine(by_key ? problem.grain.keys : problem.grain.queries) && !has_patches;
+}
+
+std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height) {
+  std::vector<BackwardShape> shapes = problem.family->backward.candidates(problem, pass, height);
+  shapes.erase(std::ranges::unique(shapes, {}, &BackwardShape::tile_columns).begin(), shapes.end());
+  return shapes;
+}
+
+std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass) {
+  std::vector<BackwardShape> shapes;
+  for (const int height : problem.family->backward.heights()) {
+    std::ranges::copy(deepest_shapes(problem, pass, height), std::back_inserter(shapes));
+  }
+  return shapes;
+}
+
+}  // namespace foveate::cuda

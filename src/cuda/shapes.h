@@ -1,0 +1,45 @@
+// What all families share in making and choosing attention's shapes.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "src/cuda/problems.h"
+
+namespace foveate::cuda {
+
+// For addresses, counters and the softmax's statistics.
+constexpr int kRegistersBesideTiles = 32;
+
+// Adds to the fields that a family chooses those that follow from the problem.
+ForwardShape completed(ForwardShape shape, const ForwardProblem& problem);
+BackwardShape completed(BackwardShape shape, const BackwardProblem& problem);
+
+// Such as "128x64", and "dkv-128x64". A family's names start with these.
+std::string tile_name(const ForwardShape& shape);
+std::string tile_name(const BackwardShape& shape);
+bool names_backward(std::string_view config);
+
+// Whether every task reads all tiles of keys, in place.
+inline bool shares_all_tiles(const ForwardProblem& problem) {
+  return !problem.masked() && !problem.pools() && !problem.paged();
+}
+
+// Whether low tiles, with packed heads and split keys, would do better.
+bool wants_few_rows(const ForwardProblem& problem);
+
+// A function's values need registers too, where its rows are queries.
+inline int registers_beside_tiles(const BackwardShape& shape) {
+  return (shape.plain_score != 0 || shape.by_key() ? 1 : 2) * kRegistersBesideTiles;
+}
+
+// Whether the mask changes within a tall tile's rows, and patches do not make up for that.
+bool has_fine_rows(const BackwardProblem& problem, Pass pass);
+
+// The family's candidates, widest first, each with as many stages as fit.
+std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height);
+// The same for all heights.
+std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass);
+
+}  // namespace foveate::cuda

@@ -1,0 +1,84 @@
+// The back ends through which the tuner sees a call's launches. They run nothing.
+#include "src/cuda/backend.h"
+#include "src/cuda/backward.h"
+#include "src/cuda/forward.h"
+#include "src/cuda/gather.h"
+#include "src/cuda/indexer.h"
+#include "src/cuda/prepare.h"
+
+namespace foveate::cuda {
+namespace {
+
+class Idle final : public Prepared {
+  void run() const override {}
+  Explanation describe() const override { return {.backend = "none"}; }
+};
+
+class Surveyor final : public Backend {
+ public:
+  Surveyor(const Context& context, const std::string& arch) : queue_(context, arch) {}
+
+  std::unique_ptr<Prepared> prepare(const Attention& call) override {
+    if (call.worth_tuning)
+      survey(queue_.context, problem_of(queue_.target, call), call.sample_mask);
+    return std::make_unique<Idle>();
+  }
+
+  std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) override {
+    survey(queue_.context, problem_of(queue_.target, call, backward), call.sample_mask);
+    return std::make_unique<Idle>();
+  }
+
+  // None of these is tuned.
+  void tabulate(const TabulateParams&) override {}
+  std::vector<TileWord> classify(const BoundFunction&, const Tiling&) override { return {}; }
+  void flag_any_kept(const BoundFunction&, const Tiling&, Alarm, Fault) override {}
+  void flag_any_positive(const AnyPositiveParams&) override {}
+  void zero(void*, std::size_t) override {}
+  void write_lists(const BoundFunction&, const Tiling&, std::span<ListParams>) override {}
+  void write_bits(const BoundFunction&, const MaskBits&) override {}
+  void write_segments(const SegmentParams&) override {}
+
+ private:
+  Queue queue_;
+};
+
+class SparseSurveyor final : public SparseBackend {
+ public:
+  explicit SparseSurveyor(const Context& context) : queue_(context) {}
+
+  void attend(const Gather& call, const SparseResults& results) override {
+    survey(queue_.context,
+           problem_of(queue_.target, call, GatherJob::kAttend, results.out != nullptr));
+  }
+
+  void sum_heads(const Gather& call, GatherJob job, const float*, float*) override {
+    survey(queue_.context, problem_of(queue_.target, call, job));
+  }
+
+  void differentiate(const Gather& call, const GatherGradients& gradients) override {
+    survey(queue_.context, problem_of(queue_.target, call, gradients.job()));
+  }
+
+  void index(const Indexing& call) override {
+    survey(queue_.context, problem_of(queue_.target, call));
+  }
+
+  void quantize(DType, const QuantizeParams&) override {}
+  void select(const SelectParams&) override {}
+
+ private:
+  Queue queue_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_surveyor(const Context& context, const std::string& arch) {
+  return std::make_unique<Surveyor>(context, arch);
+}
+
+std::unique_ptr<SparseBackend> make_sparse_surveyor(const Context& context) {
+  return std::make_unique<SparseSurveyor>(context);
+}
+
+}  // namespace foveate::cuda
