@@ -89,9 +89,20 @@ if(FOVEATE_TESTS)
   FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2
                        FIND_PACKAGE_ARGS)
   FetchContent_MakeAvailable(GTest)
-  file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*.cpp)
+  # It stands in for the driver, by having its name, and for NVRTC.
+  set(mock_folder ${PROJECT_BINARY_DIR}/mock)
+  add_library(foveate_mock SHARED tests/mock/mock.cpp)
+  target_link_libraries(foveate_mock PRIVATE foveate_internal)
+  target_compile_definitions(foveate_mock INTERFACE FOVEATE_MOCK_FOLDER="${mock_folder}")
+  set_target_properties(foveate_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
+  file(MAKE_DIRECTORY ${mock_folder})
+  file(CREATE_LINK libcuda.so.1 ${mock_folder}/libnvrtc.so.13 SYMBOLIC)
+
+  file(GLOB_RECURSE tests CONFIGURE_DEPENDS tests/*_test.cpp)
   add_executable(foveate_tests ${tests})
-  target_link_libraries(foveate_tests PRIVATE foveate foveate_internal GTest::gtest_main)
+  target_link_libraries(foveate_tests PRIVATE foveate foveate_internal foveate_mock
+                        GTest::gtest_main)
   # Optimising them takes far longer than running them.
   target_compile_options(foveate_tests PRIVATE -O0)
   precompile_headers(foveate_tests <gtest/gtest.h>)

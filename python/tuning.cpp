@@ -1,8 +1,10 @@
 // What the tuner steers calls with.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/conversions.h"
+#include "src/tune/table.h"
 
 namespace foveate {
 
@@ -21,6 +23,12 @@ void define_tuning(nb::module_& module) {
            nb::arg("surveys") = false)
       .def_prop_ro(
           "jobs", [](const Steering& steering) { return steering.jobs; }, nb::rv_policy::move);
+  tune::start_without_results();  // The package reads the file, and warns if it is damaged.
+  module.def("tuning_file", tune::results_file);
+  module.def("tuning_table", [](const nb::bytes& content, const std::vector<tune::Row>& rows) {
+    return tune::table_of({content.c_str(), content.size()}, rows);
+  });
+  module.attr("TABLE_SUFFIX") = tune::kTableSuffix;
   module.def("set_tuning_results", tune::set_results);
   module.attr("KERNEL_VERSION") = tune::kernel_version();
 }

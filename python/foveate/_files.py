@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 
 
-def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
+def replace_file(
+    path: str | os.PathLike[str], content: bytes, permissions_of: Path | None = None
+) -> None:
     """Readers see the old file or the new, which keeps its permissions and symbolic links."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
@@ -15,8 +17,8 @@ def replace_file(path: str | os.PathLike[str], content: bytes) -> None:
     draft = target.with_name(f".{secrets.token_hex(8)}.draft")
     try:
         with draft.open("xb") as file:
-            if target.exists():
-                _copy_permissions(target, draft)
+            if (model := permissions_of or target).exists():
+                _copy_permissions(model, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -35,7 +35,8 @@ struct Request {
   std::string kept_share{};  // It ends the tuning key, and is sampled only if that is needed.
 
   Request(const Context& context, Problem given, const MaskSampler& sample_mask)
-      : problem(std::move(given)), guidance(context.steering, problem.target.device) {
+      : problem(std::move(given)),
+        guidance(context.steering, problem.target.device, is_deterministic(problem)) {
     if (sample_mask && guidance.needs_key()) kept_share = sample_mask().kept_share;
   }
 

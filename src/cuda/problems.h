@@ -57,6 +57,11 @@ struct IndexerProblem {
 };
 IndexerProblem problem_of(const Target& target, const Indexing& call);
 
+inline bool is_deterministic(const ForwardProblem& problem) { return problem.batch_invariant; }
+inline bool is_deterministic(const BackwardProblem& problem) { return problem.deterministic; }
+inline bool is_deterministic(const GatherProblem& problem) { return problem.deterministic; }
+inline bool is_deterministic(const IndexerProblem& /*problem*/) { return false; }
+
 // These take only what often differs.
 inline u64 hash_of(const AttentionProblem& problem) {
   const auto [batches, heads, queries, keys] = problem.shape;

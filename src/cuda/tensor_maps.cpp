@@ -1,12 +1,35 @@
 #include "src/cuda/tensor_maps.h"
 
+#include <vector>
+
 #include "src/common/dtype.h"
+#include "src/common/hash.h"
 #include "src/jit/driver.h"
 
 namespace foveate::cuda {
 namespace {
 
 constexpr int kAlignment = 16;
+
+// A map follows from its description alone, and allocators hand out the same addresses again and
+// again, so most calls need not ask the driver.
+const TensorMap& encoded(const jit::TiledTensor& tensor) {
+  struct Entry {
+    TensorMap map;
+    jit::TiledTensor of;
+  };
+  constexpr int kIndexBits = 8;
+  thread_local std::vector<Entry> recent(1 << kIndexBits);
+  constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;  // It takes every bit to the top.
+  const u64 hash = hash_numbers(reinterpret_cast<u64>(tensor.data), tensor.box[1]) * kGoldenRatio;
+  Entry& entry = recent[hash >> (64 - kIndexBits)];
+  if (entry.of != tensor) {
+    entry.of = {};  // In case the driver refuses.
+    jit::encode_tensor_map(&entry.map, tensor);
+    entry.of = tensor;
+  }
+  return entry.map;
+}
 
 }  // namespace
 
@@ -34,9 +57,7 @@ TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
     tiled.byte_strides[2 - axis] =
         tensor.sizes[axis] > 1 ? tensor.strides[axis] * i64{sizeof(u16)} : kAlignment;
   }
-  TensorMap map;
-  jit::encode_tensor_map(&map, tiled);
-  return map;
+  return encoded(tiled);
 }
 
 Repacking repacking_of(const TensorView& tensor) {

@@ -83,6 +83,7 @@ struct Driver {
   Call<u32> init{"cuInit"};
   Call<int*, int> get_device{"cuDeviceGet"};
   Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
+  Call<char*, int, int> get_name{"cuDeviceGetName"};
   Call<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Call<void**> current_context{"cuCtxGetCurrent"};
   Call<void*> push_context{"cuCtxPushCurrent_v2"};
@@ -145,6 +146,9 @@ DeviceInfo query_device(int ordinal) {
   DeviceInfo info{attribute(kMajor), attribute(kMinor), attribute(kMultiprocessors),
                   attribute(kSharedBytes), attribute(kCacheBytes)};
   driver().retain_context(&info.context, device);
+  char name[256] = {};
+  driver().get_name(name, sizeof name, device);
+  info.name = name;
   return info;
 }
 

@@ -17,6 +17,7 @@ struct DeviceInfo {
   int multiprocessors = 0, shared_bytes = 0;
   i64 cache_bytes = 0;
   void* context = nullptr;  // The primary one, which PyTorch uses too.
+  std::string name{};
 };
 const DeviceInfo& device_info(int device);
 
@@ -85,6 +86,8 @@ struct TiledTensor {
   std::array<u64, 4> sizes;
   std::array<u64, 3> byte_strides;
   std::array<u32, 4> box;
+
+  bool operator==(const TiledTensor&) const = default;
 };
 void encode_tensor_map(void* map, const TiledTensor& tensor);
 

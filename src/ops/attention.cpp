@@ -42,7 +42,7 @@ void flex_attention_backward(const Context& context, const AttentionArguments& a
 Explanation explain(const Context& context, const AttentionArguments& arguments,
                     const std::string& arch, bool backward, bool deterministic) {
   const MaskShape shape = check_attention(context, arguments);
-  if (is_empty(arguments.query)) return {.backend = "none"};
+  if (is_empty(arguments.query) || (backward && shape.keys == 0)) return {.backend = "none"};
   const TensorView out =
       dense_view(nullptr, arguments.query.dtype, context.device,
                  {shape.batches, shape.heads, shape.queries, arguments.value.sizes[3]});

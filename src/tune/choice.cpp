@@ -38,8 +38,8 @@ Job job_for(std::string key, const Config& config, const Alternatives& others) {
 
 }  // namespace
 
-Guidance::Guidance(Steering* steering, int device)
-    : uses_results(steering == nullptr || steering->uses_results) {
+Guidance::Guidance(Steering* steering, int device, bool deterministic)
+    : uses_results(!deterministic && (steering == nullptr || steering->uses_results)) {
   if (!uses_results) return;
   results = results_of(device);
   if (steering != nullptr && (steering->surveys || !steering->trial_key.empty())) tuner = steering;

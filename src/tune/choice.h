@@ -40,7 +40,8 @@ inline bool is_survey(const Context& context) {
 
 // What has a say in a call's configuration, beside a pin and the rules.
 struct Guidance {
-  Guidance(Steering* steering, int device);
+  // Configurations round differently, so a deterministic call heeds no timing.
+  Guidance(Steering* steering, int device, bool deterministic);
 
   bool uses_results;
   std::shared_ptr<const Results> results;  // Null if there are none to use.

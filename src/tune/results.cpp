@@ -3,7 +3,10 @@
 #include <mutex>
 #include <utility>
 
+#include "foveate/tensor.h"
+#include "src/jit/driver.h"
 #include "src/jit/headers.h"
+#include "src/tune/table.h"
 
 namespace foveate::tune {
 namespace {
@@ -11,6 +14,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::map<int, std::shared_ptr<const Results>> by_device;
+  bool reads_table = true;
 };
 
 Registry& registry() {
@@ -26,7 +30,16 @@ std::shared_ptr<const Results> shared(Results results) {
 
 std::shared_ptr<const Results> results_of(int device) {
   const std::lock_guard lock(registry().mutex);
-  return registry().by_device[device];
+  const auto [entry, is_new] = registry().by_device.try_emplace(device);
+  if (is_new && device != kCpu && registry().reads_table) {
+    entry->second = shared(read_table(jit::device_info(device).name));
+  }
+  return entry->second;
+}
+
+void start_without_results() {
+  const std::lock_guard lock(registry().mutex);
+  registry().reads_table = false;
 }
 
 void set_results(int device, Results results) {

@@ -32,6 +32,11 @@ TEST_F(DiskCache, GivesBackWhatWasWritten) {
   EXPECT_FALSE(read_entry(folder_, "another key"));
 }
 
+TEST_F(DiskCache, NamesAnEntryByFnv1a) {
+  write_entry(folder_ / "named", "a", binary_);
+  EXPECT_TRUE(fs::exists(folder_ / "named" / "af63dc4c8601ec8c.kernel"));
+}
+
 TEST_F(DiskCache, NoticesEveryTruncationAndEveryChangedByte) {
   const std::string whole = concat(std::ifstream(entry(), std::ios::binary).rdbuf());
   for (std::size_t at = 0; at < whole.size(); ++at) {

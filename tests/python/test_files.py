@@ -44,7 +44,7 @@ def test_a_rewrite_keeps_permissions_owners_and_links(write, tmp_path, mode):
     assert (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
     assert new.st_mtime > 0
     assert link.is_symlink()
-    assert {file.name for file in tmp_path.iterdir()} <= {"file", "link", "file.lock"}
+    assert {file.name for file in tmp_path.iterdir()} <= {"file", "link", "file.lock", "file.table"}
 
 
 def test_what_is_no_file_is_left_alone(write, tmp_path):

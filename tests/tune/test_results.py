@@ -27,6 +27,19 @@ def test_results_serve_their_own_device_and_kernels_alone():
     assert len(results.stored()) == 3
 
 
+def test_the_table_for_cpp_follows_the_file(tuning_file):
+    table = Path(f"{tuning_file}.table")
+    results.store(result("x"))
+    tuning_file.chmod(0o600)
+    results.store(result("y z", "b"))
+    digest, *rows = table.read_text().splitlines()
+    assert digest + "\n" == _core.tuning_table(tuning_file.read_bytes(), [])
+    assert rows == [f"H100\t{_core.KERNEL_VERSION}\t{end}" for end in ("x\ta", "y z\tb")]
+    assert table.stat().st_mode == tuning_file.stat().st_mode
+    results.forget()
+    assert len(table.read_text().splitlines()) == 1
+
+
 def store_many(process):
     for number in range(20):
         results.store(result(f"{process} {number}"))

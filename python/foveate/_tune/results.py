@@ -22,11 +22,9 @@ _unsaved: list[Result] = []  # They still serve this process.
 
 
 def path() -> Path:
-    if chosen := os.environ.get("FOVEATE_TUNING_FILE"):
-        return Path(chosen)
-    if not (folder := _core.cache_folder()):
+    if not (file := _core.tuning_file()):
         raise FileNotFoundError("there is no cache folder: set FOVEATE_CACHE_DIR")
-    return Path(folder, "tuning.json")
+    return Path(file)
 
 
 def read(file: Path) -> list[Result]:
@@ -99,7 +97,11 @@ def _write(file: Path, found: Iterable[Result]) -> None:
         "version": _VERSION,
         "results": [merged[k] for k in sorted(merged)],
     }
-    replace_file(file, (json.dumps(content, indent=1) + "\n").encode())
+    text = (json.dumps(content, indent=1) + "\n").encode()
+    replace_file(file, text)
+    # C++ programs read this in its place.
+    table = _core.tuning_table(text, [[*k, merged[k]["config"]] for k in sorted(merged)])
+    replace_file(f"{file}{_core.TABLE_SUFFIX}", table.encode(), permissions_of=file)
 
 
 def add(new: Iterable[Result]) -> None:

@@ -1,0 +1,196 @@
+// The GPU's launch path, on the mock driver. No address here is ever read.
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "foveate/expression.h"
+#include "foveate/indexer.h"
+#include "foveate/paged_attention.h"
+#include "kernels/params/backward.h"
+#include "kernels/params/forward.h"
+#include "src/common/text.h"
+#include "src/tune/choice.h"
+#include "src/tune/table.h"
+#include "tests/mock/mock.h"
+
+namespace foveate {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+class Launches : public testing::Test {
+ protected:
+  void SetUp() override {
+    set_nvrtc_folders({FOVEATE_MOCK_FOLDER}, 13);
+    fs::create_directories(folder_);
+    setenv("FOVEATE_CACHE_DIR", folder_.c_str(), 1);
+    for (const char* name : {"FOVEATE_TUNING_FILE", "FOVEATE_PORTABLE"}) unsetenv(name);
+    // Each test has a device of its own, whose stream has no plans and whose results are unread.
+    static int devices = 0;
+    context_.device = devices++;
+    context_.allocate = [&](std::size_t bytes) {
+      allocations_.push_back(bytes);
+      return address();
+    };
+    mock::device().on_launch = [&](const mock::Launch& launch) {
+      kernels_.push_back(launch.kernel.substr(std::size("foveate")));
+      if (kernels_.back() == "forward") forward_ = *static_cast<ForwardParams*>(*launch.arguments);
+    };
+  }
+  void TearDown() override {
+    mock::device() = {};
+    unsetenv("FOVEATE_CACHE_DIR"), unsetenv("FOVEATE_PORTABLE");
+    fs::remove_all(folder_);
+  }
+
+  void* address() { return reinterpret_cast<void*>(next_address_ += u64{1} << 36); }
+  float* floats() { return static_cast<float*>(address()); }
+  TensorView tensor(std::initializer_list<i64> sizes, DType dtype = DType::kBFloat16) {
+    return dense_view(address(), dtype, context_.device, sizes);
+  }
+  AttentionArguments attention(i64 queries, i64 keys, DType dtype = DType::kBFloat16) {
+    AttentionArguments arguments{};
+    arguments.query = tensor({2, 8, queries, 128}, dtype);
+    arguments.key = arguments.value = tensor({2, 8, keys, 128}, dtype);
+    return arguments;
+  }
+  AttentionArguments window(i64 length, int width) {
+    AttentionArguments arguments = attention(length, length);
+    arguments.mask_mod =
+        record_mask([&](Expr, Expr, Expr q, Expr kv) { return q >= kv && q - kv < width; });
+    return arguments;
+  }
+
+  // The kernels that `call` launches.
+  Names launched(const std::function<void()>& call) {
+    kernels_.clear(), allocations_.clear();
+    call();
+    return kernels_;
+  }
+  Names forward(const AttentionArguments& arguments) {
+    return launched([&] { flex_attention(context_, arguments, {arguments.query}); });
+  }
+  Names backward(const AttentionArguments& arguments, bool deterministic = false) {
+    const TensorView &query = arguments.query, &key = arguments.key;
+    return launched([&] {
+      flex_attention_backward(context_, arguments, {query, floats()},
+                              {query, nullptr, query, key, key, nullptr, nullptr, deterministic});
+    });
+  }
+  std::vector<tune::Job> survey(const std::function<void()>& call) {
+    tune::Steering steering{.surveys = true};
+    context_.steering = &steering;
+    EXPECT_EQ(launched(call), Names{});
+    context_.steering = nullptr;
+    return steering.jobs;
+  }
+
+  // As the tuner stores it, on a device that has made no call yet.
+  void store(const std::string& key, const std::string& config) {
+    std::ofstream(folder_ / "tuning.json") << "its content";
+    std::ofstream(folder_ / "tuning.json.table")
+        << tune::table_of("its content", {{mock::kName, tune::kernel_version(), key, config},
+                                          {"Another", tune::kernel_version(), key, "usage=1"},
+                                          {mock::kName, "other kernels", key, "usage=2"}});
+    context_.device += 100;
+  }
+
+  fs::path folder_ = fs::path(testing::TempDir()) / concat("foveate-", getpid());
+  Context context_;
+  u64 next_address_ = 0;
+  Names kernels_;
+  std::vector<std::size_t> allocations_;
+  ForwardParams forward_{};
+};
+
+TEST_F(Launches, EachCallGetsTheFirstFamilyThatSupportsIt) {
+  AttentionArguments arguments = attention(512, 512);
+  EXPECT_EQ(explain(context_, arguments).backend, "hopper");
+  EXPECT_EQ(explain(context_, attention(512, 512, DType::kFloat32)).backend, "portable");
+  setenv("FOVEATE_PORTABLE", "1", 1);
+  EXPECT_EQ(explain(context_, arguments).backend, "portable");
+  EXPECT_EQ(explain(context_, arguments, {}, true).backend, "portable");
+}
+
+TEST_F(Launches, ExplainingRunsNothing) {
+  EXPECT_EQ(launched([&] { EXPECT_GT(explain(context_, attention(1, 8192)).splits, 1); }), Names{});
+  EXPECT_TRUE(allocations_.empty());
+  EXPECT_EQ(explain(context_, attention(512, 0), {}, true).backend, "none");
+}
+
+TEST_F(Launches, AKnownProblemGetsItsOwnTensorsAndNumbers) {
+  for (const double scale : {0.5, 0.25}) {
+    AttentionArguments arguments = attention(1, 8192);
+    arguments.scale = scale;
+    EXPECT_EQ(forward(arguments), (Names{"forward", "combine"}));
+    EXPECT_EQ(forward_.key.opaque[0], reinterpret_cast<u64>(arguments.key.data));
+    EXPECT_EQ(forward_.results.score_factor, scale);
+    EXPECT_EQ(reinterpret_cast<u64>(forward_.results.split_statistics), next_address_);
+  }
+}
+
+TEST_F(Launches, AStreamKeepsPlansExceptInACapture) {
+  const Names planned{"bound", "classify", "refine", "forward"};
+  EXPECT_EQ(forward(window(4096, 300)), planned);
+  EXPECT_EQ(forward(window(4096, 300)), (Names{"refine", "forward"}));
+  EXPECT_EQ(forward(window(4096, 301)), planned);
+  mock::device().capturing = true;
+  EXPECT_EQ(forward(window(4096, 300)), planned);
+}
+
+TEST_F(Launches, TheBackwardRouteFollowsTheMasksNumbers) {
+  const auto passes = [&](int width, bool deterministic = false) {
+    const Names names = backward(window(4096, width), deterministic);
+    EXPECT_EQ(allocations_.size(), 1);
+    return std::ranges::count(names, "backward") - 1;  // One sums the doubtful rows.
+  };
+  EXPECT_EQ(passes(3000), 1);
+  EXPECT_EQ(passes(200), 2);
+  EXPECT_EQ(passes(3000, true), 2);
+}
+
+TEST_F(Launches, SparseCallsAreSurveyedAndRun) {
+  const SparseArguments sparse{tensor({1, 1, 64, 576}), tensor({1, 9000, 1, 576}),
+                               tensor({1, 1, 2048}, DType::kInt32)};
+  const IndexerArguments index{tensor({1, 1, 64, 128}), tensor({1, 9000, 128}),
+                               tensor({1, 1, 64}, DType::kFloat32), 2048};
+  const auto both = [&] {
+    indexer_topk(context_, index, static_cast<int*>(address()));
+    sparse_mla(context_, sparse, {address(), floats()});
+  };
+  const std::vector<tune::Job> jobs = survey(both);
+  ASSERT_EQ(jobs.size(), 2);
+  EXPECT_EQ(launched(both), (Names{"index", "select", "gather", "finish"}));
+  tune::set_results(context_.device, {{jobs[1].key, "64x64,splits=1"}});
+  EXPECT_EQ(launched(both), (Names{"index", "select", "gather"}));
+  EXPECT_EQ(survey(both).size(), 1);
+}
+
+TEST_F(Launches, StoredResultsApplyUnlessACallIsDeterministic) {
+  const auto paged = [&](bool deterministic) {
+    const TensorView cache = tensor({99, 64, 8, 128});
+    PagedArguments arguments{tensor({2, 8, 1, 128}), cache, cache, tensor({2, 40}, DType::kInt32),
+                             tensor({2}, DType::kInt32)};
+    arguments.deterministic = deterministic;
+    return arguments;
+  };
+  const std::vector<tune::Job> jobs =
+      survey([&] { paged_attention(context_, paged(false), paged(false).query); });
+  store(jobs.at(0).key, "64x32-s3-smem");
+  EXPECT_EQ(explain(context_, paged(false)).config, "64x32-s3-smem");
+  EXPECT_EQ(explain(context_, paged(false)).why_config, "tuned");
+  EXPECT_TRUE(explain(context_, paged(true)).why_config.ends_with("ignores timings"));
+}
+
+TEST_F(Launches, ATableThatIsOutOfDateIsNamedAndUnused) {
+  store(survey([&] { forward(attention(512, 512)); }).at(0).key, "64x32-s3-smem");
+  std::ofstream(folder_ / "tuning.json") << "a copy from another machine";
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(explain(context_, attention(512, 512)).why_config, "the rules' choice");
+  EXPECT_NE(testing::internal::GetCapturedStderr().find("foveate cache merge"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace foveate
