@@ -71,8 +71,9 @@ Passes passes_named(const BackwardProblem& problem, const std::string& kernel) {
   for (const std::vector<Pass>& route : routes_for(problem)) {
     if (route.size() != names.size()) continue;
     Passes passes;
-    for (const Pass pass : route)
+    for (const Pass pass : route) {
       passes.push_back(shapes_named(problem, pass, names[passes.size()]));
+    }
     if (is_complete(passes)) return passes;
   }
   throw unknown_config(problem.config, feasible_kernels(problem));

@@ -7,8 +7,9 @@ namespace {
 GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
   GatherParams params{};
   params.schedule = launch.schedule;
-  if (launch.schedule.tasks > 0)
+  if (launch.schedule.tasks > 0) {
     params.query = launch.family->gather.map_of(call.q, launch.schedule);
+  }
   params.query_rows = rows_of(call.q);
   params.selection = call.selection;
   params.keys = call.keys;

@@ -19,8 +19,9 @@ class Surveyor final : public Backend {
   Surveyor(const Context& context, const std::string& arch) : queue_(context, arch) {}
 
   std::unique_ptr<Prepared> prepare(const Attention& call) override {
-    if (call.worth_tuning)
+    if (call.worth_tuning) {
       survey(queue_.context, problem_of(queue_.target, call), call.sample_mask);
+    }
     return std::make_unique<Idle>();
   }
 

@@ -82,8 +82,9 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   if (request.programs.masked && !brief && tiling.key_tiles > 0) {
     lay_out_plan(request, several_waves, layout, scratch);
   }
-  if (schedule.parts > 0)
+  if (schedule.parts > 0) {
     layout.pieces = scratch.reserve<Piece>(tiling.slices() * schedule.ranks());
+  }
   return layout;
 }
 
