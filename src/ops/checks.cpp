@@ -145,7 +145,8 @@ void check_gradients(const AttentionArguments& arguments, const AttentionResults
     check_input(name, gradient, arguments.query);
     const bool dense = gradient.strides[3] == 1 || gradient.sizes[3] == 1 || is_empty(gradient);
     check_shape(gradient.sizes == of.sizes && (dense || !written), name, gradient,
-                "must have shape ", shape_of(of), written ? ", with the last axis dense" : "");
+                "must have shape ", Sizes{sizes_of(of)},
+                written ? ", with the last axis dense" : "");
   };
   check("out's gradient", gradients.out, results.out, false);
   check("query's gradient", gradients.query, arguments.query, true);

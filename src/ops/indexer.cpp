@@ -16,8 +16,8 @@ StridedFloats<kRank> floats_like(std::string_view name, const TensorView& tensor
   check_dtype(name, tensor.dtype, DType::kFloat32);
   check_device(name, tensor, like.device);
   const auto sizes = sizes_of(like).first(kRank);
-  check_shape(std::ranges::equal(sizes_of(tensor), sizes), name, tensor, "must have shape [",
-              join(sizes, ", "), "]");
+  check_shape(std::ranges::equal(sizes_of(tensor), sizes), name, tensor, "must have shape ",
+              Sizes{sizes});
   StridedFloats<kRank> floats{static_cast<const float*>(tensor.data), {}};
   std::copy_n(tensor.strides.begin(), kRank, floats.strides);
   return floats;

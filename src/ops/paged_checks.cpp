@@ -77,7 +77,8 @@ void check_paged_output(const PagedArguments& arguments, const TensorView& out) 
   check_device("out", out, wanted.device);
   check_shape(std::ranges::equal(sizes_of(out), sizes_of(wanted)) &&
                   (out.strides[last] == 1 || out.sizes[last] == 1 || is_empty(out)),
-              "out", out, "must have shape ", shape_of(wanted), ", with the last axis dense");
+              "out", out, "must have shape ", Sizes{sizes_of(wanted)},
+              ", with the last axis dense");
 }
 
 }  // namespace foveate

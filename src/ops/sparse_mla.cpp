@@ -115,7 +115,7 @@ void sparse_mla_backward(const Context& context, const SparseArguments& argument
   constexpr const char* kName = "out's gradient";
   check_dtype(kName, d_out.dtype, q.dtype);
   check_device(kName, d_out, q.device);
-  check_shape(d_out.sizes == out.sizes, kName, d_out, "must have shape ", shape_of(out));
+  check_shape(d_out.sizes == out.sizes, kName, d_out, "must have shape ", Sizes{sizes_of(out)});
   check_rows(kName, d_out);
   sparse_backend_for(context)->differentiate(
       call, {gradients.q,

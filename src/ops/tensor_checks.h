@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <ostream>
+#include <span>
 #include <string_view>
 
 #include "foveate/error.h"
@@ -35,6 +37,15 @@ inline void check_range(std::string_view name, i64 value, i64 least, i64 most) {
   if (value >= least && value <= most) return;
   throw ValueError(concat(name, " is ", value, " but must be from ", least, " to ", most));
 }
+
+// A part of a rule that becomes text only if the check fails.
+struct Sizes {
+  std::span<const i64> sizes;
+
+  friend std::ostream& operator<<(std::ostream& text, const Sizes& part) {
+    return text << "[" << join(part.sizes, ", ") << "]";
+  }
+};
 
 template <class... Parts>
 void check_shape(bool holds, std::string_view name, const TensorView& tensor,
