@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "foveate/indexer.h"
+#include "foveate/merge.h"
 #include "python/conversions.h"
 #include "src/cuda/sparse_modules.h"
 
@@ -94,6 +95,11 @@ void define_sparse(nb::module_& module) {
   module.def("topk", [](Fields context, nb::handle scores, Integer k, Address chosen) {
     call_unlocked(topk, context, tensor_from(scores), k, address<int>(chosen));
   });
+  module.def("merge_states",
+             [](Fields context, nb::handle outs, nb::handle lses, Address out, Address lse) {
+               call_unlocked(merge_states, context, tensor_from(outs), tensor_from(lses),
+                             address(out), address<float>(lse));
+             });
   module.def("compile_sparse_kernels", compile_kernels);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/forward/epilogue.cuh"
+#include "kernels/tile/merge.cuh"
 
 namespace foveate::instance {
 

@@ -8,7 +8,7 @@
 
 namespace foveate {
 
-// Rows are numbered as the functions see them. Those of a paged call lie elsewhere in its tensors.
+// Rows are numbered as the functions see them. Those of a varlen call lie elsewhere in its tensors.
 template <ForwardShape kShape>
 struct RowPlaces {
   const ForwardParams& params;
@@ -25,16 +25,14 @@ struct RowPlaces {
             static_cast<int>(kShape.order().query_of(task.first_query + in_tile))};
   }
   FOVEATE_INLINE bool is_real(RowPosition at) const {
-    return static_cast<u32>(at.query) <
-           (kPaged ? params.paging.segments[at.batch].queries : params.walk.schedule.queries);
+    return static_cast<u32>(at.query) < params.segment<kShape.varlen>(at.batch).queries;
   }
   FOVEATE_INLINE i64 number(RowPosition at) const {
     const Schedule& schedule = params.walk.schedule;
     return (i64{at.batch} * schedule.heads + at.head) * schedule.queries + at.query;
   }
   FOVEATE_INLINE RowPosition in_tensors(RowPosition at) const {
-    if constexpr (!kPaged) return at;
-    const Segment& segment = params.paging.segments[at.batch];
+    const Segment segment = params.segment<kShape.varlen>(at.batch);
     return {segment.request, at.head, segment.first_row + at.query};
   }
   template <class Element>
@@ -44,11 +42,9 @@ struct RowPlaces {
   }
   FOVEATE_INLINE ResultRow result_row(RowPosition at) const {
     const auto [request, head, row] = in_tensors(at);
-    return {kPaged ? params.paging.lse_index(request, head, row) : number(at), head, number(at)};
+    return {kShape.varlen ? params.varlen.lse_index(request, head, row) : number(at), head,
+            number(at)};
   }
-
- private:
-  static constexpr bool kPaged = kShape.page_size > 0;
 };
 
 template <class Element, ForwardShape kShape>

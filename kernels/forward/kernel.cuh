@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
       if (elected()) run_loader(params, storage);
     } else if (warp == 1) {
       run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
-        if (kShape.page_size == 0 && elected()) {
+        if (!kShape.varlen && elected()) {
           Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
                                        runs_of_rows<kShape.order()>(task.first_query));
         }

@@ -12,8 +12,8 @@ class DenseSource {
  public:
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
 
-  FOVEATE_INLINE void begin_task(const ForwardParams&, int batch, int key_head) {
-    at_.batch = batch, at_.head = key_head;
+  FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
+    at_.batch = params.segment<kShape.varlen>(batch).request, at_.head = key_head;
   }
   FOVEATE_INLINE void move_to(const ForwardParams&, const TileColumns& keys) { keys_ = keys; }
 
@@ -37,13 +37,13 @@ class DenseSource {
 template <ForwardShape kShape>
 class PagedSource {
  public:
-  FOVEATE_INLINE void begin_task(const ForwardParams& params, int segment, int key_head) {
-    const Segment& own = params.paging.segments[segment];
+  FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
+    const Segment own = params.segment<kShape.varlen>(batch);
     request_ = own.request, length_ = own.keys, head_ = key_head;
   }
 
   FOVEATE_INLINE void move_to(const ForwardParams& params, const auto& keys) {
-    Pages pages = params.paging.pages;
+    Pages pages = params.pages;
     pages.size = kShape.page_size;
     start_ = keys.starts[0];
     FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {

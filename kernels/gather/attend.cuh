@@ -1,5 +1,5 @@
-// Sparse MLA forward. Each warpgroup holds half of the output's columns. The first makes the
-// weights, and each of its warps hands them to the warp of the second that has the same heads.
+// Attention on gathered keys. Each warpgroup holds half of the output's columns. The first makes
+// the weights, and each of its warps hands them to the warp of the second that has the same heads.
 #pragma once
 
 #include "kernels/gather/expander.cuh"
@@ -61,7 +61,7 @@ class Attender {
 
   FOVEATE_INLINE void follow() {
     Expander<Element, kShape> expander(storage_);
-    if constexpr (kShape.quantized) {
+    if constexpr (kShape.expands()) {
 #pragma unroll 1
       for (int stage = 0; stage < kShape.stages(); ++stage) expander.help(warp_);
     }
@@ -76,18 +76,18 @@ class Attender {
       await_matmul<0>(out_);
       storage_.key_ring.release_for_warp(at);
       if (last) take_over(nullptr, factors);
-      if constexpr (kShape.quantized) expander.help(warp_);
+      if constexpr (kShape.expands()) expander.help(warp_);
       if (last) store(step.task, kColumns, factors);
     });
   }
 
  private:
-  static constexpr int kColumns = kLatentSize / 2;
+  static constexpr int kColumns = kShape.value_columns / 2;
   using Weights = RegisterTile<Element, kStepSlots>;
 
   FOVEATE_INLINE void await_keys(Cursor<kShape.stages()> at) {
     storage_.key_ring.await(at);
-    if constexpr (kShape.quantized) fence_async_proxy();
+    if constexpr (kShape.expands()) fence_async_proxy();
   }
 
   FOVEATE_INLINE void hand_over(const Weights* weights, const float (&factors)[kThreadRows]) {
@@ -121,11 +121,12 @@ class Attender {
       const i64 number = task.row_number(params_.schedule, row_in_group(row));
       if (params_.schedule.splits == 1) {
         out_.stream_row(
-            row, static_cast<Element*>(results.out.data) + number * kLatentSize + first_column,
+            row,
+            static_cast<Element*>(results.out.data) + number * kShape.value_columns + first_column,
             real);
       } else {
         const i64 part = number * params_.schedule.splits + task.split;
-        out_.stream_row(row, results.split_out + part * kLatentSize + first_column, real);
+        out_.stream_row(row, results.split_out + part * kShape.value_columns + first_column, real);
       }
     }
   }

@@ -1,6 +1,7 @@
-// Sparse MLA backward. One warpgroup makes the weights while the other makes their gradients. Then
-// each takes half of the columns: of the query's gradient, which stays in registers, and of the
-// keys', which is scattered. The last needs no keys, so the next step's are gathered meanwhile.
+// Attention on gathered keys, backward. One warpgroup makes the weights while the other makes their
+// gradients. Then each takes half of the columns: of the query's gradient, which stays in
+// registers, and of the keys', which is scattered. The last needs no keys, so the next step's are
+// gathered meanwhile.
 #pragma once
 
 #include "kernels/expr/approximate.cuh"
@@ -20,8 +21,8 @@ FOVEATE_INLINE void sum_rows(const GatherParams& params, GatherStorage<Element, 
     storage.key_ring.await(at);
     Accumulator<kStepSlots> products, d_weights;
     start_times_transposed(products, storage.query.by_columns(), storage.keys[0]);
-    start_matmul<Element, kLatentSize, false>(d_weights, storage.d_out.by_columns(),
-                                              storage.keys[0].by_columns(), false);
+    start_matmul<Element, kShape.value_columns, false>(d_weights, storage.d_out.by_columns(),
+                                                       storage.keys[0].by_columns(), false);
     await_matmul<0>(products);
     d_weights.pin();
     storage.key_ring.release_for_warp(at);
@@ -39,7 +40,7 @@ class Differentiator {
   FOVEATE_INLINE Differentiator(const GatherParams& params, GatherStorage<Element, kShape>& storage,
                                 int warp)
       : params_(params), storage_(storage), first_row_(warp * kWarpRows) {
-    d_latent_.clear(), d_rotary_.clear();
+    d_valued_.clear(), d_rest_.clear();
   }
 
   FOVEATE_INLINE void run() {
@@ -65,10 +66,11 @@ class Differentiator {
   }
 
  private:
-  static constexpr int kColumns = kLatentSize / 2, kSlabs = kColumns / kSlabColumns;
+  static constexpr int kColumns = kShape.value_columns / 2, kSlabs = kColumns / kSlabColumns;
   static constexpr bool kMakesQuery = kShape.sums != KeySums::kFixed;
-  // The rotary slab goes to the first warpgroup for the query, and to the second for the keys.
-  static constexpr bool kHasRotary = kShape.columns > kLatentSize;
+  // A slab past the value goes to the first warpgroup for the query, and to the second for the
+  // keys.
+  static constexpr bool kHasRest = kShape.columns > kShape.value_columns;
 
   // Both warpgroups meet when the last step's squares are read, and when each new one is written.
   FOVEATE_INLINE static void meet() { named_barrier_wait<256>(1); }
@@ -105,8 +107,8 @@ class Differentiator {
 
   FOVEATE_INLINE void make_d_scores() {
     Accumulator<kStepSlots> d_weights;
-    start_matmul<Element, kLatentSize, false>(d_weights, storage_.d_out.by_columns(),
-                                              storage_.keys[0].by_columns(), false);
+    start_matmul<Element, kShape.value_columns, false>(d_weights, storage_.d_out.by_columns(),
+                                                       storage_.keys[0].by_columns(), false);
     await_matmul<0>(d_weights);
     d_weights.for_each([&](float& value, int row, int) {
       value = fmaf(value, share_[row], -delta_[row]) * params_.scale;
@@ -130,19 +132,19 @@ class Differentiator {
 
   FOVEATE_INLINE void add_to_query(bool first) {
     const auto d_scores = storage_.d_scores.by_columns();
-    start_matmul<Element, kStepSlots, true>(d_latent_, d_scores,
+    start_matmul<Element, kStepSlots, true>(d_valued_, d_scores,
                                             storage_.keys[0].by_rows(kGroup * kSlabs), !first);
-    if constexpr (kHasRotary && kGroup == 0) {
-      start_matmul<Element, kStepSlots, true>(d_rotary_, d_scores,
+    if constexpr (kHasRest && kGroup == 0) {
+      start_matmul<Element, kStepSlots, true>(d_rest_, d_scores,
                                               storage_.keys[0].by_rows(2 * kSlabs), !first);
-      await_matmul<0>(d_rotary_);
+      await_matmul<0>(d_rest_);
     }
-    await_matmul<0>(d_latent_);
+    await_matmul<0>(d_valued_);
   }
 
   FOVEATE_INLINE void add_to_keys(const GatherStep<kShape>& step) {
     Scatter<Element, kShape> scatter(params_, step.task, step.keys + first_row_);
-    FOVEATE_UNROLL for (int own = 0; own < kSlabs + (kHasRotary && kGroup == 1); ++own) {
+    FOVEATE_UNROLL for (int own = 0; own < kSlabs + (kHasRest && kGroup == 1); ++own) {
       const int slab = kGroup * kSlabs + own;
       Accumulator<kSlabColumns> patch;
       start_matmul<Element, kTaskHeads, true, true>(patch, storage_.d_scores.by_rows(),
@@ -162,9 +164,9 @@ class Differentiator {
       const int head = row_in_group(row);
       Element* to = static_cast<Element*>(params_.d_query) +
                     task.row_number(params_.schedule, head) * kShape.columns;
-      d_latent_.stream_row(row, to + kGroup * kColumns, head < task.heads);
-      if constexpr (kHasRotary && kGroup == 0) {
-        d_rotary_.stream_row(row, to + kLatentSize, head < task.heads);
+      d_valued_.stream_row(row, to + kGroup * kColumns, head < task.heads);
+      if constexpr (kHasRest && kGroup == 0) {
+        d_rest_.stream_row(row, to + kShape.value_columns, head < task.heads);
       }
     }
   }
@@ -174,8 +176,8 @@ class Differentiator {
   int first_row_;
   float shift_[kThreadRows] = {}, lse_[kThreadRows] = {};    // For the first warpgroup.
   float share_[kThreadRows] = {}, delta_[kThreadRows] = {};  // For the second.
-  Accumulator<kColumns> d_latent_;
-  Accumulator<kRotarySize> d_rotary_;
+  Accumulator<kColumns> d_valued_;
+  Accumulator<kSlabColumns> d_rest_;
 };
 
 }  // namespace foveate

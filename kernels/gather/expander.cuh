@@ -1,4 +1,5 @@
-// Expands FP8 rows on their way through registers: four in each turn, with eight lanes to a row.
+// Expands rows of RowFormat::kMlaFp8 on their way through registers: four in each turn, with eight
+// lanes to a row.
 //
 // One warp is too slow for more than four turns a step. So each warp of the second warpgroup takes
 // one too, while it has to wait for the weights anyway.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gather/scatter.cuh"
-#include "kernels/tile/results.cuh"
+#include "kernels/tile/merge.cuh"
 #include "kernels/tile/row_sums.cuh"
 
 namespace foveate::instance {
@@ -14,11 +14,11 @@ FOVEATE_INLINE void write_row_terms(const GatherParams& params) {
   const u32 queries = row / params.schedule.heads();
   const int batch = queries / params.schedule.queries, query = queries % params.schedule.queries;
   const int head = row - i64{queries} * params.schedule.heads();
-  const OutputSums output = sum_output<kWarpSize, kLatentSize>(
+  const OutputSums output = sum_output<kWarpSize, kShape.value_columns>(
       params.out_rows.row<Element>(batch, query, head),
       params.d_out_rows.row<Element>(batch, query, head),
       params.out_rows.row<Element>(batch, neighbour_of(query, params.schedule.queries), head),
-      kLatentSize);
+      kShape.value_columns);
   if (lane_index() != 0) return;
   params.row_terms[row] = params.row_inputs.terms(row, head, output.dot);
   params.row_doubts[row] = (output.is_like_neighbour(sizeof(Element)) ? kLikeNeighbour : 0) |
@@ -37,13 +37,13 @@ extern "C" __global__ void __launch_bounds__(kGatherHelperThreads, 4)
     foveate_finish(const __grid_constant__ GatherParams params) {
   await_earlier_kernels();
   if constexpr (kShape.job == GatherJob::kAttend) {
-    constexpr int kColumns = kLatentSize / kWarpsToCombine;
+    constexpr int kColumns = kShape.value_columns / kWarpsToCombine;
     const u32 row = warp_in_grid() / kWarpsToCombine;
     if (row >= params.rows) return;
     combine_splits<kColumns>(
         params.results, {row, static_cast<int>(row % params.schedule.heads())},
         params.schedule.splits, warp_in_grid() % kWarpsToCombine * kColumns,
-        static_cast<Element*>(params.results.out.data) + i64{row} * kLatentSize);
+        static_cast<Element*>(params.results.out.data) + i64{row} * kShape.value_columns);
   } else if constexpr (!kShape.sums_heads() && kShape.job != GatherJob::kSumRows) {
     Scatter<Element, kShape>::finish(params);
   }

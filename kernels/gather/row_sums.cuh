@@ -1,4 +1,4 @@
-// Either path's sums over the keys of sparse MLA's doubtful rows.
+// Either path's sums over the keys of a gather's doubtful rows.
 #pragma once
 
 #include "kernels/gather/task.cuh"

@@ -81,14 +81,14 @@ class GatherScheduler {
     }
     at_.advance();
     // Registers cannot hold enough FP8 rows to hide a trip to memory. Copies need no such help.
-    if constexpr (kShape.quantized) {
+    if constexpr (kShape.expands()) {
       FOVEATE_UNROLL for (const u8* row : rows) prefetch_row(row);
     }
   }
 
   FOVEATE_INLINE static void prefetch_row(const u8* row) {
     constexpr int kLineBytes = 128;
-    FOVEATE_UNROLL for (int at = 0; at < sizeof(QuantizedRow); at += kLineBytes) {
+    FOVEATE_UNROLL for (int at = 0; at < kLongestPackedRow; at += kLineBytes) {
       prefetch_line(row + at);
     }
   }

@@ -22,7 +22,7 @@ struct UsedSlots {
 };
 
 // Where an unused slot's row lies. A copy of it reads nothing, so it need only hold the FP8 form.
-__device__ const uint4 kZeroRow[sizeof(QuantizedRow) / sizeof(uint4)] = {};
+__device__ const uint4 kZeroRow[kLongestPackedRow / sizeof(uint4)] = {};
 FOVEATE_INLINE const u8* zero_row() { return reinterpret_cast<const u8*>(kZeroRow); }
 
 template <GatherShape kShape>
@@ -45,7 +45,7 @@ struct GatherStorage {
   Tile query, keys[kShape.stages()];
   Choose<kShape.square_tiles() >= 1, Square, NoTile> weights;
   Choose<kDifferentiates, Square, NoTile> d_scores;
-  Choose<kShape.has_d_out(), SharedTile<Element, kTaskHeads, kLatentSize>, NoTile> d_out;
+  Choose<kShape.has_d_out(), SharedTile<Element, kTaskHeads, kShape.value_columns>, NoTile> d_out;
 
   GatherStep<kShape> steps[kQueuedSteps];
   float2 factors[kGroupWarps][kWarpSize / kQuad];  // For the rows of the second warpgroup.
@@ -58,7 +58,7 @@ struct GatherStorage {
     if (threadIdx.x == 0) {
       constexpr int kConsumers = kShape.warpgroups() * kGroupWarps;
       queue.init(kLoaders + kConsumers);
-      key_ring.init(kConsumers, kLoaders + (kShape.quantized ? kGroupWarps : 0));
+      key_ring.init(kConsumers, kLoaders + (kShape.expands() ? kGroupWarps : 0));
       query_ring.init(kDifferentiates ? kConsumers : kGroupWarps);
       for (Ring<1>& ring : handover) ring.init(1);
     }

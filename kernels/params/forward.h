@@ -1,8 +1,8 @@
 // The forward kernels' constants and arguments.
 #pragma once
 
-#include "kernels/params/paging.h"
 #include "kernels/params/results.h"
+#include "kernels/params/varlen.h"
 #include "kernels/params/walk.h"
 
 namespace foveate {
@@ -21,6 +21,7 @@ struct ForwardShape {
   int run_keys;     // A tile is gathered from runs of this many consecutive keys.
   int pooled_keys;  // For `BlockMaxima`, a divisor of its block and of the tile. Or 0.
   int line;         // See RowOrder.
+  bool varlen;      // Batches are segments.
   int page_size;    // Or 0.
   WarpGrid warps;   // With these, `warpgroups`, `stages` and `query_in_registers` are 0.
   int cluster =
@@ -72,7 +73,7 @@ struct ForwardShape {
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !packs_and_splits() && !warps.portable() && page_size == 0 &&
+    return aligned_output && !packs_and_splits() && !warps.portable() && !varlen &&
            essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {
@@ -104,7 +105,14 @@ struct ForwardParams {
   Results results;
   float exponent_scale;  // score_factor in base 2.
   PoolingParams pooling;
-  Paging paging;
+  Varlen varlen;
+  Pages pages;
+
+  template <bool kVarlen>
+  FOVEATE_INLINE Segment segment(int batch) const {
+    if constexpr (kVarlen) return varlen.segments[batch];
+    return {batch, 0, walk.schedule.queries, 0, walk.schedule.keys};
+  }
 };
 
 }  // namespace foveate

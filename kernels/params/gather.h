@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/params/backward.h"
-#include "kernels/params/mla_cache.h"
 #include "kernels/params/results.h"
+#include "kernels/params/row_format.h"
 #include "kernels/params/selection.h"
 
 namespace foveate {
@@ -26,12 +26,14 @@ enum class KeySums : int { kFloat, kMeasure, kFixed };
 
 struct GatherShape {
   GatherJob job;
-  int columns;  // A multiple of 8.
-  int quantized;
+  int columns;        // A multiple of 8.
+  int value_columns;  // A row's first. A multiple of 128, and at most a slab short of all.
+  RowFormat format;
   KeySums sums;
   WarpGrid warps{};  // With four slices, which also share out the depth of Q K^T.
   int portable_stages = 0;
 
+  constexpr bool expands() const { return format != RowFormat::kPlain; }
   constexpr int task_heads() const { return warps.portable() ? warps.rows() : kTaskHeads; }
   constexpr int step_slots() const {
     return warps.portable() ? 64 / warps.element_bytes : kStepSlots;
@@ -65,14 +67,14 @@ struct GatherShape {
     const bool both = has_d_out();
     const int heads = task_heads(), slots = step_slots(), floats = warps.slices * heads * slots;
     return warps.resident_bytes(heads, padded_columns()) +
-           (both ? warps.resident_bytes(heads, kLatentSize) : 16) +
+           (both ? warps.resident_bytes(heads, value_columns) : 16) +
            (both ? 2 : 1) * (warps.padded_bytes(heads, slots) + 4 * floats) +
            portable_stages * (warps.padded_bytes(slots, padded_columns()) + 4 * slots);
   }
   constexpr int hopper_bytes() const {
     const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
     return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
-           (has_d_out() ? tile_bytes(kTaskHeads, kLatentSize) : 0) +
+           (has_d_out() ? tile_bytes(kTaskHeads, value_columns) : 0) +
            square_tiles() * tile_bytes(kTaskHeads, kStepSlots);
   }
 };

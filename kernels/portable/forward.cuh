@@ -27,14 +27,9 @@ class KeySource {
  public:
   FOVEATE_INLINE KeySource(const ForwardParams& params, const Task& task)
       : params_(params),
-        batch_(task.batch),
+        batch_(params.segment<kShape.varlen>(task.batch).request),
         head_(static_cast<u32>(task.first_head) / params.walk.schedule.heads_per_key_head),
-        keys_(params.walk.schedule.keys) {
-    if constexpr (kShape.page_size > 0) {
-      const Segment& segment = params.paging.segments[task.batch];
-      batch_ = segment.request, keys_ = segment.keys;
-    }
-  }
+        keys_(params.segment<kShape.varlen>(task.batch).keys) {}
 
   FOVEATE_INLINE void load(auto& tile, const StridedRows& from, const auto& columns) const {
     tile.template load<kThreads>(from.columns, [&](int column) -> SourceRow {
@@ -42,7 +37,7 @@ class KeySource {
       if constexpr (kShape.page_size == 0) {
         return {from.row<Element>(batch_, head_, key), key < keys_};
       } else {
-        Pages pages = params_.paging.pages;
+        Pages pages = params_.pages;
         pages.size = kShape.page_size;
         const auto [page, row] = key < keys_ ? pages.place(batch_, key) : KeyPlace{-1, 0};
         return {from.row<Element>(page, head_, row), page >= 0};

@@ -13,7 +13,7 @@ using Products = Steps::Products;
 
 // Each of a strip's warps holds a slice of the output's columns.
 FOVEATE_INLINE void attend(const auto& steps) {
-  constexpr int kColumns = kLatentSize / Steps::kSlices;
+  constexpr int kColumns = kShape.value_columns / Steps::kSlices;
   const GatherParams& params = steps.params;
   const Results& results = params.results;
   const int first_column = steps.slice() * kColumns, splits = params.schedule.splits;
@@ -41,7 +41,7 @@ FOVEATE_INLINE void attend(const auto& steps) {
   FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
     if (results.out.data == nullptr || !steps.is_real(row)) continue;
     const i64 first =
-        (steps.row_number(row) * splits + steps.task.split) * kLatentSize + first_column;
+        (steps.row_number(row) * splits + steps.task.split) * kShape.value_columns + first_column;
     if (splits > 1) {
       out.store_row<true, 0>(row, results.split_out + first, kColumns);
     } else {
@@ -99,7 +99,7 @@ FOVEATE_INLINE void add_to_keys(const auto& steps, const int* keys) {
     const int column = slab * kSlabColumns;
     add_transposed_times<Steps::kHeads>(&patch, storage.pairs[0], first, storage.query, column);
     if constexpr (Steps::kHasValues) {
-      if (column < kLatentSize) {
+      if (column < kShape.value_columns) {
         add_transposed_times<Steps::kHeads>(&patch, storage.pairs[1], first, storage.d_out, column);
       }
     }

@@ -23,7 +23,7 @@ class GatherSteps {
   };
   struct Storage {
     ResidentTile<Element, kHeads, kShape.padded_columns()> query;
-    Choose<kHasValues, ResidentTile<Element, kHeads, kLatentSize>, UnusedTile> d_out;
+    Choose<kHasValues, ResidentTile<Element, kHeads, kShape.value_columns>, UnusedTile> d_out;
     // For the scores' gradients and the weights, and the products that make them.
     PaddedTile<Element, kHeads, kSlots> pairs[kHasValues ? 2 : 1];
     float4 parts[kHasValues ? 2 : 1][kWarps][kSlots / 8][kWarpSize];
@@ -101,7 +101,7 @@ class GatherSteps {
         return {params.keys.first(task.batch, task.group) + params.keys.offset(max(own, 0)),
                 own >= 0};
       };
-      if constexpr (kShape.quantized) {
+      if constexpr (kShape.format == RowFormat::kMlaFp8) {
         to.rows.template load_converted<kShape.threads()>(row_at, expand);
       } else {
         to.rows.template load<kShape.threads()>(kShape.columns, row_at);

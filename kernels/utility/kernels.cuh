@@ -3,8 +3,8 @@
 
 #include "kernels/hw/warp.cuh"
 #include "kernels/params/backward.h"
-#include "kernels/params/paging.h"
 #include "kernels/params/repack.h"
+#include "kernels/params/varlen.h"
 #include "kernels/utility/balance.cuh"
 
 namespace foveate {

@@ -28,6 +28,7 @@ from foveate._ops.deepseek.mla import (
 )
 from foveate._ops.flex.attention import flex_attention
 from foveate._ops.flex.explain import Explanation, Stats, explain, stats
+from foveate._ops.merge import merge_states
 from foveate._ops.paged import paged_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
@@ -54,6 +55,7 @@ __all__ = [
     "indexer_loss",
     "indexer_topk",
     "masks",
+    "merge_states",
     "noop_mask",
     "or_masks",
     "paged_attention",

@@ -9,6 +9,7 @@
 #include "src/codegen/functor.h"
 #include "src/cpu/backward.h"
 #include "src/cpu/forward.h"
+#include "src/cpu/merge.h"
 #include "src/cpu/parallel.h"
 #include "src/cpu/planner.h"
 #include "src/cpu/tile_mask.h"
@@ -127,6 +128,10 @@ class CpuBackend final : public Backend {
 
   void write_bits(const BoundFunction& mask, const MaskBits& bits) override {
     cpu::write_bits(*kernels_, mask, bits, threads_);
+  }
+
+  void merge(DType dtype, const MergeParams& params) override {
+    run_merge(dtype, params, threads_);
   }
 
   void write_segments(const SegmentParams& params) override { params.write(0, 1); }

@@ -40,8 +40,8 @@ class Worker {
     const i64 stream = task / tiling.query_tiles * packed_heads_;
     const int batch = static_cast<int>(stream / call_.shape.heads),
               head = static_cast<int>(stream % call_.shape.heads);
-    segment_ =
-        pages_ ? call_.paging.segments[batch] : Segment{batch, 0, tiling.queries, 0, tiling.keys};
+    segment_ = call_.varlen ? call_.varlen->segments[batch]
+                            : Segment{batch, 0, tiling.queries, 0, tiling.keys};
     const int first_query = query_tile * kTileQueries;
     if (first_query >= segment_.queries) return;
     begin({batch, head, packed_heads_, first_query,
@@ -87,8 +87,9 @@ class Worker {
     const AttentionResults& results = call_.results;
     const i64 row = (rows_.batch * call_.shape.heads + head) * call_.shape.queries + query;
     if (results.lse != nullptr) {
-      results.lse[pages_ ? call_.paging.lse_index(segment_.request, head, in_tensors_.queries[lane])
-                         : row] = finished.lse;
+      results.lse[call_.varlen
+                      ? call_.varlen->lse_index(segment_.request, head, in_tensors_.queries[lane])
+                      : row] = finished.lse;
     }
     if (results.max_scores != nullptr) results.max_scores[row] = finished.largest;
     products_.write(in_tensors_, lane, call_.kept_scale * finished.factor);

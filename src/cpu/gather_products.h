@@ -13,7 +13,7 @@ class WideGather : public GatheredKeys {
   WideGather(const VectorKernels& kernels, const Gather& call, const SparseResults& results)
       : GatheredKeys(kernels, call),
         results_(results),
-        out_(kernels, call.heads_per_group(), kLatentSize) {}
+        out_(kernels, call.heads_per_group(), call.value_columns) {}
 
   void start(i64 task) {
     begin(task);
@@ -44,9 +44,10 @@ class PairGather : public GatherTask {
         results_(results),
         unit_(*kernels.pairs),
         rows_(call.columns()),
-        turner_(*kernels.pairs, kLatentSize) {
-    for_each_block(
-        [&](HeadBlock) { blocks_.push_back({PairLanes(call.columns()), LaneSums(kLatentSize)}); });
+        turner_(*kernels.pairs, call.value_columns) {
+    for_each_block([&](HeadBlock) {
+      blocks_.push_back({PairLanes(call.columns()), LaneSums(call.value_columns)});
+    });
   }
 
   void start(i64 task) {
@@ -83,8 +84,8 @@ class PairGather : public GatherTask {
 
   void write(HeadBlock block, const float* factors) {
     of(block).out.end(unit_);
-    u16* to = static_cast<u16*>(results_.out) + (first_row + block.first) * kLatentSize;
-    for (int lane = 0; lane < block.heads; ++lane, to += kLatentSize) {
+    u16* to = static_cast<u16*>(results_.out) + (first_row + block.first) * call_.value_columns;
+    for (int lane = 0; lane < block.heads; ++lane, to += call_.value_columns) {
       of(block).out.write(unit_, to, lane, factors[lane]);
     }
   }
@@ -100,7 +101,7 @@ class PairGather : public GatherTask {
   PairUnit unit_;
   PaddedRows rows_;
   Turner turner_;
-  Buffer<u16> turned_{std::size_t{kLatentSize} * kTileKeys};
+  Buffer<u16> turned_{static_cast<std::size_t>(call_.value_columns) * kTileKeys};
   std::vector<Heads> blocks_;
 };
 

@@ -69,7 +69,7 @@ class GatheredKeys : public GatherTask {
     if (!take_slots()) return false;
     const int columns = call_.columns();
     for (int i = 0; i < count; ++i) {
-      if (call_.quantized) {
+      if (call_.format == RowFormat::kMlaFp8) {
         kernels_.dequantize(&rows_[i * columns], *reinterpret_cast<const QuantizedRow*>(row(i)));
       } else {
         kernels_.widen(&rows_[i * columns], row(i), call_.q.dtype, 1, columns, 0, 1);

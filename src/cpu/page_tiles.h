@@ -25,7 +25,7 @@ class PageTiles {
   // Those that none of the `width` lanes has `kept`, if that is given, become zeros: they may be
   // NaN, or their page may not exist.
   KeyTile fetch(KeyTile keys, int length, const int* kept, int width) const {
-    const Pages& pages = paged_.paging.pages;
+    const Pages& pages = paged_.paged_keys.pages;
     for (int row = 0; row < keys.count; ++row) {
       const u32 key = keys.first + row;
       if (keys.first + row < length - kRowsAhead) {
@@ -37,7 +37,7 @@ class PageTiles {
       if (kept != nullptr && std::count(kept + row * width, kept + (row + 1) * width, 0) == width) {
         at.page = -1;
       } else if (at.page < 0) {
-        pages.checked(keys.batch, key / pages.size, paged_.paging.alarm);
+        pages.checked(keys.batch, key / pages.size, paged_.paged_keys.alarm);
       }
       copy_row(paged_.key, at, keys.head, call_.key, row);
       copy_row(paged_.value, at, keys.head, call_.value, row);

@@ -22,7 +22,7 @@ class Differentiator {
         width_(round_up(call.columns(), kernels.lanes)),
         keys_(kernels, call),
         d_query_(kernels, heads_, call.columns()),
-        d_out_(kernels, heads_, gradients.of_attention() ? kLatentSize : 0),
+        d_out_(kernels, heads_, call.value_columns),
         output_(kernels, gradients.out, gradients.d_out),
         terms_(ceil_div(heads_, kTileQueries)),
         row_sums_(terms_.size()),
@@ -31,7 +31,7 @@ class Differentiator {
         query_rows_(i64{heads_} * width_),
         d_out_rows_(i64{heads_} * width_),
         shares_(i64{call.selection.slots} * width_) {
-    std::fill_n(ones_.data(), kMlaKeySize, 1);
+    std::fill_n(ones_.data(), std::max(width_, kTileQueries), 1);
     std::fill_n(query_rows_.data(), i64{heads_} * width_, 0);
     std::fill_n(d_out_rows_.data(), i64{heads_} * width_, 0);
     share_keys_.reserve(call.selection.slots);
@@ -178,7 +178,8 @@ class Differentiator {
   std::vector<LaneRowSums> row_sums_;
   Buffer<float> head_weights_, d_head_weights_;     // The indexer's.
   Buffer<float> query_rows_, d_out_rows_, shares_;  // With rows of `width_`.
-  Buffer<float> ones_{kMlaKeySize}, weights_{kTileEntries}, d_products_{kTileEntries};
+  Buffer<float> ones_ = Buffer<float>(std::max(width_, kTileQueries)), weights_{kTileEntries},
+                d_products_{kTileEntries};
   std::vector<int> share_keys_;
 };
 

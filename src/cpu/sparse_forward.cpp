@@ -111,8 +111,9 @@ void run_attend(Team team, const Gather& call, const SparseResults& results) {
                 [&] { return Attender<Products>(team.kernels, call, results); });
   };
   // An FP8 cache may hold subnormals, which the pair kernels would take for zeros.
-  uses_pairs(team.kernels, call.q.dtype) && !call.quantized ? run.operator()<PairGather>()
-                                                            : run.operator()<WideGather>();
+  uses_pairs(team.kernels, call.q.dtype) && call.format == RowFormat::kPlain
+      ? run.operator()<PairGather>()
+      : run.operator()<WideGather>();
 }
 
 void run_sum_heads(Team team, const Gather& call, GatherJob job, const float* per_row,

@@ -6,6 +6,7 @@
 #include "src/cuda/backward.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/prepare.h"
+#include "src/cuda/sparse_modules.h"
 
 namespace foveate::cuda {
 namespace {
@@ -73,6 +74,12 @@ class CudaBackend final : public Backend {
 
   void write_bits(const BoundFunction& mask, const MaskBits& bits) override {
     Planner(*mask.program, bits.plan.tiling).write_bits(queue_, mask, bits);
+  }
+
+  void merge(DType dtype, const MergeParams& params) override {
+    queue_.stream.launch(
+        merge_module(queue_.target, dtype).kernel,
+        ceil_div<i64>(params.rows * params.warps_per_row(), MergeParams::kThreads / 32), &params);
   }
 
   void write_segments(const SegmentParams& params) override {

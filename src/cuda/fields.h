@@ -36,13 +36,15 @@ struct Fields;
 FOVEATE_FIELDS(ForwardShape,
   LINE(warpgroups), NEXT(tile_keys), NEXT(stages), NEXT(query_in_registers),
   LINE(blocks_per_sm), NEXT(head_size), NEXT(value_size), NEXT(aligned_output), NEXT(drops),
-  LINE(run_keys), NEXT(pooled_keys), NEXT(line), NEXT(page_size), NEXT(warps), NEXT(cluster))
+  LINE(run_keys), NEXT(pooled_keys), NEXT(line), NEXT(varlen), NEXT(page_size),
+  NEXT(warps), NEXT(cluster))
 FOVEATE_FIELDS(BackwardShape,
   LINE(pass), NEXT(warpgroups), NEXT(tile_columns), NEXT(run_columns), NEXT(line),
   LINE(stages), NEXT(head_size), NEXT(value_size),
   LINE(plain_score), NEXT(drops), NEXT(exact_sums), NEXT(aligned_output), NEXT(warps))
 FOVEATE_FIELDS(GatherShape,
-  NEXT(job), NEXT(columns), NEXT(quantized), NEXT(sums), NEXT(warps), NEXT(portable_stages))
+  NEXT(job), NEXT(columns), NEXT(value_columns), NEXT(format), NEXT(sums),
+  NEXT(warps), NEXT(portable_stages))
 FOVEATE_FIELDS(IndexerShape, NEXT(warpgroups), NEXT(heads), NEXT(columns), NEXT(warps))
 
 #undef NEXT
@@ -55,6 +57,9 @@ inline std::string literal(bool value) { return value ? "true" : "false"; }
 inline std::string literal(Pass value) { return concat("Pass{", static_cast<int>(value), "}"); }
 inline std::string literal(GatherJob value) {
   return concat("GatherJob{", static_cast<int>(value), "}");
+}
+inline std::string literal(RowFormat value) {
+  return concat("RowFormat{", static_cast<int>(value), "}");
 }
 inline std::string literal(KeySums value) {
   return concat("KeySums{", static_cast<int>(value), "}");

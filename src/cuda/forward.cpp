@@ -1,19 +1,25 @@
 #include "src/cuda/forward.h"
 
+#include "kernels/params/screen.h"
+
 namespace foveate::cuda {
 namespace {
 
 // Copies the table to `seen`, with -1 for the pages that the mask hides.
 Pages screen_pages(const Queue& queue, const Attention& call, const Plan& plan, int* seen) {
-  const Paging& paging = call.paging;
+  const PagedKeys& keys = call.paged_keys;
   const i64 width = call.shape.keys / call.page_size();
-  const ScreenParams params{
-      plan,  paging.segments, static_cast<int>(call.shape.batches), paging.pages, seen,
-      width, paging.alarm};
+  const ScreenParams params{plan,
+                            call.varlen.value_or(Varlen{}).segments,
+                            static_cast<int>(call.shape.batches),
+                            keys.pages,
+                            seen,
+                            width,
+                            keys.alarm};
   queue.stream.launch(*screen_kernel(queue.target, *call.mask.program),
                       call.shape.batches * ceil_div<i64>(width, kScreenThreads), &params,
                       call.mask.words.data());
-  return {seen, {width, 1}, paging.pages.size, paging.pages.count};
+  return {seen, {width, 1}, keys.pages.size, keys.pages.count};
 }
 
 }  // namespace
@@ -43,9 +49,9 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
                     nullptr};
   set_splits(params.results, scratch[launch.splits], call.rows(), splits);
   params.exponent_scale = call.score.factor * kLog2E;
-  params.paging = call.paging;
+  params.varlen = call.varlen.value_or(Varlen{}), params.pages = call.paged_keys.pages;
   if (int* seen = scratch[launch.seen_pages]) {
-    params.paging.pages = screen_pages(queue, call, ready.walk.plan, seen);
+    params.pages = screen_pages(queue, call, ready.walk.plan, seen);
   }
   if (call.pools()) {
     queue.stream.zero(call.results.block_maxima, call.count_blocks() * sizeof(float));

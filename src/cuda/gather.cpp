@@ -33,7 +33,7 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
          const SparseResults& results) {
   const Scratch scratch(queue.context, launch.scratch);
   GatherParams params = params_for(launch, call);
-  params.results = {{results.out, {}, kLatentSize},
+  params.results = {{results.out, {}, call.value_columns},
                     results.lse,
                     results.max_scores,
                     call.sinks,

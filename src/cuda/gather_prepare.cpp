@@ -15,8 +15,9 @@ bool may_split(const GatherProblem& problem) {
 }
 
 GatherShape shape_for(const GatherProblem& problem, GatherJob job, KeySums sums = KeySums::kFloat) {
-  return problem.family->gather.laid_out({job, problem.columns, int{problem.quantized}, sums},
-                                         problem.target, problem.dtype, problem.heads_per_group);
+  return problem.family->gather.laid_out(
+      {job, problem.columns, problem.value_columns, problem.format, sums}, problem.target,
+      problem.dtype, problem.heads_per_group);
 }
 
 GatherShape main_shape(const GatherProblem& problem) {
@@ -70,7 +71,8 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
   };
   launch.main = kernel_for(shape, config);
   ScratchLayout& scratch = launch.scratch;
-  launch.splits = reserve_splits(scratch, problem.rows(), launch.schedule.splits, kLatentSize);
+  launch.splits =
+      reserve_splits(scratch, problem.rows(), launch.schedule.splits, problem.value_columns);
   if (!makes_gradients(problem.job)) return launch;
 
   launch.key_sums = scratch.reserve<float>(problem.key_rows * shape.padded_columns());

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/params/planner.h"
+#include "kernels/params/screen.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
 #include "src/cuda/family.h"
@@ -20,7 +21,7 @@ std::string planner_source(const Program& mask) {
 }
 
 std::string screen_source(const Program& mask) {
-  return instance("kernels/params/paging.h", emit_functor(mask, "Mask", false),
+  return instance("kernels/params/screen.h", emit_functor(mask, "Mask", false),
                   "kernels/plan/screen.cuh");
 }
 

@@ -38,7 +38,8 @@ GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job
           .columns = call.columns(),
           .slots = call.selection.slots,
           .keys = call.selection.horizon.keys,
-          .quantized = call.quantized,
+          .value_columns = call.value_columns,
+          .format = call.format,
           .has_output = has_output,
           .deterministic = call.deterministic};
 }

@@ -36,7 +36,9 @@ struct GatherProblem {
   DType dtype;
   i64 batches, key_rows;
   int queries, groups, heads_per_group, columns, slots, keys;
-  bool quantized, has_output, deterministic;
+  int value_columns;
+  RowFormat format;
+  bool has_output, deterministic;
 
   bool operator==(const GatherProblem&) const = default;
 

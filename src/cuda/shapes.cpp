@@ -25,6 +25,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.value_size = padded(problem.value_size, shape.warps);
   shape.aligned_output = problem.aligned_output;
   shape.drops = problem.drops();
+  shape.varlen = problem.varlen;
   shape.page_size = problem.page_size;
   if (problem.pools()) {
     shape.run_keys = shape.tile_keys;

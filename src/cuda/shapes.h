@@ -23,7 +23,7 @@ bool names_backward(std::string_view config);
 
 // Whether every task reads all tiles of keys, in place.
 inline bool shares_all_tiles(const ForwardProblem& problem) {
-  return !problem.masked() && !problem.pools() && !problem.paged();
+  return !problem.masked() && !problem.pools() && !problem.varlen && !problem.paged();
 }
 
 // Whether low tiles, with packed heads and split keys, would do better.

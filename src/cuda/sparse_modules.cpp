@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "kernels/params/merge.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
 #include "src/cuda/family.h"
@@ -77,6 +78,14 @@ SparseModule quantize_module(const Target& target, DType dtype) {
                     });
 }
 
+SparseModule merge_module(const Target& target, DType dtype) {
+  return module_for(target, key_of(target, dtype),
+                    {"foveate_merge_states", MergeParams::kThreads, 0}, {}, [&] {
+                      return instance("kernels/params/merge.h", element(cuda_type(dtype)),
+                                      "kernels/utility/merge_states.cuh");
+                    });
+}
+
 IndexerShape indexer_shape(const Family& family, DType dtype, int queries, int heads, int size) {
   constexpr u32 kFewestHeads = 8;  // A matmul's narrowest result.
   const auto padded_heads = static_cast<int>(std::bit_ceil(std::max<u32>(heads, kFewestHeads)));
@@ -89,10 +98,12 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
   constexpr int kHeads = 64, kIndexSize = 128;
   using Compile = std::function<SparseModule()>;
   const auto gather = [&](GatherJob job, int columns, KeySums sums = KeySums::kFloat,
-                          int quantized = 0, DType dtype = DType::kBFloat16) -> Compile {
+                          RowFormat format = RowFormat::kPlain,
+                          DType dtype = DType::kBFloat16) -> Compile {
     const Family& family = family_for(target, {dtype});
-    const GatherShape shape =
-        family.gather.laid_out({job, columns, quantized, sums}, target, dtype, kHeads);
+    const GatherShape shape = family.gather.laid_out(
+        {job, columns, columns == kIndexSize ? 0 : kLatentSize, format, sums}, target, dtype,
+        kHeads);
     return [&, dtype, shape] { return gather_module(target, family, dtype, shape); };
   };
   const auto indexer = [&](DType dtype, int queries) -> Compile {
@@ -103,11 +114,12 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
   using enum GatherJob;
   const std::map<std::string, Compile> kernels{
       {"prefill", gather(kAttend, kMlaKeySize)},
-      {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, 1)},
+      {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, RowFormat::kMlaFp8)},
       {"backward", gather(kDifferentiate, kMlaKeySize)},
       {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
       {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},
-      {"backward, fp32", gather(kDifferentiate, kMlaKeySize, KeySums::kFloat, 0, DType::kFloat32)},
+      {"backward, fp32",
+       gather(kDifferentiate, kMlaKeySize, KeySums::kFloat, RowFormat::kPlain, DType::kFloat32)},
       {"backward, row sums", gather(kSumRows, kMlaKeySize)},
       {"mean weights", gather(kSumWeights, kMlaKeySize)},
       {"index scores", gather(kSumScores, kIndexSize)},
@@ -116,6 +128,7 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
       {"indexer, bf16 decode", indexer(DType::kBFloat16, 1)},
       {"select", [&] { return select_module(target); }},
       {"select, short rows", [&] { return short_select_module(target); }},
+      {"merge", [&] { return merge_module(target, DType::kBFloat16); }},
       {"quantize", [&] { return quantize_module(target, DType::kBFloat16); }}};
   std::map<std::string, jit::Resources> found;
   for (const auto& [name, compile] : kernels) {

@@ -1,4 +1,4 @@
-// The kernels of DeepSeek's sparse attention, compiled and loaded.
+// The kernels that run no user's function, such as DeepSeek's, compiled and loaded.
 #pragma once
 
 #include <map>
@@ -19,6 +19,7 @@ SparseModule indexer_module(const Target& target, const Family& family, DType dt
 SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
+SparseModule merge_module(const Target& target, DType dtype);
 
 // The family's choice among the narrowest that hold these.
 IndexerShape indexer_shape(const Family& family, DType dtype, int queries, int heads, int size);

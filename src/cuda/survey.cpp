@@ -39,6 +39,7 @@ class Surveyor final : public Backend {
   void write_lists(const BoundFunction&, const Tiling&, std::span<ListParams>) override {}
   void write_bits(const BoundFunction&, const MaskBits&) override {}
   void write_segments(const SegmentParams&) override {}
+  void merge(DType /*dtype*/, const MergeParams& /*params*/) override {}
 
  private:
   Queue queue_;

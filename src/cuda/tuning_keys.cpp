@@ -59,8 +59,8 @@ std::string tuning_key(const GatherProblem& problem) {
   constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                    "index_scores", "index_scores_backward"};
   return concat(kJobs[static_cast<int>(problem.job)], problem.has_output ? "" : "_lse",
-                problem.quantized ? "+fp8" : "", kernels_of(problem), " size=", problem.columns,
-                " heads=", problem.heads_per_group,
+                problem.format == RowFormat::kMlaFp8 ? "+fp8" : "", kernels_of(problem),
+                " size=", problem.columns, " heads=", problem.heads_per_group,
                 " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
                 " topk=", bucket_of(problem.slots), " keys=", bucket_of(problem.keys));
 }

@@ -78,7 +78,8 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
     call_.grain = grain_of(arguments, call_);
   } else {
     call_.key = arguments.key, call_.value = arguments.value;
-    call_.paging = segments->paging, call_.batch_invariant = segments->batch_invariant;
+    call_.varlen = segments->varlen, call_.paged_keys = segments->paged_keys;
+    call_.batch_invariant = segments->batch_invariant;
     real_pairs_ = &segments->real_pairs;
   }
   call_.sample_mask = [this, &arguments] {

@@ -8,7 +8,8 @@ namespace foveate {
 
 // What a paged call adds.
 struct Segments {
-  Paging paging;
+  Varlen varlen;
+  PagedKeys paged_keys;
   bool batch_invariant;
   Function real_pairs;  // The mask's first term.
 };

@@ -50,11 +50,11 @@ Function fault_of(Function function, std::span<const Access> accesses) {
   return function;
 }
 
-// Room for a statistic of each row, in the layout of a paged call too.
+// Room for a statistic of each row, in the layout of a varlen call too.
 i64 count_statistics(const Attention& call) {
-  if (!call.paged()) return call.rows();
+  if (!call.varlen) return call.rows();
   const auto last = [&](int axis) { return static_cast<int>(call.query.sizes[axis] - 1); };
-  return std::max(call.rows(), call.paging.lse_index(last(0), last(1), last(2)) + 1);
+  return std::max(call.rows(), call.varlen->lse_index(last(0), last(1), last(2)) + 1);
 }
 
 }  // namespace

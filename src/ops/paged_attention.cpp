@@ -48,10 +48,8 @@ auto with_call(const Context& context, const PagedArguments& paged, const Segmen
   const bool packed = requests.starts != nullptr;
   const Segments segments{
       {launch.segments,
-       pages_of(paged),
-       {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1},
-       paged.mask_mod.has_value(),
-       alarm},
+       {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1}},
+      {pages_of(paged), paged.mask_mod.has_value(), alarm},
       paged.deterministic,
       real_pairs_of(launch, context.device)};
   AttentionArguments arguments{by_request(paged.query, requests.count),

@@ -78,7 +78,8 @@ Gather checked(const Context& context, const SparseArguments& arguments, Use use
   check_sinks(arguments.sinks, q.sizes[2], q.device);
   return {q,
           key_rows_of(kv, paged),
-          quantized,
+          quantized ? RowFormat::kMlaFp8 : RowFormat::kPlain,
+          use == Use::kIndex ? 0 : kLatentSize,
           paged ? 1 : kv.sizes[0],
           static_cast<int>(groups),
           selection_of(arguments, paged ? kv.sizes[0] * kv.sizes[1] : kv.sizes[1]),

@@ -36,9 +36,9 @@ struct AttentionProblem {
   int head_size, value_size;
   int page_size;  // Or 0.
   i64 key_heads;
-  i64 requests;      // Of a paged call. Otherwise the batches.
+  i64 requests;      // Of a varlen call. Otherwise the batches.
   i64 pooled_block;  // Or 0.
-  bool plain_score, has_mask_bits, may_hide_pages, batch_invariant;
+  bool varlen, plain_score, has_mask_bits, may_hide_pages, batch_invariant;
   std::string config;
 
   bool operator==(const AttentionProblem&) const = default;

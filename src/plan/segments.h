@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "foveate/function.h"
-#include "kernels/params/paging.h"
+#include "kernels/params/varlen.h"
 
 namespace foveate {
 

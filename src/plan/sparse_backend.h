@@ -11,8 +11,9 @@ namespace foveate {
 struct Gather {
   TensorView q;
   KeyRows keys;
-  bool quantized;
-  i64 key_batches;  // 1 for a paged cache.
+  RowFormat format;
+  int value_columns;  // A value is this many of its key's first entries. 0 for the indexer.
+  i64 key_batches;    // 1 for a paged cache.
   int groups;
   Selection selection;
   Sinks sinks;

@@ -33,9 +33,10 @@ AttentionProblem Attention::problem() const {
           .key_heads = key.sizes[1],
           .requests = query.sizes[0],
           .pooled_block = pools() ? results.pooled_block : 0,
+          .varlen = is_varlen(),
           .plain_score = score.is_plain_score(),
           .has_mask_bits = mask_bits.given(),
-          .may_hide_pages = paging.may_hide_pages,
+          .may_hide_pages = paged_keys.may_be_hidden,
           .batch_invariant = batch_invariant,
           .config = config};
 }

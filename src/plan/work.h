@@ -23,6 +23,13 @@ struct MaskSample {
   std::optional<i64> band{};  // The span of `q - kv` among the kept pairs.
 };
 
+struct PagedKeys {
+  Pages pages;
+  // If the mask may hide some, they are checked where it is evaluated, and not with the requests.
+  bool may_be_hidden;
+  Alarm alarm;
+};
+
 // A checked call with at least one row. Key and value have the query's batch size.
 struct Attention {
   TensorView query, key, value;
@@ -36,14 +43,15 @@ struct Attention {
   float kept_scale = 1;
   std::function<MaskSample()> sample_mask{};  // It takes microseconds.
   MaskBits mask_bits{};
-  // With these, `shape` counts segments, and key and value are [pages, heads, page size, size].
-  Paging paging{};
-  bool batch_invariant = false;  // Nothing that changes a sum's order may follow from the batch.
+  std::optional<Varlen> varlen{};  // With this, `shape` counts segments, and the tensors requests.
+  PagedKeys paged_keys{};          // With this, key and value are [pages, heads, page size, size].
+  bool batch_invariant = false;    // Nothing that changes a sum's order may follow from the batch.
   bool worth_tuning = true;
 
   AttentionProblem problem() const;
-  bool paged() const { return paging.pages.size > 0; }
-  int page_size() const { return static_cast<int>(paging.pages.size); }
+  bool is_varlen() const { return varlen.has_value(); }
+  bool paged() const { return paged_keys.pages.size > 0; }
+  int page_size() const { return static_cast<int>(paged_keys.pages.size); }
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   bool pools() const { return results.block_maxima != nullptr; }

@@ -10,6 +10,7 @@ from torch import Tensor
 from foveate._functions.record.rewrite import lowered
 from foveate._ops.flex import call as flex
 from foveate._ops.flex.call import BackwardCall, Call, Gradients
+from foveate._ops.merge import merge_states
 from foveate.distributed._shards import Shards
 
 _KEYS, _GRADIENTS = 0, 2  # Tags: both may be under way between two ranks.
@@ -56,13 +57,6 @@ def _steps(shards: Shards) -> Iterator[Call]:
             held = next_keys.wait()
 
 
-def _shares(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The joint lse of two parts, and each one's weight."""
-    joint = torch.logaddexp(first, second)
-    base = joint.masked_fill(joint == -torch.inf, 0)
-    return joint, (first - base).exp()[..., None], (second - base).exp()[..., None]
-
-
 def _merged(calls: Iterable[Call], own: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The results of all the calls' keys without the sinks. The output is in fp32."""
     total = torch.zeros_like(flex.empty_output(own.query, own.value), dtype=torch.float32)
@@ -73,8 +67,7 @@ def _merged(calls: Iterable[Call], own: Call) -> tuple[Tensor, Tensor, Tensor]:
             continue
         part, part_lse, scores = flex.attend(call._replace(sinks=None))
         assert part_lse is not None
-        lse, old_share, new_share = _shares(lse, part_lse)
-        total.mul_(old_share).addcmul_(part, new_share)
+        total, lse = merge_states(torch.stack([total, part]), torch.stack([lse, part_lse]))
         if scores is not None:
             largest = torch.maximum(largest, scores)
     return total, lse, largest
@@ -91,7 +84,8 @@ def attend(shards: Shards) -> tuple[Tensor, Tensor, Tensor]:
         total, above, _ = _merged(calls, own)
         lse = base + above
     if own.sinks is not None:
-        total *= _shares(above, own.sinks.float()[:, None] - base)[1]
+        lses = torch.stack([above, own.sinks.float()[:, None] - base])
+        total, _ = merge_states(torch.stack([total, torch.zeros_like(total)]), lses)
     return flex.empty_output(own.query, own.value).copy_(total), lse, largest
 
 

@@ -1,8 +1,8 @@
-// Paged attention cuts each request's queries into segments, which the loop takes for batches.
+// Requests of different lengths. Each one's queries are cut into segments, which the loop takes for
+// batches. Where the keys lie is another matter: see pages.h.
 #pragma once
 
 #include "kernels/params/pages.h"
-#include "kernels/params/plan.h"
 #include "kernels/params/rows.h"
 
 namespace foveate {
@@ -13,35 +13,14 @@ struct Segment {
   int first_position, keys;
 };
 
-struct Paging {
+struct Varlen {
   const Segment* segments;
-  Pages pages;
   i64 lse_strides[3];  // [request][head][row]
-  // If it may, pages are checked where the mask is evaluated, and otherwise with the requests.
-  bool may_hide_pages;
-  Alarm alarm;
 
   FOVEATE_INLINE i64 lse_index(int request, int head, int row) const {
     return request * lse_strides[0] + head * lse_strides[1] + row * lse_strides[2];
   }
 };
-
-struct ScreenParams {
-  Plan plan;
-  const Segment* segments;
-  int segment_count;
-  Pages pages;
-  int* seen;  // [request][entry]
-  i64 width;
-  Alarm alarm;
-
-  // Whether this segment is in use, and of the same request as the one before it.
-  FOVEATE_INLINE bool continues(int at) const {
-    return at > 0 && segments[at].queries > 0 && segments[at - 1].queries > 0 &&
-           segments[at].request == segments[at - 1].request;
-  }
-};
-constexpr int kScreenThreads = 256;
 
 // Whatever their tensors hold, all rows and keys lie within bounds.
 struct Requests {
