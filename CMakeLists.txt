@@ -96,6 +96,8 @@ if(FOVEATE_TESTS)
   target_compile_definitions(foveate_mock INTERFACE FOVEATE_MOCK_FOLDER="${mock_folder}")
   set_target_properties(foveate_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                         LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
+  # It must be found before a real driver on LD_LIBRARY_PATH.
+  target_link_options(foveate_mock INTERFACE LINKER:--disable-new-dtags)
   file(MAKE_DIRECTORY ${mock_folder})
   file(CREATE_LINK libcuda.so.1 ${mock_folder}/libnvrtc.so.13 SYMBOLIC)
 
