@@ -49,7 +49,9 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("backward", "the backward pass"),
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
+        ("field", "both passes of attention as real models call it, beside every peer,"),
         ("host", "what small calls cost the host"),
+        ("models", "a 1B Llama in Transformers, against its sdpa,"),
         ("paged", "paged attention"),
         ("portable", "the kernels for other GPUs, against FlashAttention 2"),
         ("tuned", "the default configurations against tuned ones"),
@@ -62,7 +64,37 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
             help=f"time {what} instead",
         )
     bench.set_defaults(run=_bench, subject="forward")
-    bench.add_argument("--no-peers", dest="peers", action="store_false", help="time Foveate alone")
+    peers = bench.add_mutually_exclusive_group()
+    peers.add_argument(
+        "--no-peers", dest="with_peers", action="store_false", help="time Foveate alone"
+    )
+    peers.add_argument(
+        "--peers",
+        type=lambda names: names.split(","),
+        metavar="NAME,...",
+        help="with --field: some of cudnn, flash, efficient, math, fa3, fa4, flex and flex-fa4",
+    )
+    bench.add_argument(
+        "--jobs",
+        type=int,
+        help="with --field: rows that compile at once (default: as cores and memory allow)",
+    )
+    shapes = bench.add_mutually_exclusive_group()
+    shapes.add_argument(
+        "--shape",
+        nargs=6,
+        type=int,
+        action="append",
+        metavar=("B", "Hq", "Hkv", "L", "S", "E"),
+        help="with --field: each row's kind at this shape; may be repeated",
+    )
+    shapes.add_argument(
+        "--around",
+        type=int,
+        metavar="COUNT",
+        help="with --field: in each row's place, this many other shapes of its kind",
+    )
+    bench.add_argument("--seed", type=int, help="of the shapes of --around (default: 0)")
     bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,14 +16,19 @@ from foveate import _core
 from foveate._bench import (
     blocks,
     deepseek,
+    field_processes,
+    field_rows,
     latency,
     memory,
+    models,
     paged,
+    peers,
     portable,
     report,
     throughput,
     tuned,
 )
+from foveate._bench.contenders import FOVEATE
 from foveate._bench.workloads import backward_workloads, workloads
 
 
@@ -37,13 +42,19 @@ def _check(options: Namespace) -> None:
     """Before minutes of timing, not after."""
     if options.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but PyTorch finds no GPU")
-    if options.rounds < 1:
-        raise ValueError(f"--rounds is {options.rounds} but must be at least 1")
+    for name in ("rounds", "jobs", "around"):
+        if (count := getattr(options, name)) is not None and count < 1:
+            raise ValueError(f"--{name} is {count} but must be at least 1")
     for path in (options.chart, options.json):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{path} must name a file in a folder that exists")
     if options.chart.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"--chart is {options.chart} but must name a picture, such as chart.png")
+    for name in ("peers", "jobs", "shape", "around", "seed"):
+        if getattr(options, name) is not None and options.subject != "field":
+            raise ValueError(f"--{name} goes only with --field")
+    if options.seed is not None and options.around is None:
+        raise ValueError("--seed goes only with --around")
 
 
 def _attention(device: str, backward: bool) -> dict[str, throughput.Measure]:
@@ -69,6 +80,7 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "models": _Subject("A Llama with random weights", models.workloads, None, True),
     "paged": _Subject("Paged attention", paged.workloads, None, True),
     "portable": _Subject("The portable path", portable.workloads, None),
     "tuned": _Subject("Defaults and tuned", tuned.workloads, None),
@@ -85,45 +97,98 @@ def _host_time(options: Namespace, console: Console, with_peers: bool) -> dict[s
     return seconds
 
 
+def _write(options: Namespace, results: dict[str, Any]) -> None:
+    """After every row, so that a run which is cut short keeps them."""
+    if options.json is not None:
+        machine = {"hardware": _hardware(options.device), "torch": torch.__version__}
+        options.json.write_text(json.dumps(machine | results, indent=1) + "\n")
+
+
 def run(options: Namespace) -> None:
     _check(options)
     console = Console(markup=False, highlight=False)
-    results: dict[str, Any] = {"hardware": _hardware(options.device), "torch": torch.__version__}
-    if options.subject != "host":
-        results |= _tabulate(options, console)
+    if options.subject == "field":
+        _field(options, console)
+    elif options.subject != "host":
+        _write(options, _tabulate(options, console))
     elif options.workloads:
         raise ValueError(f"--host takes no workload, but got {options.workloads[0]!r}")
     else:  # FlexAttention would take longer to compile than all this takes to run.
-        results["host_seconds"] = _host_time(options, console, with_peers=False)
-    if options.json is not None:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
+        _write(options, {"host_seconds": _host_time(options, console, with_peers=False)})
+
+
+def _chosen(options: Namespace, known: Collection[str]) -> list[str]:
+    if unknown := [name for name in options.workloads if name not in known]:
+        raise ValueError(
+            f"there is no workload {unknown[0]!r} on {options.device}: "
+            f"choose from {', '.join(known)}"
+        )
+    return list(options.workloads or known)
+
+
+def _pass_results(rows: list[throughput.Row]) -> dict[str, Any]:
+    results: dict[str, Any] = {"rows": [dataclasses.asdict(row) for row in rows]}
+    if total := report.standing(rows):
+        results["leads"] = [lead._asdict() for lead in total.leads]
+        results |= {"geomean": total.geomean, "worst": total.worst._asdict()}
+    return results
+
+
+def _field(options: Namespace, console: Console) -> None:
+    device = options.device
+    rivals = peers.chosen(options.peers, device) if options.with_peers else {}
+    known = field_rows.cases(device)
+    cases = {name: known[name] for name in _chosen(options, known)}
+    if options.around is not None:
+        cases = field_rows.around(cases, options.around, options.seed or 0)
+    elif options.shape is not None:
+        cases = field_rows.with_shapes(cases, options.shape)
+
+    jobs = min(len(cases), options.jobs or field_processes.default_jobs(device))
+    console.print(f"Compiling and checking rows, {jobs} at a time")
+    passes: dict[str, list[throughput.Row]] = {}
+    for measured in field_processes.measure(cases, device, options.rounds, rivals, jobs):
+        for which, row in measured.items():
+            passes.setdefault(which, []).append(row)
+            console.print(report.verdict(row, which), soft_wrap=True)
+        _write(options, {which: _pass_results(rows) for which, rows in passes.items()})
+
+    panels = {}
+    for which, rows in passes.items():
+        title = f"{which.capitalize()} on {_hardware(device)}"
+        table = report.field_table(rows, f"{title}, in {rows[0].unit}")
+        unlimited = console.options.update_width(1000)  # Rich would cut the figures short.
+        console.width = max(console.width, console.measure(table, options=unlimited).maximum)
+        console.print(table)
+        for line in report.failures(rows):
+            console.print(line)
+        if timed := report.beside_fastest(rows):
+            panels[title] = timed
+    if panels:
+        report.save_chart(panels, options.chart)
+        console.print(f"The chart is in {options.chart}")
+    if failed := {r.workload for rows in passes.values() for r in rows if FOVEATE in r.failures}:
+        raise SystemExit(f"foveate: Foveate failed on {', '.join(sorted(failed))}")
 
 
 def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     device, subject = options.device, _SUBJECTS[options.subject]
     known = subject.workloads(device)
-    if unknown := [name for name in options.workloads if name not in known]:
-        raise ValueError(
-            f"there is no workload {unknown[0]!r} on {device}: choose from {', '.join(known)}"
-        )
-    rows = [
-        known[name](name, device, options.rounds, options.peers)
-        for name in track(
-            options.workloads or known,
-            "Checking and timing",
-            console=Console(stderr=True),
-            auto_refresh=False,
-        )
-    ]
+    names, rows = _chosen(options, known), []
+    results: dict[str, Any] = {"rows": []}
+    for name in track(
+        names, "Checking and timing", console=Console(stderr=True), auto_refresh=False
+    ):
+        rows.append(known[name](name, device, options.rounds, options.with_peers))
+        results["rows"].append(dataclasses.asdict(rows[-1]))
+        _write(options, results)
     title = f"{subject.title} on {_hardware(device)}"
     console.print(report.table(rows, title, subject.with_times))
-    for row in rows:
-        for peer, reason in row.failures.items():
-            console.print(f"{peer} failed on {row.workload}: {reason}")
-    report.save_chart(rows, title, options.chart)
+    for line in report.failures(rows):
+        console.print(line)
+    report.save_chart({title: rows}, options.chart)
     console.print(f"The chart is in {options.chart}")
 
-    results: dict[str, Any] = {"rows": [dataclasses.asdict(r) for r in rows]}
     whole = device == "cuda" and not options.workloads
     if whole and subject.scratch is not None:
         results["scratch_bytes"] = subject.scratch()
@@ -133,7 +198,7 @@ def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
         seconds = results["tuning_seconds"] = latency.first_call_seconds(tuned=True)
         console.print(f"Tuning both passes of a call with an empty cache: {seconds:.1f} s")
     elif whole and options.subject == "forward":
-        results["host_seconds"] = _host_time(options, console, options.peers)
+        results["host_seconds"] = _host_time(options, console, options.with_peers)
         first = results["first_call_seconds"] = latency.first_call_seconds()
         console.print(f"First call with new functions and an empty cache: {first:.2f} s")
     return results

@@ -1,8 +1,9 @@
 """Plain PyTorch on a workload: right answers for some rows, and the amount of work."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -16,28 +17,48 @@ class WrongResultError(RuntimeError):
     pass
 
 
+class GradientCheck(Protocol):
+    def __call__(self, gradients: Sequence[Tensor], peer: bool = False) -> None: ...
+
+
+def _sampled_rows(workload: Workload, device: torch.device) -> Tensor:
+    return torch.linspace(0, workload.q_len - 1, min(workload.q_len, 97), device=device).long()
+
+
+def _chunks(workload: Workload, device: torch.device | str) -> Sequence[Tensor]:
+    """All rows, so few at a time that their scores take at most 512 MiB in fp64."""
+    count = max(1, min(2048, 2**26 // workload.kv_len))
+    return list(torch.arange(workload.q_len, device=device).split(count))
+
+
 def _attend(
     workload: Workload, inputs: Sequence[Tensor], b: int, h: int, rows: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """`inputs` are one head's."""
-    q, k, v = inputs[0][rows].to(dtype), inputs[1].to(dtype), inputs[2].to(dtype)
+    """`inputs` are one head's. In fp64 nothing is dropped, which gives dropout's mean."""
+    q, k, v = inputs[0][..., rows, :].to(dtype), inputs[1].to(dtype), inputs[2].to(dtype)
     at = (
         rows.new_tensor(b),
         rows.new_tensor(h),
         rows[:, None],
-        torch.arange(len(k), device=k.device),
+        torch.arange(workload.kv_len, device=k.device),
     )
-    scores = (q @ k.T).to(torch.promote_types(dtype, torch.float32)) * workload.head_dim**-0.5
+    scores = (q @ k.mT).to(torch.promote_types(dtype, torch.float32)) * workload.head_dim**-0.5
     if workload.score_mod is not None:
         scores = workload.score_mod(scores, *at)
     if workload.mask_mod is not None:
         scores = scores.masked_fill(~workload.mask_mod(*at), -torch.inf)
-    return torch.matmul(scores.softmax(-1).to(dtype), v).double()
+    weights = scores.softmax(-1)
+    if workload.sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - workload.sinks[h]).sigmoid()
+    if dtype != torch.float64:
+        weights = torch.dropout(weights, workload.dropout_p, train=True)
+    return torch.matmul(weights.to(dtype), v).double()
 
 
-def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
+@torch.no_grad()
+def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor, peer: bool = False) -> None:
     """Sampled rows may be twice as far from fp64 as plain PyTorch is, plus a floor for rounding."""
-    rows = torch.linspace(0, workload.q_len - 1, min(workload.q_len, 97), device=out.device).long()
+    rows = _sampled_rows(workload, out.device)
     for b, h in (
         (0, 0),
         (workload.batch // 2, workload.q_heads // 2),
@@ -48,15 +69,13 @@ def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor) -> None:
             *(t[b, h * workload.kv_heads // workload.q_heads] for t in inputs[1:]),
         )
         exact, plain = (_attend(workload, head, b, h, rows, t) for t in (torch.float64, out.dtype))
-        compare(out[b, h, rows], exact, plain)
+        _judge(workload, out[b, h, rows], exact, plain, peer)
 
 
-def gradient_check(
-    workload: Workload, inputs: Sequence[Tensor], d_out: Tensor
-) -> Callable[[Sequence[Tensor]], None]:
+def gradient_check(workload: Workload, inputs: Sequence[Tensor], d_out: Tensor) -> GradientCheck:
     """The same for the last batch's last head of keys, and the heads of queries that share it."""
     b, group = workload.batch - 1, workload.q_heads // workload.kv_heads
-    chunks = torch.arange(workload.q_len, device=d_out.device).split(2048)
+    chunks = _chunks(workload, d_out.device)
 
     def reference(dtype: torch.dtype) -> list[Tensor]:
         leaves = [
@@ -72,32 +91,68 @@ def gradient_check(
         return [cast(Tensor, leaf.grad) for leaf in leaves]
 
     expected = list(zip(reference(torch.float64), reference(d_out.dtype), strict=True))
+    bias_check = _bias_check(workload, inputs, d_out)
 
-    def check(gradients: Sequence[Tensor]) -> None:
-        for ours, (exact, plain) in zip(gradients[:3], expected, strict=True):
-            compare(ours[b, -len(exact) :], exact, plain)
+    def check(gradients: Sequence[Tensor], peer: bool = False) -> None:
+        ends: list[int | None] = [None] * 3
+        if peer and workload.pattern is not None and workload.pattern.valid is not None:
+            ends[1:] = [int(workload.pattern.valid[b])] * 2  # FlashAttention skips the padding.
+        for ours, (exact, plain), end in zip(gradients[:3], expected, ends, strict=True):
+            _judge(workload, ours[b, -len(exact) :, :end], exact[:, :end], plain[:, :end], peer)
+        if bias_check is not None:
+            bias_check(gradients[3], peer)
 
     return check
 
 
-def compare(ours: Tensor, exact: Tensor, plain: Tensor) -> None:
+def _bias_check(
+    workload: Workload, inputs: Sequence[Tensor], d_out: Tensor
+) -> Callable[[Tensor, bool], None] | None:
+    """For a learned `bias[h, q, kv]`: sampled rows of the last head, summed over the batch."""
+    if workload.attn_mask is None or not workload.attn_mask.requires_grad:
+        return None
+    rows, head = _sampled_rows(workload, d_out.device), [t.detach()[:, -1] for t in inputs]
+    bias = workload.attn_mask.detach()[0, -1, rows].double().requires_grad_()
+    biased = dataclasses.replace(workload, score_mod=lambda score, *_: score + bias)
+
+    def reference(dtype: torch.dtype) -> Tensor:
+        out = _attend(biased, head, 0, workload.q_heads - 1, rows, dtype)
+        return torch.autograd.grad(out, bias, d_out[:, -1, rows].double())[0].to(dtype)
+
+    exact, plain = reference(torch.float64), reference(d_out.dtype)
+    return lambda gradient, peer: _judge(workload, gradient[-1, rows], exact, plain, peer)
+
+
+def _judge(workload: Workload, ours: Tensor, exact: Tensor, plain: Tensor, peer: bool) -> None:
+    """A peer need only show that it computes the same thing: to refuse it would flatter Foveate."""
+    if not workload.dropout_p:
+        compare(ours, exact, plain, slack=4 if peer else 1)
+        return
+    # Each draws its own weights to drop, so only the size of the noise can agree.
+    noise = ((ours - exact).abs().median() / (plain - exact).abs().median()).item()
+    if not 0.8 <= noise <= 1.25:
+        raise WrongResultError(f"wrong result: {noise:.3g} times the noise of PyTorch's dropout")
+
+
+def compare(ours: Tensor, exact: Tensor, plain: Tensor, slack: float = 1) -> None:
     error = (ours - exact).abs().max().item()
     allowed = 2 * (plain - exact).abs().max().item()
-    allowed += _FLOOR[ours.dtype] * max(exact.abs().max().item(), 0.25)
+    allowed = slack * (allowed + _FLOOR[ours.dtype] * max(exact.abs().max().item(), 0.25))
     if not error <= allowed:
         raise WrongResultError(f"wrong result: error {error:.3g}, allowed {allowed:.3g}")
 
 
 def flops(workload: Workload, device: str) -> int:
     """Only the pairs that the mask keeps count."""
-    pairs = workload.q_len * workload.kv_len * workload.q_heads
+    pairs = workload.batch * workload.q_heads * workload.q_len * workload.kv_len
     if workload.mask_mod is not None:
+        batches = torch.arange(workload.batch if workload.mask_per_batch else 1, device=device)
         heads = torch.arange(workload.q_heads if workload.mask_per_head else 1, device=device)
         keys = torch.arange(workload.kv_len, device=device)
         kept = sum(
-            workload.mask_mod(heads[0], h, rows[:, None], keys).count_nonzero()
-            for h in heads
-            for rows in torch.arange(workload.q_len, device=device).split(2048)
+            workload.mask_mod(b, h, rows[:, None], keys).expand(len(rows), -1).count_nonzero()
+            for b, h in itertools.product(batches, heads)
+            for rows in _chunks(workload, device)
         )
-        pairs = int(kept) * workload.q_heads // len(heads)
-    return 4 * workload.head_dim * workload.batch * pairs
+        pairs = int(kept) * workload.batch // len(batches) * workload.q_heads // len(heads)
+    return 2 * (workload.head_dim + workload.out_dim) * pairs

@@ -1,8 +1,10 @@
 """The results as a table and as a chart."""
 
+import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,9 +14,12 @@ from rich.table import Table
 from foveate._bench.contenders import FLEX, FOVEATE, TUNED
 from foveate._bench.throughput import Row
 
+FASTEST = "fastest peer"
+
 _COLOURS = {
     FOVEATE: "#0b63ce",
     FLEX: "#e69f00",
+    FASTEST: "#e69f00",
     "cuDNN": "#8c8c8c",
     TUNED: "#8c8c8c",
     "SDPA": "#8c8c8c",
@@ -59,6 +64,83 @@ def table(rows: Sequence[Row], title: str, with_times: bool = False) -> Table:
     return result
 
 
+class Lead(NamedTuple):
+    """Foveate's speed over a row's fastest peer."""
+
+    ratio: float
+    workload: str
+    peer: str
+
+
+def lead(row: Row) -> Lead | None:
+    peers = [name for name in row.seconds if not name.startswith(FOVEATE)]
+    if FOVEATE not in row.seconds:
+        return None
+    return min((Lead(_speedup(row, peer), row.workload, peer) for peer in peers), default=None)
+
+
+def verdict(row: Row, which: str) -> str:
+    """One pass of a row, in a line."""
+    if FOVEATE in row.failures:
+        return f"{row.workload}, {which}: {row.failures[FOVEATE]}"
+    seconds = row.seconds[FOVEATE]
+    ours = f"{row.workload}, {which}: {seconds * 1e3:.4g} ms, {row.work / seconds:,.0f} {row.unit}"
+    return f"{ours}, {best.ratio:.2f}x {best.peer}" if (best := lead(row)) else ours
+
+
+class Standing(NamedTuple):
+    leads: list[Lead]
+    geomean: float
+    worst: Lead
+
+
+def standing(rows: Sequence[Row]) -> Standing | None:
+    """None if Foveate failed on a row: the others alone would flatter it."""
+    leads = [each for each in map(lead, rows) if each is not None]
+    if not leads or any(FOVEATE in row.failures for row in rows):
+        return None
+    return Standing(leads, statistics.geometric_mean(each.ratio for each in leads), min(leads))
+
+
+def field_table(rows: Sequence[Row], title: str) -> Table:
+    names = list(dict.fromkeys([FOVEATE, *(name for row in rows for name in row.seconds)]))
+    result = Table("workload", "B Hq Hkv L S E", title=title, box=box.SIMPLE_HEAD)
+    for name in (*names, FASTEST, "ratio"):
+        result.add_column(name, justify="right")
+    for row in rows:
+        rates = [f"{row.work / row.seconds[n]:,.0f}" if n in row.seconds else "-" for n in names]
+        against = (best.peer, f"{best.ratio:.2f}x") if (best := lead(row)) else ()
+        result.add_row(row.workload, " ".join(map(str, row.shape)), *rates, *against)
+    if total := standing(rows):
+        result.caption = (
+            f"Geomean over the {FASTEST} on {len(total.leads)} rows: {total.geomean:.2f}x. "
+            f"Worst: {total.worst.workload}, {total.worst.ratio:.2f}x"
+        )
+    return result
+
+
+def failures(rows: Sequence[Row]) -> list[str]:
+    """One line for each contender and reason."""
+    where: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for failure in row.failures.items():
+            where.setdefault(failure, []).append(row.workload)
+    return [
+        f"{name} cannot run {'any row' if len(some) == len(rows) > 1 else ', '.join(some)}: {why}"
+        for (name, why), some in sorted(where.items())
+    ]
+
+
+def beside_fastest(rows: Sequence[Row]) -> list[Row]:
+    """The timed rows, with one peer for a chart."""
+
+    def seconds(row: Row) -> dict[str, float]:
+        peer = {FASTEST: row.seconds[best.peer]} if (best := lead(row)) else {}
+        return {FOVEATE: row.seconds[FOVEATE], **peer}
+
+    return [dataclasses.replace(r, seconds=seconds(r), failures={}) for r in rows if r.seconds]
+
+
 def draw(axes: Axes, rows: Sequence[Row], title: str) -> None:
     names = [name for name in _contenders(rows) if name in _COLOURS]
     width = 0.84 / len(names)
@@ -82,8 +164,11 @@ def draw(axes: Axes, rows: Sequence[Row], title: str) -> None:
     axes.legend(frameon=False, ncols=len(names), loc="upper right")
 
 
-def save_chart(rows: Sequence[Row], title: str, path: Path) -> None:
-    rows = [row for row in rows if row.unit == rows[0].unit]
-    figure = Figure(figsize=(max(5, 0.8 * len(rows)), 4), layout="constrained")
-    draw(figure.subplots(), rows, title)
+def save_chart(panels: Mapping[str, Sequence[Row]], path: Path) -> None:
+    """A panel under each title."""
+    drawn = {title: [r for r in rows if r.unit == rows[0].unit] for title, rows in panels.items()}
+    width = max(5, *(0.8 * len(rows) for rows in drawn.values()))
+    figure = Figure(figsize=(width, 4 * len(drawn)), layout="constrained")
+    for place, (title, rows) in enumerate(drawn.items(), 1):
+        draw(figure.add_subplot(len(drawn), 1, place), rows, title)
     figure.savefig(path, dpi=130)

@@ -1,14 +1,15 @@
 """Checks and times each contender on a workload."""
 
+import math
 import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from foveate._bench import reference
@@ -24,10 +25,12 @@ class Row:
     in_geomean: bool
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    shape: Sequence[int] = ()  # B, Hq, Hkv, L, S and E, where the name does not fix them.
 
 
 # Takes the row's name, the device, the rounds, and whether to time peers.
 Measure = Callable[[str, str, int, bool], Row]
+Timer = Callable[[Contender, str], float]  # Takes the device, and gives seconds.
 
 
 def _seconds(call: Contender, device: str) -> float:
@@ -58,7 +61,7 @@ def measure(
     check: Callable[[Any], None] = partial(reference.check, workload, inputs)
     if backward:
         row.work *= 2.5
-        d_out, leaves = torch.randn_like(inputs[0]), [t.requires_grad_() for t in inputs]
+        d_out, leaves = workload.d_out(device), [t.requires_grad_() for t in inputs]
         calls = backward_contenders(calls, [*leaves, *workload.learned], d_out)
         check = reference.gradient_check(workload, inputs, d_out)
     return check_and_time(row, calls, check, device, rounds)
@@ -69,8 +72,43 @@ def rate_row(name: str, flops: float, device: str, in_geomean: bool = False) -> 
     return Row(name, unit, flops / size, in_geomean)
 
 
+def reason(error: Exception) -> str:
+    """In one line. A compiler's first line often only announces the next."""
+    kind = "" if isinstance(error, NotImplementedError) else f"{type(error).__name__}: "
+    first, *rest = str(error).strip().splitlines() or [""]
+    return kind + " ".join([first, *rest[: first.endswith(":")]])
+
+
+def time_in_turns(
+    calls: dict[str, Contender],
+    device: str,
+    rounds: int,
+    *,
+    timer: Timer | None = None,
+    within: float = math.inf,
+    turn: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+) -> dict[str, float]:
+    """After one round, only peers `within` that many times the fastest peer's time go on."""
+    timings: dict[str, list[float]] = {contender: [] for contender in calls}
+    running = list(calls)
+    for _ in range(rounds):
+        for contender in running:
+            with turn(contender):
+                timings[contender].append((timer or _seconds)(calls[contender], device))
+        seconds = {contender: statistics.median(times) for contender, times in timings.items()}
+        peers = {c: each for c, each in seconds.items() if not c.startswith(FOVEATE)}
+        limit = within * min(peers.values(), default=math.inf)
+        running = [c for c in reversed(running) if peers.get(c, 0) <= limit]
+    return seconds
+
+
 def check_and_time(
-    row: Row, calls: dict[str, Contender], check: Callable[[Any], None], device: str, rounds: int
+    row: Row,
+    calls: dict[str, Contender],
+    check: Callable[[Any], None],
+    device: str,
+    rounds: int,
+    timer: Timer | None = None,
 ) -> Row:
     for contender, call in calls.items():
         try:
@@ -78,11 +116,7 @@ def check_and_time(
         except Exception as error:
             if contender.startswith(FOVEATE):
                 raise
-            row.failures[contender] = f"{type(error).__name__}: {error}".splitlines()[0]
-
-    timings: dict[str, list[float]] = {c: [] for c in calls if c not in row.failures}
-    for turn in range(rounds):
-        for contender in reversed(timings) if turn % 2 else timings:
-            timings[contender].append(_seconds(calls[contender], device))
-    row.seconds = {contender: statistics.median(times) for contender, times in timings.items()}
+            row.failures[contender] = reason(error)
+    able = {contender: call for contender, call in calls.items() if contender not in row.failures}
+    row.seconds = time_in_turns(able, device, rounds, timer=timer)
     return row

@@ -1,6 +1,7 @@
 """What is timed: shapes, masks and score functions, as a FlexAttention user would write them."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,20 @@ _DOCUMENT_LENGTHS = [
     301, 4177, 90, 1533, 822, 2950, 47, 610, 5208, 1111, 233, 1890,
     3405, 77, 968, 2164, 415, 1302, 159, 2731, 688, 1006, 520, 361,
 ]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A mask, as a kernel with fixed patterns is asked for it."""
+
+    causal: bool = False  # The last query is aligned with the last key.
+    window: int | None = None  # Keys, the query's own included.
+    lengths: tuple[int, ...] = ()  # Of packed documents.
+    valid: Tensor | None = None  # Each batch's keys before its padding.
+
+    @property
+    def at_most_causal(self) -> bool:
+        return self.window is None and not self.lengths and self.valid is None
 
 
 @dataclass(frozen=True)
@@ -31,20 +46,43 @@ class Workload:
     special: bool = False  # A case of its own, outside the geomean.
     table: Tensor | None = None  # The mask, for `block_sparse_attention`.
     shared_part: float = 0  # Of all keys, and of all values, in standard deviations.
+    mask_per_batch: bool = False
+    value_dim: int | None = None
+    sinks: Tensor | None = None
+    dropout_p: float = 0
+    by_token: bool = False  # Stored [B, L, H, E], as a projection leaves it.
+    trains: bool = True
+    pattern: Pattern | None = None  # The functions, for FlashAttention.
+    attn_mask: Tensor | None = None  # The functions, for SDPA.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.q_heads, self.kv_heads, self.q_len, self.kv_len, self.head_dim
+
+    @property
+    def out_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def grouped(self) -> bool:
+        return self.q_heads != self.kv_heads
+
+    def _noise(self, heads: int, length: int, size: int, generator: torch.Generator) -> Tensor:
+        middle = (length, heads) if self.by_token else (heads, length)
+        like: dict[str, Any] = {"device": generator.device, "dtype": self.dtype}
+        tensor = torch.randn(self.batch, *middle, size, generator=generator, **like)
+        return tensor.transpose(1, 2) if self.by_token else tensor
+
+    def d_out(self, device: str) -> Tensor:
+        generator = torch.Generator(device).manual_seed(1)
+        return self._noise(self.q_heads, self.q_len, self.out_dim, generator)
 
     def inputs(self, device: str) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(0)
         tensors = [
-            torch.randn(
-                self.batch,
-                heads,
-                length,
-                self.head_dim,
-                generator=generator,
-                device=device,
-                dtype=self.dtype,
-            )
-            for heads, length in [(self.q_heads, self.q_len), *2 * [(self.kv_heads, self.kv_len)]]
+            self._noise(self.q_heads, self.q_len, self.head_dim, generator),
+            self._noise(self.kv_heads, self.kv_len, self.head_dim, generator),
+            self._noise(self.kv_heads, self.kv_len, self.out_dim, generator),
         ]
         for tensor in tensors[1:]:
             tensor += self.shared_part * tensor[:1, :1, :1]

@@ -1,0 +1,134 @@
+"""A whole Llama with random weights, on Foveate and on Transformers' `sdpa`."""
+
+import importlib.util
+import timeit
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import foveate
+from foveate._bench.contenders import FOVEATE, Contender
+from foveate._bench.reference import WrongResultError
+from foveate._bench.throughput import Measure, Row, check_and_time
+
+SDPA = "SDPA"
+NEW_TOKENS = 64
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+_FOR_A_CPU = {
+    "vocab_size": 1024,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+
+# From the models by name and the tokens: the calls, their check, and the tokens that a call counts.
+Task = Callable[[dict[str, Any], Tensor], tuple[dict[str, Contender], Callable[[Any], None], int]]
+
+
+def _llama(sizes: Mapping[str, int], implementation: str, device: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(
+        "llama", **sizes, max_position_embeddings=2**17, tie_word_embeddings=True,
+        pad_token_id=0, eos_token_id=None,
+    )  # fmt: skip
+    torch.manual_seed(0)  # Every implementation gets the same weights.
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(
+            config, attn_implementation=implementation, dtype=torch.bfloat16
+        )
+
+
+def _compare(ours: Tensor, expected: Tensor) -> None:
+    """Both are rounded to bf16 in every layer, so only a gross error shows."""
+    error = ((ours.float() - expected.float()).norm() / expected.float().norm()).item()
+    if not error <= 0.1:
+        raise WrongResultError(f"wrong result: {error:.0%} away from the model on sdpa")
+
+
+def generate(
+    models: dict[str, Any], prompt: Tensor
+) -> tuple[dict[str, Contender], Callable[[Any], None], int]:
+    options = {
+        "attention_mask": torch.ones_like(prompt),
+        "max_new_tokens": NEW_TOKENS,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+
+    @torch.no_grad()
+    def check(result: Any) -> None:
+        """Rounding may change a choice of token, so sdpa is given the tokens that were chosen."""
+        read = models[SDPA](result.sequences[:, :-1], logits_to_keep=NEW_TOKENS, use_cache=False)
+        _compare(torch.stack(result.logits, 1), read.logits)
+
+    calls: dict[str, Contender] = {
+        name: partial(model.eval().generate, prompt, **options) for name, model in models.items()
+    }
+    return calls, check, len(prompt) * NEW_TOKENS
+
+
+def train(
+    models: dict[str, Any], tokens: Tensor
+) -> tuple[dict[str, Contender], Callable[[Any], None], int]:
+    def step(model: Any) -> Tensor:
+        """Returns gradients that have come back through every layer."""
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        weights = model.model.layers[0].self_attn.parameters()
+        gradients = torch.cat([weight.grad.flatten() for weight in weights])
+        model.zero_grad()
+        return gradients
+
+    calls: dict[str, Contender] = {name: partial(step, m.train()) for name, m in models.items()}
+    return calls, partial(_compare, expected=calls[SDPA]()), tokens.numel()
+
+
+def _wall_seconds(call: Contender, device: str) -> float:
+    """The host's time counts too, and a call is long enough to time alone."""
+    wait: Contender = torch.cuda.synchronize if device == "cuda" else lambda: None
+    return min(timeit.repeat(lambda: (call(), wait()), setup=wait, number=1, repeat=2))
+
+
+def measure(
+    task: Task,
+    sizes: Mapping[str, int],
+    shape: tuple[int, int],
+    name: str,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+) -> Row:
+    foveate.hf.register()
+    models = {FOVEATE: _llama(sizes, "foveate", device), SDPA: _llama(sizes, "sdpa", device)}
+    calls, check, tokens = task(models, torch.randint(1, sizes["vocab_size"], shape, device=device))
+    if not with_peers:
+        del calls[SDPA]
+    row = Row(name, "tokens/s", tokens, in_geomean=False)
+    return check_and_time(row, calls, check, device, rounds, timer=_wall_seconds)
+
+
+def workloads(device: str) -> dict[str, Measure]:
+    if importlib.util.find_spec("transformers") is None:
+        raise ValueError("--models needs Transformers: install foveate[hf]")
+    rows: list[tuple[Task, int, int]]
+    rows = [(generate, 1, 512), (generate, 8, 2048), (train, 8, 512), (train, 2, 8192)]
+    sizes, shrink = (_FOR_A_CPU, 8) if device == "cpu" else (LLAMA_1B, 1)
+    return {
+        f"{task.__name__}_{batch}x{length // shrink}": partial(
+            measure, task, sizes, (batch, length // shrink)
+        )
+        for task, batch, length in rows
+    }
