@@ -30,8 +30,11 @@ from foveate._ops.flex.attention import flex_attention
 from foveate._ops.flex.explain import Explanation, Stats, explain, stats
 from foveate._ops.merge import merge_states
 from foveate._ops.paged import paged_attention
+from foveate._ops.sdpa.attention import scaled_dot_product_attention
+from foveate._ops.varlen.attention import varlen_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
+from foveate.compat._activation import activate
 
 __version__ = _version("foveate")
 
@@ -42,6 +45,7 @@ __all__ = [
     "Explanation",
     "FlexKernelOptions",
     "Stats",
+    "activate",
     "and_masks",
     "autotune",
     "block_sparse_attention",
@@ -62,6 +66,7 @@ __all__ = [
     "plot_mask",
     "quantize_mla_cache",
     "raise_faults",
+    "scaled_dot_product_attention",
     "scores",
     "seer",
     "sparse_mla",
@@ -69,4 +74,5 @@ __all__ = [
     "sparse_mla_fwd",
     "stats",
     "topk",
+    "varlen_attention",
 ]

@@ -1,5 +1,5 @@
 """Other libraries' interfaces on Foveate's kernels."""
 
-from foveate.compat import flash_mla
+from foveate.compat import flash_attn, flash_mla
 
-__all__ = ["flash_mla"]
+__all__ = ["flash_attn", "flash_mla"]

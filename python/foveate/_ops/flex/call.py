@@ -93,9 +93,12 @@ def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
 
 
 def differentiate(
-    backward: BackwardCall, row_sums: Tensor | None = None, only_row_sums: bool = False
+    backward: BackwardCall,
+    row_sums: Tensor | None = None,
+    only_row_sums: bool = False,
+    deterministic: bool = False,
 ) -> Gradients:
-    """The last two are AttentionGradients'."""
+    """The last three are AttentionGradients'."""
     call, out, lse, d_out, d_lse, trainable = backward
     gradients = empty_gradients(backward)
     if call.query.numel() == 0 or call.key.numel() == 0:
@@ -111,7 +114,7 @@ def differentiate(
         *[describe_own(gradient, "a gradient") for gradient in (d_query, d_key, d_value)],
         0 if call.sinks is None else d_sinks.data_ptr(),
         d_captured.data_ptr(),
-        torch.are_deterministic_algorithms_enabled(),
+        deterministic or torch.are_deterministic_algorithms_enabled(),
         0 if row_sums is None else row_sums.data_ptr(),
         only_row_sums,
     )

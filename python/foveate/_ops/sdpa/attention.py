@@ -1,0 +1,108 @@
+"""`scaled_dot_product_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from foveate._binding.tensors import check_tensor
+from foveate._core import are_heads
+from foveate._functions import MaskMod, ScoreMod
+from foveate._functions.bands import band
+from foveate._ops.flex.attention import flex_attention
+from foveate._ops.sdpa.broadcasting import as_heads, leading_axes, reader_of
+from foveate._ops.sdpa.jagged import attend_jagged, is_jagged
+from foveate.masks import Both, causal
+
+_ADDITIVE = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, in Foveate's kernels.
+
+    Args:
+        query: `[..., Hq, L, E]`, or a jagged nested tensor. The leading axes broadcast.
+        key: `[..., Hkv, S, E]`.
+        value: `[..., Hkv, S, Ev]`.
+        attn_mask: Broadcasts to `[..., Hq, L, S]`. A boolean one is True where a pair is kept.
+            Any other is added to the scores, and is differentiable. It may be a `CausalBias`.
+        dropout_p: The probability of dropping a weight, seeded from PyTorch's generator.
+        is_causal: Also hide later keys. The first query is aligned with the first key.
+        scale: Defaults to `E ** -0.5`.
+        enable_gqa: Lets `Hq` be a multiple of `Hkv`.
+
+    Returns:
+        `[..., Hq, L, Ev]`. A row that keeps no key gives zeros.
+    """
+    score_mod: ScoreMod | None = None
+    mask_mod: MaskMod | None = causal if is_causal else None
+    if not is_dynamo_compiling() and are_heads(query, key, value):
+        shape, keys, values = query.shape, key.shape, value.shape
+        batches, heads = shape[0], keys[1]
+        if keys[0] == batches == values[0] and heads == values[1] and (
+            enable_gqa or heads == shape[1]
+        ):  # fmt: skip
+            if attn_mask is not None:
+                pairs = batches, shape[1], shape[2], keys[2]
+                score_mod, mask_mod = _functions_of(attn_mask, mask_mod, pairs, query)
+            out: Tensor = flex_attention(
+                query, key, value, score_mod, None, scale, True,
+                mask_mod=mask_mod, dropout_p=dropout_p,
+            )  # fmt: skip
+            return out
+    if is_jagged(query):
+        options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
+        return attend_jagged(
+            scaled_dot_product_attention, query, key, value, attn_mask, is_causal, enable_gqa,
+            options,
+        )  # fmt: skip
+    leading = leading_axes(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        every_pair = *leading, query.shape[-2], key.shape[-2]
+        score_mod, mask_mod = _functions_of(attn_mask, mask_mod, every_pair, query)
+    folded: Tensor = flex_attention(
+        *as_heads(query, key, value, leading), score_mod, None, scale, True,
+        mask_mod=mask_mod, dropout_p=dropout_p,
+    )  # fmt: skip
+    return folded if len(leading) == 2 else folded.view(*leading, *folded.shape[2:])
+
+
+def _functions_of(
+    attn_mask: Tensor, mask_mod: MaskMod | None, pairs: tuple[int, ...], query: Tensor
+) -> tuple[ScoreMod | None, MaskMod | None]:
+    check_tensor(attn_mask, "attn_mask")
+    if type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
+        return None, _mask_of_bias(attn_mask, pairs, mask_mod is not None)
+    if attn_mask.dtype != torch.bool and attn_mask.dtype not in _ADDITIVE:
+        raise TypeError(
+            f"attn_mask is {attn_mask.dtype} but must be torch.bool, torch.bfloat16, torch.float16 "
+            "or torch.float32"
+        )
+    if attn_mask.device != query.device:
+        raise ValueError(f"attn_mask is on {attn_mask.device} but must be on {query.device}")
+    read = reader_of(attn_mask, pairs)
+    if attn_mask.dtype != torch.bool:
+        return lambda score, b, h, q, kv: score + read(b, h, q, kv), mask_mod
+    return None, read if mask_mod is None else Both(mask_mod, read)
+
+
+def _mask_of_bias(bias: Any, pairs: tuple[int, ...], is_causal: bool) -> MaskMod | None:
+    """For PyTorch's `CausalBias`, whose module takes long to import."""
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+    if bias.seq_len_q != pairs[-2] or bias.seq_len_kv != pairs[-1]:
+        raise ValueError(
+            f"attn_mask is for lengths {(bias.seq_len_q, bias.seq_len_kv)} "
+            f"but must be for those of query and key, {tuple(pairs[-2:])}"
+        )
+    return band(None, 0, pairs[-1] - pairs[-2] if bias.variant.name == "LOWER_RIGHT" else 0)
