@@ -16,7 +16,7 @@ class Runner {
         launch_(launch),
         call_(call),
         backward_(backward),
-        scratch_(queue.context, launch.scratch),
+        scratch_(queue.take(launch.scratch)),
         queries_{ready(call.query), ready(backward.d_out)},
         keys_{ready(call.key), ready(call.value)},
         terms_(begin_terms()) {}
@@ -75,7 +75,7 @@ class Runner {
     const Backward::Side& side = backward_.side(tile.by_key());
     const auto &rows = tile.by_key() ? keys_ : queries_,
                &columns = tile.by_key() ? queries_ : keys_;
-    const ReadyWalk ready =
+    const Walk walk =
         ready_walk(queue_, pass.walk, scratch_,
                    {side.mask, call_.mask_bits, tile.sums_rows() ? terms_.doubts : nullptr});
     BackwardParams params{};
@@ -86,7 +86,7 @@ class Runner {
       params.row_inputs[input] = rows_of(rows[input]);
       params.column_inputs[input] = rows_of(columns[input]);
     }
-    params.walk = ready.walk;
+    params.walk = walk;
     params.terms = terms_;
     params.query_heads = static_cast<int>(call_.shape.heads);
     params.d_query = rows_of(backward_.d_query);

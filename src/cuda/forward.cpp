@@ -28,14 +28,13 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   const Family& family = *launch.family;
   const ForwardModule& module = *launch.module;
   const int splits = launch.walk.schedule.splits;
-  const Scratch scratch(queue.context, launch.scratch);
+  const Scratch scratch = queue.take(launch.scratch);
   const TensorView query = addressable(queue, call.query, family),
                    key = addressable(queue, call.key, family),
                    value = addressable(queue, call.value, family);
-  const ReadyWalk ready = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits});
 
   ForwardParams params{};
-  params.walk = ready.walk;
+  params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits});
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
   params.value_rows = rows_of(value);
   family.forward.add_tensors(params, module.shape, {query, key, value, call.results.out});
@@ -51,7 +50,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   params.exponent_scale = call.score.factor * kLog2E;
   params.varlen = call.varlen.value_or(Varlen{}), params.pages = call.paged_keys.pages;
   if (int* seen = scratch[launch.seen_pages]) {
-    params.pages = screen_pages(queue, call, ready.walk.plan, seen);
+    params.pages = screen_pages(queue, call, params.walk.plan, seen);
   }
   if (call.pools()) {
     queue.stream.zero(call.results.block_maxima, call.count_blocks() * sizeof(float));

@@ -31,7 +31,7 @@ void run_helper(const Queue& queue, const jit::Kernel& kernel, i64 warps,
 
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
          const SparseResults& results) {
-  const Scratch scratch(queue.context, launch.scratch);
+  const Scratch scratch = queue.take(launch.scratch);
   GatherParams params = params_for(launch, call);
   params.results = {{results.out, {}, call.value_columns},
                     results.lse,
@@ -58,7 +58,7 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call, con
 
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
          const GatherGradients& gradients) {
-  const Scratch scratch(queue.context, launch.scratch);
+  const Scratch scratch = queue.take(launch.scratch);
   GatherParams params = params_for(launch, call);
   params.per_row = gradients.weights;
   params.d_per_slot = gradients.d_scores;

@@ -90,7 +90,7 @@ void run(const Queue& queue, const IndexerLaunch& launch, const Indexing& call) 
   const TensorView keys = with_four_axes(call.k);
   IndexerParams params{};
   params.scores = launch.rows;
-  params.scores.data = Scratch(queue.context, launch.scratch)[launch.scores];
+  params.scores.data = queue.take(launch.scratch)[launch.scores];
   params.candidates = call.candidates;
   params.pages = call.pages;
   params.weights = call.weights;

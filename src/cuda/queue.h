@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "foveate/context.h"
 #include "src/cuda/modules.h"
 #include "src/cuda/scratch.h"
+#include "src/cuda/stream_memory.h"
 
 namespace foveate::cuda {
 
@@ -36,10 +38,23 @@ struct Queue {
     target = arch.empty() ? target_of(context.device, context.stream) : target_named(arch);
   }
 
-  // For what is no part of a prepared launch.
+  // It may be null.
+  StreamMemory* stream_memory() const {
+    if (!lease_) lease_ = StreamMemory::lease(stream, target.device);
+    return lease_->get();
+  }
+
+  // It lasts as long as the queue.
   template <class T>
   T* allocate(std::size_t count) const {
-    return static_cast<T*>(context.allocate(count * sizeof(T)));
+    const std::size_t bytes = count * sizeof(T);
+    StreamMemory* shared = bytes <= StreamMemory::kScratchBytes ? stream_memory() : nullptr;
+    void* memory = shared != nullptr ? shared->scratch(bytes) : nullptr;
+    return static_cast<T*>(memory != nullptr ? memory : context.allocate(bytes));
+  }
+
+  Scratch take(const ScratchLayout& layout) const {
+    return Scratch(layout.bytes() > 0 ? allocate<std::byte>(layout.bytes()) : nullptr);
   }
 
   template <class T>
@@ -71,6 +86,9 @@ struct Queue {
     const i64 blocks = std::min(ceil_div<i64>(items, kUtilityWarps), kMostBlocks);
     if (blocks > 0) stream.launch((*utility_module(target)).*kernel, blocks, &params);
   }
+
+ private:
+  mutable std::optional<StreamMemory::Lease> lease_;  // Taken when it is first needed.
 };
 
 }  // namespace foveate::cuda

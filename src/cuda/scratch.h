@@ -4,7 +4,6 @@
 
 #include <cstddef>
 
-#include "foveate/context.h"
 #include "kernels/base.h"
 
 namespace foveate::cuda {
@@ -31,9 +30,7 @@ class ScratchLayout {
 
 class Scratch {
  public:
-  Scratch(const Context& context, const ScratchLayout& layout)
-      : memory_(layout.bytes() > 0 ? static_cast<std::byte*>(context.allocate(layout.bytes()))
-                                   : nullptr) {}
+  explicit Scratch(std::byte* memory) : memory_(memory) {}
 
   // Null if the room is empty.
   template <class T>

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "src/codegen/functor.h"
-#include "src/cuda/stream_memory.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/plan/tiling.h"
 
@@ -44,9 +43,9 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
 
 // Builds the plan, unless the stream has it already.
 std::byte* plan_memory(const Queue& queue, const Planner& planner, const PlannerInputs& inputs,
-                       std::byte* scratch, StreamMemory* lasting) {
-  if (scratch == nullptr && lasting != nullptr) {
-    return lasting->plan(planner.key(inputs.mask), planner.bytes(), [&](std::byte* room) {
+                       std::byte* scratch) {
+  if (StreamMemory* shared = scratch == nullptr ? queue.stream_memory() : nullptr) {
+    return shared->plan(planner.key(inputs.mask), planner.bytes(), [&](std::byte* room) {
       planner.build(queue, {inputs.mask, inputs.bits}, room);  // Later calls may need it.
     });
   }
@@ -88,26 +87,19 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   return layout;
 }
 
-ReadyWalk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                     const PlannerInputs& inputs) {
-  ReadyWalk ready{{layout.schedule,
-                   {layout.tiling, nullptr, nullptr, !inputs.mask.always_true},
-                   {},
-                   nullptr,
-                   scratch[layout.pieces]},
-                  {}};
-  Walk& walk = ready.walk;
-  // Where the stream has no memory, as in a capture, these two take scratch of their own.
-  const bool keeps_plan = layout.planner && layout.plan.count == 0;
-  StreamMemory* lasting = layout.draws_tickets || keeps_plan
-                              ? StreamMemory::of(queue.stream, queue.target.device)
-                              : nullptr;
+Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
+                const PlannerInputs& inputs) {
+  Walk walk{layout.schedule,
+            {layout.tiling, nullptr, nullptr, !inputs.mask.always_true},
+            {},
+            nullptr,
+            scratch[layout.pieces]};
   if (layout.draws_tickets) {
-    walk.tickets = lasting != nullptr ? lasting->tickets() : queue.zeros<u32>(1);
+    const StreamMemory* shared = queue.stream_memory();
+    walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);
   }
-  if (lasting != nullptr) ready.lock = lasting->lock();
   if (const auto& planner = layout.planner) {
-    std::byte* memory = plan_memory(queue, *planner, inputs, scratch[layout.plan], lasting);
+    std::byte* memory = plan_memory(queue, *planner, inputs, scratch[layout.plan]);
     walk.plan = planner->plan_in(memory);
     if (u32* refinement = scratch[layout.refinement]) {
       walk.stored_bits = {refinement, layout.stored_slots};
@@ -119,7 +111,7 @@ ReadyWalk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch
                                layout.runs_per_step};
     queue.stream.launch(utility_module(queue.target)->balance, layout.tiling.slices(), &params);
   }
-  return ready;
+  return walk;
 }
 
 }  // namespace foveate::cuda

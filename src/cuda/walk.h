@@ -2,7 +2,6 @@
 // plan.
 #pragma once
 
-#include <mutex>
 #include <optional>
 
 #include "src/cuda/family.h"
@@ -40,12 +39,8 @@ struct WalkLayout {
 };
 WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);
 
-// It must live until its kernel is launched: the plan may lie in memory that the stream shares.
-struct ReadyWalk {
-  Walk walk;
-  std::unique_lock<std::mutex> lock;
-};
-ReadyWalk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
+// Launch its kernel before the next walk is made: their plans may share the stream's memory.
+Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
                      const PlannerInputs& inputs);
 
 }  // namespace foveate::cuda

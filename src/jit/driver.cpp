@@ -205,6 +205,7 @@ Kernel find_kernel(void* module, const char* name, int threads, int shared_bytes
 
 void* allocate_for_good(std::size_t bytes) {
   void* memory = nullptr;
+  const BesideCapture beside_capture;
   return driver().allocate.status(&memory, bytes) == 0 ? memory : nullptr;
 }
 

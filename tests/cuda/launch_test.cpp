@@ -10,6 +10,7 @@
 #include "kernels/params/backward.h"
 #include "kernels/params/forward.h"
 #include "src/common/text.h"
+#include "src/cuda/stream_memory.h"
 #include "src/tune/choice.h"
 #include "src/tune/table.h"
 #include "tests/mock/mock.h"
@@ -127,8 +128,30 @@ TEST_F(Launches, AKnownProblemGetsItsOwnTensorsAndNumbers) {
     EXPECT_EQ(forward(arguments), (Names{"forward", "combine"}));
     EXPECT_EQ(forward_.key.opaque[0], reinterpret_cast<u64>(arguments.key.data));
     EXPECT_EQ(forward_.results.score_factor, scale);
-    EXPECT_EQ(reinterpret_cast<u64>(forward_.results.split_statistics), next_address_);
   }
+}
+
+TEST_F(Launches, SmallScratchIsTheStreamsWhereNoOtherCallCouldOverwriteIt) {
+  const auto scratch_of = [&](i64 queries) {
+    forward(attention(queries, 8192));
+    return forward_.results.split_statistics;
+  };
+  const auto is_allocated = [&](const float* scratch) {
+    return allocations_.size() == 1 && reinterpret_cast<u64>(scratch) == next_address_;
+  };
+  const float* shared = scratch_of(1);
+  EXPECT_TRUE(allocations_.empty());
+  EXPECT_EQ(scratch_of(2), shared);
+  EXPECT_TRUE(is_allocated(scratch_of(64)));
+  {
+    const auto another_call = cuda::StreamMemory::lease(jit::Stream(nullptr), context_.device);
+    EXPECT_TRUE(is_allocated(scratch_of(1)));
+  }
+  EXPECT_EQ(scratch_of(1), shared);
+  context_.stream = address();
+  EXPECT_NE(scratch_of(1), shared);
+  mock::device().capturing = true;
+  EXPECT_TRUE(is_allocated(scratch_of(1)));
 }
 
 TEST_F(Launches, AStreamKeepsPlansExceptInACapture) {
