@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <span>
 
+#include "src/common/dtype.h"
+
 namespace foveate {
 namespace {
 
@@ -22,17 +24,26 @@ std::span<PyObject*> items_of(const nb::object& sequence) {
           static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
 }
 
-void gather(nb::list& tensors, const nb::object& value) {
+void collect(nb::list& tensors, const nb::object& value) {
   if (value.is_none()) return;
   if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
-    for (PyObject* item : items_of(value)) gather(tensors, nb::borrow(item));
+    for (PyObject* item : items_of(value)) collect(tensors, nb::borrow(item));
   } else if (is_instance(value, pytorch().tensor)) {
     tensors.append(value);
   } else if (is_instance(value, tape_type)) {
     for (const nb::handle part : {"tensors"_name, "numbers"_name, "bits"_name}) {
-      gather(tensors, value.attr(part));
+      collect(tensors, value.attr(part));
     }
   }
+}
+
+bool has_aligned_rows(const TensorView& view) {
+  constexpr Integer kAlignment = 16;
+  auto offsets = reinterpret_cast<Integer>(view.data);
+  for (int axis = 0; axis + 1 < view.rank; ++axis) {
+    offsets |= view.strides[axis] * size_of(view.dtype);
+  }
+  return view.rank == 0 || (view.strides[view.rank - 1] == 1 && offsets % kAlignment == 0);
 }
 
 }  // namespace
@@ -76,6 +87,38 @@ PagedArguments CallReader::paged(nb::handle call, bool deterministic) {
           deterministic};
 }
 
+SparseArguments CallReader::gather(nb::handle call) {
+  const bool paged = nb::cast<bool>(call.attr("paged"_name));
+  return {rows(call.attr("q"_name), "q"_name),
+          rows(call.attr("kv"_name), paged ? "cache"_name : "kv"_name),
+          field(call, "indices"_name),
+          causality(call),
+          optional_field(call, "topk_length"_name),
+          optional_field(call, "sinks"_name),
+          nb::cast<std::optional<double>>(call.attr("scale"_name)),
+          paged,
+          is_deterministic()};
+}
+
+IndexerArguments CallReader::indexer(nb::handle call) {
+  return {rows(call.attr("q"_name), "q"_name),
+          rows(call.attr("k"_name), "k"_name),
+          field(call, "weights"_name),
+          integer(call.attr("topk"_name)),
+          causality(call),
+          optional_field(call, "k_scale"_name),
+          optional_field(call, "k_start"_name),
+          optional_field(call, "k_end"_name),
+          optional_field(call, "block_table"_name),
+          nb::cast<bool>(call.attr("return_slots"_name))};
+}
+
+Causality CallReader::causality(nb::handle call) {
+  const nb::object offsets = call.attr("offsets"_name);
+  return {nb::cast<bool>(call.attr("causal"_name)), integer(call.attr("offset"_name)),
+          offsets.is_none() ? std::nullopt : std::optional(tensor(offsets, "q_offset"_name))};
+}
+
 Function CallReader::function(nb::handle tape) {
   Function function = structure_from(tape);
   const nb::object numbers = tape.attr("numbers"_name), tensors = tape.attr("tensors"_name);
@@ -98,6 +141,16 @@ BlockMask CallReader::blocks(nb::handle block_size, nb::handle lists) {
 
 TensorView CallReader::tensor(nb::handle tensor, nb::handle name) {
   HeldView held = describe(tensor, name);
+  if (!held.tensor.is(tensor)) copies_.push_back(std::move(held.tensor));
+  return held.view;
+}
+
+TensorView CallReader::rows(nb::handle tensor, nb::handle name) {
+  HeldView held = describe(tensor, name);
+  if (!has_aligned_rows(held.view)) {
+    const nb::object packed = pytorch().torch.attr("contiguous_format"_name);
+    held = describe_own(held.tensor.attr("clone"_name)(nb::arg("memory_format") = packed), name);
+  }
   if (!held.tensor.is(tensor)) copies_.push_back(std::move(held.tensor));
   return held.view;
 }
@@ -139,7 +192,7 @@ void set_tape_type(nb::handle type) { tape_type = type.inc_ref(); }
 
 nb::list tensors_in(nb::handle values) {
   nb::list tensors;
-  gather(tensors, nb::borrow(values));
+  collect(tensors, nb::borrow(values));
   return tensors;
 }
 

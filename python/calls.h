@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "foveate/indexer.h"
 #include "foveate/paged_attention.h"
 #include "python/conversions.h"
 
@@ -13,9 +14,13 @@ class CallReader {
  public:
   AttentionArguments attention(nb::handle call);
   PagedArguments paged(nb::handle call, bool deterministic);
+  SparseArguments gather(nb::handle call);
+  IndexerArguments indexer(nb::handle call);
   Function function(nb::handle tape);
   // Counts and indices, then perhaps the full ones.
   BlockMask blocks(nb::handle block_size, nb::handle lists);
+  // The tensor, or a copy if the sparse kernels cannot read its rows in place.
+  TensorView rows(nb::handle tensor, nb::handle name);
 
   bool has_copies() const { return !copies_.empty(); }
 
@@ -24,6 +29,7 @@ class CallReader {
   TensorView field(nb::handle call, nb::handle name);
   std::optional<TensorView> optional_field(nb::handle call, nb::handle name);
   std::optional<Function> optional_function(nb::handle tape);
+  Causality causality(nb::handle call);
 
   std::vector<nb::object> copies_;
 };

@@ -26,11 +26,6 @@ T* address(nb::handle value) {
 
 inline TensorView tensor_from(nb::handle view) { return nb::cast<const HeldView&>(view).view; }
 
-template <class T>
-std::optional<T> unless_none(T (*convert)(nb::handle), nb::handle value) {
-  return value.is_none() ? std::nullopt : std::optional(convert(value));
-}
-
 // A trip to PyTorch's allocator takes as long as a launch, so small requests share one.
 struct Scratch {
   nb::handle like, held;

@@ -57,9 +57,10 @@ bool is_packed(const TensorView& tensor) {
   return tensor.strides[3] == 1;
 }
 
-// A call's whole way, in a third of Python's time, if nobody watches it and it wants only an output
-// like its query. Otherwise None. `loaded` has the GPUs whose tuning results have been read.
-nb::object attend_directly(nb::handle call, const nb::set& loaded) {
+// A call's whole way, in a third of Python's time, if nobody watches it and it wants only an
+// output. Otherwise None. That output is like the query, or with `by_token` a dense [B, L, H, Ev].
+// `loaded` has the GPUs whose tuning results have been read.
+nb::object attend_directly(nb::handle call, const nb::set& loaded, bool by_token) {
   if (nb::cast<bool>(call.attr("with_lse"_name)) || nb::cast<bool>(call.attr("max_scores"_name))) {
     return nb::none();
   }
@@ -67,10 +68,11 @@ nb::object attend_directly(nb::handle call, const nb::set& loaded) {
   if (is_traced(tensors) || needs_gradients(tensors) || is_deterministic()) return nb::none();
   CallReader reader;
   const AttentionArguments inputs = reader.attention(call);
+  const auto& sizes = inputs.query.sizes;
+  const Integer value_size = inputs.value.sizes[3];
   const int device = inputs.query.device;
-  if (reader.has_copies() || !is_packed(inputs.query) ||
-      inputs.query.sizes[3] != inputs.value.sizes[3] ||
-      (device != kCpu && !loaded.contains(device))) {
+  if (reader.has_copies() || (device != kCpu && !loaded.contains(device)) ||
+      !(by_token || (is_packed(inputs.query) && sizes[3] == value_size))) {
     return nb::none();
   }
   const nb::object query = call.attr("query"_name);
@@ -78,12 +80,17 @@ nb::object attend_directly(nb::handle call, const nb::set& loaded) {
   const Context borrowed = context_from(context);
   nb::object out;
   try {
-    out = pytorch().torch.attr("empty_like"_name)(query);
+    out = by_token ? query.attr("new_empty"_name)(sizes[0], sizes[2], sizes[1], value_size)
+                   : pytorch().torch.attr("empty_like"_name)(query);
   } catch (const nb::python_error&) {
     check_arguments(borrowed, inputs);  // A size past the limits explains more than lack of memory.
     throw;
   }
-  const AttentionResults results{own(out)};
+  AttentionResults results{own(out)};
+  if (by_token) {
+    std::swap(results.out.sizes[1], results.out.sizes[2]);
+    std::swap(results.out.strides[1], results.out.strides[2]);
+  }
   {
     const nb::gil_scoped_release unlocked;
     flex_attention(borrowed, inputs, results);

@@ -1,46 +1,13 @@
-// DeepSeek's sparse attention in the extension module. Tuples are in the order of their structs.
+// DeepSeek's sparse attention in the extension module. Results come as addresses.
 #include <nanobind/stl/vector.h>
 
 #include "foveate/indexer.h"
 #include "foveate/merge.h"
-#include "python/conversions.h"
+#include "python/calls.h"
 #include "src/cuda/sparse_modules.h"
 
 namespace foveate {
 namespace {
-
-std::optional<TensorView> tensor_or_none(nb::handle value) {
-  return unless_none(tensor_from, value);
-}
-
-Causality causality_from(const nb::tuple& fields) {
-  return {nb::cast<bool>(fields[0]), integer(fields[1]), tensor_or_none(fields[2])};
-}
-
-SparseArguments sparse_from(const nb::tuple& fields) {
-  return {tensor_from(fields[0]),
-          tensor_from(fields[1]),
-          tensor_from(fields[2]),
-          causality_from(nb::cast<nb::tuple>(fields[3])),
-          tensor_or_none(fields[4]),
-          tensor_or_none(fields[5]),
-          nb::cast<std::optional<double>>(fields[6]),
-          nb::cast<bool>(fields[7]),
-          nb::cast<bool>(fields[8])};
-}
-
-IndexerArguments indexer_from(const nb::tuple& fields) {
-  return {tensor_from(fields[0]),
-          tensor_from(fields[1]),
-          tensor_from(fields[2]),
-          integer(fields[3]),
-          causality_from(nb::cast<nb::tuple>(fields[4])),
-          tensor_or_none(fields[5]),
-          tensor_or_none(fields[6]),
-          tensor_or_none(fields[7]),
-          tensor_or_none(fields[8]),
-          nb::cast<bool>(fields[9])};
-}
 
 template <class Function, class... Arguments>
 void call_unlocked(Function function, const nb::tuple& context, const Arguments&... arguments) {
@@ -62,35 +29,41 @@ nb::dict compile_kernels(const std::string& arch, const std::vector<std::string>
 void define_sparse(nb::module_& module) {
   using Fields = const nb::tuple&;
   using Address = nb::handle;
-  module.def("sparse_mla", [](Fields context, Fields arguments, Address out, Address lse,
-                              Address max_scores) {
-    call_unlocked(sparse_mla, context, sparse_from(arguments),
-                  SparseResults{address(out), address<float>(lse), address<float>(max_scores)});
+  using Call = nb::handle;
+  module.def(
+      "sparse_mla", [](Fields context, Call call, Address out, Address lse, Address max_scores) {
+        call_unlocked(sparse_mla, context, CallReader().gather(call),
+                      SparseResults{address(out), address<float>(lse), address<float>(max_scores)});
+      });
+  module.def("sparse_mla_backward", [](Fields context, Call call, Address out, Address lse,
+                                       nb::handle d_out, Address d_lse, Address d_q, Address d_kv,
+                                       Address d_sinks) {
+    CallReader reader;
+    const SparseArguments arguments = reader.gather(call);
+    call_unlocked(sparse_mla_backward, context, arguments,
+                  SparseResults{address(out), address<float>(lse)},
+                  SparseGradients{reader.rows(d_out, "out's gradient"_name), address<float>(d_lse),
+                                  address(d_q), address(d_kv), address<float>(d_sinks)});
   });
-  module.def("sparse_mla_backward",
-             [](Fields context, Fields arguments, Address out, Address lse, Fields gradients) {
-               call_unlocked(sparse_mla_backward, context, sparse_from(arguments),
-                             SparseResults{address(out), address<float>(lse)},
-                             SparseGradients{tensor_from(gradients[0]),
-                                             address<float>(gradients[1]), address(gradients[2]),
-                                             address(gradients[3]), address<float>(gradients[4])});
-             });
-  module.def("index_scores_and_targets", [](Fields context, Fields index, Fields attention,
+  module.def("index_scores_and_targets", [](Fields context, Call index, Call attention,
                                             Address weights, Address scores, Address targets) {
-    call_unlocked(index_scores_and_targets, context, sparse_from(index), sparse_from(attention),
-                  address<float>(weights), address<float>(scores), address<float>(targets));
+    call_unlocked(index_scores_and_targets, context, CallReader().gather(index),
+                  CallReader().gather(attention), address<float>(weights), address<float>(scores),
+                  address<float>(targets));
   });
-  module.def("index_scores_backward", [](Fields context, Fields arguments, Address weights,
-                                         Fields gradients) {
-    call_unlocked(index_scores_backward, context, sparse_from(arguments), address<float>(weights),
-                  IndexGradients{address<float>(gradients[0]), address(gradients[1]),
-                                 address(gradients[2]), address<float>(gradients[3])});
-  });
+  module.def("index_scores_backward",
+             [](Fields context, Call call, Address weights, Address d_scores, Address d_q,
+                Address d_k, Address d_weights) {
+               call_unlocked(index_scores_backward, context, CallReader().gather(call),
+                             address<float>(weights),
+                             IndexGradients{address<float>(d_scores), address(d_q), address(d_k),
+                                            address<float>(d_weights)});
+             });
   module.def("quantize_mla_cache", [](Fields context, nb::handle kv, Address cache) {
-    call_unlocked(quantize_mla_cache, context, tensor_from(kv), address(cache));
+    call_unlocked(quantize_mla_cache, context, CallReader().rows(kv, "kv"_name), address(cache));
   });
-  module.def("indexer_topk", [](Fields context, Fields arguments, Address chosen) {
-    call_unlocked(indexer_topk, context, indexer_from(arguments), address<int>(chosen));
+  module.def("indexer_topk", [](Fields context, Call call, Address chosen) {
+    call_unlocked(indexer_topk, context, CallReader().indexer(call), address<int>(chosen));
   });
   module.def("topk", [](Fields context, nb::handle scores, Integer k, Address chosen) {
     call_unlocked(topk, context, tensor_from(scores), k, address<int>(chosen));

@@ -41,6 +41,6 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);
 
 // Launch its kernel before the next walk is made: their plans may share the stream's memory.
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                     const PlannerInputs& inputs);
+                const PlannerInputs& inputs);
 
 }  // namespace foveate::cuda

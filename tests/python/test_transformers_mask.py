@@ -10,7 +10,9 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
+import foveate
 from foveate.hf._mask import LazyMask, Rule, make_mask
+from reference import make_qkv
 from tiny_models import assert_agree, attend
 
 
@@ -120,3 +122,14 @@ def test_a_mask_of_another_size_is_an_error():
     q = torch.randn(2, 2, 10, 16)
     with pytest.raises(ValueError, match=r"attention_mask has shape \[2, 1, 8, 10\]"):
         attend(q, q, q, masks()[0])
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("sizes", [(64, 64), (20, 12)], ids=str)
+def test_the_output_is_dense_by_token_whatever_the_layout(device, queries, sizes):
+    q, k, v = make_qkv(device, B=2, H=4, Hkv=2, L=queries, S=900, E=sizes[0], Ev=sizes[1])
+    expected = foveate.flex_attention(q, k, v, enable_gqa=True).transpose(1, 2)
+    for query in (q, q.transpose(1, 2).contiguous().transpose(1, 2), q.clone().requires_grad_()):
+        out = attend(query, k, v)
+        assert out.is_contiguous()
+        assert torch.equal(out, expected)

@@ -38,7 +38,3 @@ context_of = _core.context_of
 def readable(tensor: Tensor, name: str) -> Tensor:
     """For a tensor that PyTorch is to copy, which does not check its storage."""
     return describe(tensor, name).tensor
-
-
-def describe_optional(tensor: Tensor | None, name: str) -> _core.View | None:
-    return None if tensor is None else describe(tensor, name)

@@ -56,9 +56,9 @@ def launch(
     enter(steered_context(like))
 
 
-def unless_tuning(enter: Callable[[Any, set[int]], Tensor | None], call: Any) -> Tensor | None:
-    """For an entry to the core that makes its own context."""
-    return None if _scopes else enter(call, _loaded)
+def attend_directly(call: Any, by_token: bool = False) -> Tensor | None:
+    """The binding's shorter way, which makes its own context. None if the call needs more."""
+    return None if _scopes else _core.attend_directly(call, _loaded, by_token)
 
 
 def _publish(device: int) -> None:

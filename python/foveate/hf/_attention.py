@@ -9,7 +9,8 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from foveate import masks
 from foveate._functions import MaskMod, ScoreMod
-from foveate._ops.flex.attention import flex_attention
+from foveate._ops.flex import operators
+from foveate._ops.flex.attention import checked_call, output_by_token, seeded
 from foveate.hf._code import may_skip_masks
 from foveate.hf._keywords import check_keywords
 from foveate.hf._mask import LazyMask, Rule, Window, build, placed
@@ -84,14 +85,18 @@ def attend(
     row_sinks = None
     if s_aux is not None or sinks is not None:
         sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
-    out = flex_attention(
-        query, key, value, score_mod, block_mask, scaling, enable_gqa=True,
-        return_lse=row_sinks is not None, kernel_options=options.get("kernel_options"),
-        mask_mod=mask_mod, sinks=sinks, dropout_p=dropout if module.training else 0.0,
+    dropout = dropout if module.training else 0
+    call = checked_call(
+        query, key, value, score_mod, block_mask, scaling, True, row_sinks is not None,
+        options.get("kernel_options"), mask_mod=mask_mod, sinks=sinks, dropout_p=dropout,
     )  # fmt: skip
-    if row_sinks is not None:
-        out, lse = out
-        out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
+    if dropout:
+        call = seeded(call)
+    if row_sinks is None:
+        return output_by_token(call), None
+    out, lse, _ = operators.attend(call)
+    assert lse is not None
+    out = (out * torch.sigmoid(lse[..., None] - row_sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -1,19 +1,15 @@
 """What the operators of this package share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveate._binding.arguments import integer
 from foveate._binding.tensors import (
-    Fields,
     check_tensor,
-    describe,
-    describe_optional,
     readable,
 )
-from foveate._core import View
 from foveate._machinery.autocast import copyable
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656
@@ -26,28 +22,11 @@ class Causality(NamedTuple):
     offsets: Tensor | None
 
 
-def describe_causality(call: Any) -> Fields:
-    """Of a call with the fields of `Causality`."""
-    return call.causal, call.offset, describe_optional(call.offsets, "q_offset")
-
-
 def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
     if isinstance(q_offset, Tensor):
         check_tensor(q_offset, "q_offset")
         return Causality(bool(causal), 0, q_offset)
     return Causality(bool(causal), integer(q_offset, "q_offset"), None)
-
-
-def describe_rows(tensor: Tensor, name: str) -> View:
-    """Of the tensor, or of a copy if the kernels cannot read its rows in place."""
-    view = describe(tensor, name)
-    offsets, tensor = view.address, view.tensor
-    *strides, last = tensor.stride()
-    for stride in strides:
-        offsets |= stride * tensor.itemsize
-    if last != 1 or offsets % ALIGNMENT:
-        return describe(tensor.clone(memory_format=torch.contiguous_format), name)
-    return view
 
 
 class GatherCall(NamedTuple):
@@ -64,19 +43,6 @@ class GatherCall(NamedTuple):
     scale: float | None = None
     paged: bool = False
     max_scores: bool = False
-
-    def describe(self) -> Fields:
-        return (
-            describe_rows(self.q, "q"),
-            describe_rows(self.kv, "cache" if self.paged else "kv"),
-            describe(self.indices, "indices"),
-            describe_causality(self),
-            describe_optional(self.topk_length, "topk_length"),
-            describe_optional(self.sinks, "sinks"),
-            self.scale,
-            self.paged,
-            torch.are_deterministic_algorithms_enabled(),
-        )
 
 
 def pad_rows(q: Tensor, k: Tensor, q_name: str, k_name: str) -> tuple[Tensor, Tensor]:

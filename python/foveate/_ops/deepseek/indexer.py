@@ -8,11 +8,9 @@ from torch import Tensor
 from foveate import _core
 from foveate._binding.arguments import check_axes, check_optional, integer
 from foveate._binding.tensors import (
-    Fields,
     check_tensor,
     context_of,
     describe,
-    describe_optional,
     readable,
 )
 from foveate._machinery.autocast import autocast, copyable
@@ -42,21 +40,6 @@ class _IndexCall(NamedTuple):
     block_table: Tensor | None
     return_slots: bool
 
-    def describe(self) -> Fields:
-        q, k = calls.pad_rows(self.q, self.k, "q", "k")
-        return (
-            calls.describe_rows(q, "q"),
-            calls.describe_rows(k, "k"),
-            describe(self.weights, "weights"),
-            self.topk,
-            calls.describe_causality(self),
-            describe_optional(self.k_scale, "k_scale"),
-            describe_optional(self.k_start, "k_start"),
-            describe_optional(self.k_end, "k_end"),
-            describe_optional(self.block_table, "block_table"),
-            self.return_slots,
-        )
-
 
 class _Index(Operator[_IndexCall, Tensor]):
     schema = (
@@ -67,9 +50,9 @@ class _Index(Operator[_IndexCall, Tensor]):
     differentiable = 0
 
     def run(self, call: _IndexCall) -> Tensor:
-        arguments, chosen = call.describe(), self.empty(call)
-        address = chosen.data_ptr()
-        launch(lambda context: _core.indexer_topk(context, arguments, address), call.q, [chosen])
+        q, k = calls.pad_rows(call.q, call.k, "q", "k")
+        padded, chosen = call if q is call.q else call._replace(q=q, k=k), self.empty(call)
+        launch(lambda context: _core.indexer_topk(context, padded, chosen.data_ptr()), q, [chosen])
         return chosen
 
     def empty(self, call: _IndexCall) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, real
-from foveate._binding.tensors import Fields, check_tensor, readable
+from foveate._binding.tensors import check_tensor, readable
 from foveate._machinery.autocast import autocast, copyable
 from foveate._machinery.groups import group_named
 from foveate._machinery.operator import BackwardOperator, Operator
@@ -42,16 +42,15 @@ class _LossCall(NamedTuple):
     kv: Any = None
     scale: float | None = None
 
-    def describe(self, q: Tensor, kv: Tensor, scale: float | None) -> Fields:
-        causality = self.causal, self.offset, self.offsets
-        return GatherCall(q, kv, self.indices, *causality, scale=scale).describe()
+    def gather(self, q: Tensor, kv: Tensor, scale: float | None) -> GatherCall:
+        return GatherCall(q, kv, self.indices, self.causal, self.offset, self.offsets, scale=scale)
 
-    def describe_index(self) -> tuple[Fields, Tensor]:
+    def index_and_weights(self) -> tuple[GatherCall, Tensor]:
         index_q = self.index_q
         weights = calls.check_saved(
             self.weights, "weights", index_q.shape[:3], index_q, torch.float32
         )
-        return self.describe(index_q, readable(self.index_k, "index_k").unsqueeze(2), None), weights
+        return self.gather(index_q, readable(self.index_k, "index_k").unsqueeze(2), None), weights
 
     def slots(self) -> tuple[int, ...]:
         return *self.index_q.shape[:2], self.indices.shape[-1]
@@ -66,8 +65,8 @@ class _Score(Operator[_LossCall, tuple[Tensor, Tensor]]):
     batched = *_BATCHED, "q", "kv"
 
     def run(self, call: _LossCall) -> tuple[Tensor, Tensor]:
-        index, weights = call.describe_index()
-        attention = call.describe(call.q, call.kv, call.scale)
+        index, weights = call.index_and_weights()
+        attention = call.gather(call.q, call.kv, call.scale)
         scores = weights.new_full((*call.q.shape[:2], call.indices.shape[-1]), -torch.inf)
         targets = torch.zeros_like(scores)
         addresses = [t.data_ptr() for t in (weights, scores, targets)]
@@ -106,13 +105,13 @@ class _Differentiate(BackwardOperator[_BackwardCall, Three]):
     batched = *_BATCHED, "d_scores"
 
     def run(self, call: _BackwardCall) -> Three:
-        (index, weights), like = call.call.describe_index(), call.call.index_q
+        (index, weights), like = call.call.index_and_weights(), call.call.index_q
         d_scores = calls.check_saved(
             call.d_scores, "the scores' gradient", call.call.slots(), like, torch.float32
         )
         gradients = self.empty(call)
-        rest = index, weights.data_ptr(), tuple(t.data_ptr() for t in (d_scores, *gradients))
-        launch(lambda context: _core.index_scores_backward(context, *rest), like, gradients)
+        rest = [tensor.data_ptr() for tensor in (weights, d_scores, *gradients)]
+        launch(lambda context: _core.index_scores_backward(context, index, *rest), like, gradients)
         return gradients
 
     def empty(self, call: _BackwardCall) -> Three:

@@ -39,9 +39,9 @@ class _Attend(Operator[GatherCall, Results]):
 
     def run(self, call: GatherCall, *buffers: Tensor | None) -> Results:
         """Any buffers are for the output and lse."""
-        arguments, results = call.describe(), self.empty(call, *buffers)
+        results = self.empty(call, *buffers)
         addresses = [address_of(tensor) for tensor in results]
-        launch(lambda context: _core.sparse_mla(context, arguments, *addresses), call.q, results)
+        launch(lambda context: _core.sparse_mla(context, call, *addresses), call.q, results)
         return results
 
     def empty(
@@ -91,15 +91,15 @@ class _Differentiate(BackwardOperator[_BackwardCall, _Gradients]):
 
     def run(self, call: _BackwardCall) -> _Gradients:
         forward, out, lse, d_out, d_lse = call
-        arguments, q, rows = forward.describe(), forward.q, forward.q.shape[:3]
+        q, rows = forward.q, forward.q.shape[:3]
         out = calls.check_saved(out, "out", (*rows, LATENT_SIZE), q, q.dtype)
         lse = calls.check_saved(lse, "lse", rows, q, torch.float32)
         if d_lse is not None:
             d_lse = calls.check_saved(d_lse, "lse's gradient", rows, q, torch.float32)
         gradients = self.empty(call)
-        fields = calls.describe_rows(d_out, "out's gradient"), *map(address_of, (d_lse, *gradients))
-        rest = arguments, out.data_ptr(), lse.data_ptr(), fields
-        launch(lambda context: _core.sparse_mla_backward(context, *rest), q, gradients)
+        given = forward, out.data_ptr(), lse.data_ptr(), d_out
+        rest = [address_of(tensor) for tensor in (d_lse, *gradients)]
+        launch(lambda context: _core.sparse_mla_backward(context, *given, *rest), q, gradients)
         return gradients
 
     def empty(self, call: _BackwardCall) -> _Gradients:
@@ -122,7 +122,7 @@ class _Quantize(Operator[QuantizeCall, Tensor]):
 
     def run(self, call: QuantizeCall) -> Tensor:
         kv, cache = readable(call.kv, "kv"), self.empty(call)
-        rows = calls.describe_rows(kv.reshape(kv.shape[:-1].numel(), kv.shape[-1]), "kv")
+        rows = kv.reshape(kv.shape[:-1].numel(), kv.shape[-1])
         _core.quantize_mla_cache(context_of(kv), rows, cache.data_ptr())
         return cache
 

@@ -11,14 +11,14 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from foveate._binding.arguments import check_heads, real
 from foveate._binding.tensors import check_tensor
-from foveate._core import are_heads, attend_directly
+from foveate._core import are_heads
 from foveate._functions import MaskMod, ScoreMod
 from foveate._machinery.autocast import autocast
 from foveate._machinery.calls import record_functions
 from foveate._ops.block_mask import read_block_mask
 from foveate._ops.flex.call import Call, Results
 from foveate._ops.flex.operators import attend
-from foveate._tune import unless_tuning
+from foveate._tune import attend_directly
 
 
 def flex_attention(
@@ -66,10 +66,16 @@ def flex_attention(
     if dropout_p:
         call = seeded(call)
     if return_aux is None and not is_dynamo_compiling():
-        out = unless_tuning(attend_directly, call)
+        out = attend_directly(call)
         if out is not None:
             return out
     return as_requested(attend(call), return_lse, return_aux)
+
+
+def output_by_token(call: Call) -> Tensor:
+    """A contiguous `[B, L, Hq, Ev]`, as a model's next projection takes it."""
+    out = None if is_dynamo_compiling() else attend_directly(call, True)
+    return attend(call)[0].transpose(1, 2).contiguous() if out is None else out
 
 
 def as_requested(results: Results, return_lse: bool, return_aux: AuxRequest | None) -> Any:
