@@ -75,7 +75,7 @@ FOVEATE_INLINE void add_to_query(const BackwardParams& params, const auto& stora
   }
 }
 
-FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int warp, int far_rows) {
+FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int warp) {
   constexpr int kProductColumns = kShape.head_size / kSlices,
                 kValueColumns = kShape.value_size / kSlices;
   const BackwardParams& params = rows.params;
@@ -109,7 +109,7 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
   shares.clear();
   do {
     auto step = next;
-    step.flags |= far_rows;
+    step.flags |= far_rows_flag(params);  // Read anew, since holding it makes fp32 spill.
     const Task task = walk.task();
     const ColumnTiles& tiles = storage.columns[stage];
     next = walk.next().for_all_lanes();
@@ -165,12 +165,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm())
   extern __shared__ Storage shared[];
   await_earlier_kernels();
   if (kShape.sums_rows() && *params.terms.doubts == 0) return;
-  const int far_rows = far_rows_flag(params);
   const int warp = warp_index(), down = kShape.warps.down;
   const Rows rows{
       params, mask, score, dropout, warp % down * kWarpRows, kSlices == 1 || warp < down};
   for (u32 ticket = blockIdx.x; ticket < params.walk.schedule.tasks; ticket += gridDim.x) {
-    run_task(rows, shared[0], ticket, warp, far_rows);
+    run_task(rows, shared[0], ticket, warp);
   }
 }
 
