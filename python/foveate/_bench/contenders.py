@@ -52,9 +52,11 @@ def _flex_with_sinks(sinks: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return cast(Tensor, (out * (aux.lse - sinks[:, None]).sigmoid()[..., None]).to(out.dtype))
 
 
-def flex(workload: Workload, inputs: Sequence[Tensor], **hints: Any) -> Contender:
+def flex(
+    workload: Workload, inputs: Sequence[Tensor], blocks: pytorch.BlockMask | None, **hints: Any
+) -> Contender:
     """Compiled FlexAttention."""
-    arguments = *inputs, workload.score_mod, block_mask(workload, inputs[0].device)
+    arguments = *inputs, workload.score_mod, blocks
     attend: Any = pytorch.flex_attention
     if workload.sinks is not None:
         attend, arguments = _flex_with_sinks, (workload.sinks, *arguments)
@@ -85,7 +87,7 @@ def contenders(
     hints = {"num_stages": 2} if workload.learned else {}
     if workload.block_size < 128:
         hints = {"BLOCK_M": workload.block_size, "BLOCK_N": workload.block_size}
-    calls[FLEX] = flex(workload, inputs, **hints)
+    calls[FLEX] = flex(workload, inputs, blocks, **hints)
 
     if score_mod is None and mask_mod in (None, foveate.masks.causal):
         backend = SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from foveate._bench.contenders import Contender, flex
+from foveate._bench.contenders import Contender, block_mask, flex
 from foveate._bench.workloads import Pattern, Workload
 
 Peer = Callable[[Workload, Sequence[Tensor]], Contender]
@@ -208,7 +208,8 @@ def _flash_attention_4(workload: Workload, inputs: Sequence[Tensor]) -> Contende
 def _flex(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
     _refuse(workload.dropout_p, "it has no dropout")
     # With more stages, the gradient of a bias does not fit in shared memory.
-    return flex(workload, inputs, **({"num_stages": 1} if workload.learned else {}))
+    hints = {"num_stages": 1} if workload.learned else {}
+    return flex(workload, inputs, block_mask(workload, inputs[0].device), **hints)
 
 
 def _flex_on_flash(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
@@ -216,7 +217,7 @@ def _flex_on_flash(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
     _refuse(workload.dropout_p, "it has no dropout")
     direct = workload.pattern is not None and workload.pattern.at_most_causal
     _refuse(direct, "it is left out where fa4 takes the same mask with no block lists")
-    return flex(workload, inputs, BACKEND="FLASH")
+    return flex(workload, inputs, block_mask(workload, inputs[0].device), BACKEND="FLASH")
 
 
 # They are pickled for each row's process, which an `SDPBackend` cannot be.
