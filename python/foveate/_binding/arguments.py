@@ -30,6 +30,11 @@ def check_heads(**tensors: Tensor) -> None:
             check_axes(tensor, name, "batch", "heads", "length", "head size")
 
 
+def check_device(tensor: Tensor, name: str, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device} but must be on {like.device}")
+
+
 def check_optional(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:

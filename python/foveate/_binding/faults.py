@@ -17,14 +17,18 @@ def raise_faults() -> None:
     _core.raise_faults()
 
 
+def flag(count: Tensor, message: str) -> None:
+    """A ValueError unless the one int32 in `count` is 0. On a GPU, a later call raises it."""
+    _core.require(context_of(count), count.data_ptr(), message)
+
+
 @torch.library.custom_op("foveate::checked", mutates_args=())
 def checked(tensor: Tensor, condition: Tensor, message: str) -> Tensor:
     """A copy of `tensor`, and a ValueError unless the one-element `condition` holds.
 
     Go on with the copy, or a compiler would drop the check.
     """
-    broken = condition.logical_not().int()
-    _core.require(context_of(broken), broken.data_ptr(), message)
+    flag(condition.logical_not().int(), message)
     return tensor.clone()
 
 

@@ -10,6 +10,7 @@ from foveate import _core
 Fields = tuple[Any, ...]
 
 DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _core.DTYPES]
+ATTENTION_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveate._binding.tensors import readable
+from foveate._binding.tensors import ATTENTION_DTYPES, readable
 from foveate._machinery.dispatch import is_traced
 
 
@@ -17,7 +17,7 @@ def autocast(tensor: Tensor, name: str, dtype: torch.dtype | None = None) -> Ten
     """To autocast's dtype, or to that of a cache, which is too large to cast."""
     if not _is_autocast(tensor):
         return tensor
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if dtype not in ATTENTION_DTYPES:
         dtype = torch.get_autocast_dtype(tensor.device.type)
     return copyable(tensor, name).to(dtype)
 

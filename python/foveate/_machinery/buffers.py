@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from foveate._binding.arguments import check_device
 from foveate._binding.tensors import check_tensor, describe_own
 from foveate._machinery.autocast import copyable
 
@@ -17,8 +18,7 @@ def check_buffer(
         raise TypeError(f"{name} is {buffer.dtype} but must be {dtype}")
     if buffer.shape != shape:
         raise ValueError(f"{name} has shape {list(buffer.shape)} but must have shape {list(shape)}")
-    if buffer.device != q.device:
-        raise ValueError(f"{name} is on {buffer.device} but must be on {q.device}")
+    check_device(buffer, name, q)
     if not buffer.is_contiguous():
         raise ValueError(f"{name} has strides {list(buffer.stride())} but must be contiguous")
     copyable(buffer, name)

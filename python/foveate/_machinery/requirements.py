@@ -6,9 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from foveate import _core
-from foveate._binding.faults import checked
-from foveate._binding.tensors import context_of
+from foveate._binding.faults import checked, flag
 from foveate._machinery.dispatch import is_observed
 
 Result = TypeVar("Result")
@@ -21,13 +19,8 @@ def unless_faulty(
     if is_observed(faults) or faults.is_meta:
         return use(checked(tensor, ~faults.any(), message))
     if faults.is_cpu:
-        _flag(faults, message)
+        flag(faults.sum(dtype=torch.int32), message)
         return use(tensor)
     result = use(tensor)  # First, or it might raise this fault as that of an earlier call.
-    _flag(faults, message)
+    flag(faults.sum(dtype=torch.int32), message)
     return result
-
-
-def _flag(faults: Tensor, message: str) -> None:
-    count = faults.sum(dtype=torch.int32)
-    _core.require(context_of(count), count.data_ptr(), message)

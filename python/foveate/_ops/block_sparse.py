@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from foveate._binding.arguments import block_size_of, check_axes, check_heads
+from foveate._binding.arguments import block_size_of, check_axes, check_device, check_heads
 from foveate._functions import MaskMod, ScoreMod
 from foveate._ops.flex.attention import flex_attention
 
@@ -66,8 +66,7 @@ def _check_table(table: Tensor, query: Tensor, key: Tensor, rows: int, columns: 
     check_axes(table, "block_mask", "batch", "heads", "query blocks", "key blocks")
     if table.is_floating_point() or table.is_complex():
         raise TypeError(f"block_mask is {table.dtype} but must be torch.bool or an integer dtype")
-    if table.device != query.device:
-        raise ValueError(f"block_mask is on {table.device} but must be on {query.device}")
+    check_device(table, "block_mask", query)
     batches, heads, queries = query.shape[:3]
     key_heads, keys = key.shape[1:3]
     blocks = (queries + rows - 1) // rows, (keys + columns - 1) // columns

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch._C import _get_flash_sdp_enabled
 from torch.nn import attention
 
+from foveate._binding.tensors import ATTENTION_DTYPES
 from foveate._ops.sdpa.attention import scaled_dot_product_attention
 
 _NAME = "Foveate"
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _JAGGED = "jagged_scaled_dot_product_attention"
-_DTYPES = torch.bfloat16, torch.float16, torch.float32
 _WIDEST = 512
 
 
@@ -98,7 +98,7 @@ def _unless_declined(pytorchs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
         if not _get_flash_sdp_enabled():  # The caller has named other back ends.
             return pytorchs(query, key, value, *rest, **options)
-        if query.dtype not in _DTYPES:
+        if query.dtype not in ATTENTION_DTYPES:
             cause = f"{query.dtype} tensors"
         elif query.dim() and value.dim() and not _has_head_sizes(query, value):
             cause = f"a head size outside 1 to {_WIDEST}"

@@ -61,7 +61,7 @@ def context_parallel_attention(
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r} but must be a ProcessGroup that this rank is in")
     name = "" if group is None else group.group_name
-    results = attend_across(ShardCall(seeded(call) if dropout_p else call, positions, name))
+    results = attend_across(ShardCall(seeded(call), positions, name))
     return as_requested(results, return_lse, return_aux)
 
 

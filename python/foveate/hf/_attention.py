@@ -90,8 +90,7 @@ def attend(
         query, key, value, score_mod, block_mask, scaling, True, row_sinks is not None,
         options.get("kernel_options"), mask_mod=mask_mod, sinks=sinks, dropout_p=dropout,
     )  # fmt: skip
-    if dropout:
-        call = seeded(call)
+    call = seeded(call)
     if row_sinks is None:
         return output_by_token(call), None
     out, lse, _ = operators.attend(call)

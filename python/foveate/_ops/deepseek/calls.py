@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from foveate._binding.arguments import integer
-from foveate._binding.tensors import (
-    check_tensor,
-    readable,
-)
+from foveate._binding.tensors import check_tensor, readable
 from foveate._machinery.autocast import copyable
 
 LATENT_SIZE, KEY_SIZE, QUANTIZED_BYTES = 512, 576, 656

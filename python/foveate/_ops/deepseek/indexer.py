@@ -7,12 +7,7 @@ from torch import Tensor
 
 from foveate import _core
 from foveate._binding.arguments import check_axes, check_optional, integer
-from foveate._binding.tensors import (
-    check_tensor,
-    context_of,
-    describe,
-    readable,
-)
+from foveate._binding.tensors import check_tensor, context_of, describe, readable
 from foveate._machinery.autocast import autocast, copyable
 from foveate._machinery.operator import Operator
 from foveate._machinery.vmap import Samples

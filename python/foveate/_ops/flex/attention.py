@@ -63,8 +63,7 @@ def flex_attention(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
         return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
     )  # fmt: skip
-    if dropout_p:
-        call = seeded(call)
+    call = seeded(call)
     if return_aux is None and not is_dynamo_compiling():
         out = attend_directly(call)
         if out is not None:
@@ -135,6 +134,8 @@ def checked_call(
 
 
 def seeded(call: Call) -> Call:
+    if not call.dropout_p:
+        return call
     # Drawn on the device, so that a graph's replay draws anew.
     seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
     return call._replace(seed=seed)

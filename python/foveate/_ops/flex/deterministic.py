@@ -34,4 +34,4 @@ _differentiate = _DifferentiateDeterministically(BackwardCall)
 
 def deterministic_attention(*arguments: Any, **options: Any) -> Any:
     call = checked_call(*arguments, **options)
-    return as_requested(_attend(seeded(call) if call.dropout_p else call), call.with_lse, None)
+    return as_requested(_attend(seeded(call)), call.with_lse, None)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foveate._binding.tensors import check_tensor
+from foveate._binding.arguments import check_device
+from foveate._binding.tensors import ATTENTION_DTYPES, check_tensor
 from foveate._core import are_heads
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.bands import band
@@ -14,8 +15,6 @@ from foveate._ops.flex.attention import flex_attention
 from foveate._ops.sdpa.broadcasting import as_heads, leading_axes, reader_of
 from foveate._ops.sdpa.jagged import attend_jagged, is_jagged
 from foveate.masks import Both, causal
-
-_ADDITIVE = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def scaled_dot_product_attention(
@@ -44,37 +43,35 @@ def scaled_dot_product_attention(
     Returns:
         `[..., Hq, L, Ev]`. A row that keeps no key gives zeros.
     """
-    score_mod: ScoreMod | None = None
-    mask_mod: MaskMod | None = causal if is_causal else None
-    if not is_dynamo_compiling() and are_heads(query, key, value):
-        shape, keys, values = query.shape, key.shape, value.shape
-        batches, heads = shape[0], keys[1]
-        if keys[0] == batches == values[0] and heads == values[1] and (
-            enable_gqa or heads == shape[1]
-        ):  # fmt: skip
-            if attn_mask is not None:
-                pairs = batches, shape[1], shape[2], keys[2]
-                score_mod, mask_mod = _functions_of(attn_mask, mask_mod, pairs, query)
-            out: Tensor = flex_attention(
-                query, key, value, score_mod, None, scale, True,
-                mask_mod=mask_mod, dropout_p=dropout_p,
-            )  # fmt: skip
-            return out
-    if is_jagged(query):
+    if not is_dynamo_compiling() and _need_no_broadcast(query, key, value, enable_gqa):
+        leading, heads = list(query.shape[:2]), (query, key, value)
+    elif is_jagged(query):
         options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
         return attend_jagged(
             scaled_dot_product_attention, query, key, value, attn_mask, is_causal, enable_gqa,
             options,
         )  # fmt: skip
-    leading = leading_axes(query, key, value, enable_gqa)
+    else:
+        leading = leading_axes(query, key, value, enable_gqa)
+        heads = as_heads(query, key, value, leading)
+    score_mod: ScoreMod | None = None
+    mask_mod: MaskMod | None = causal if is_causal else None
     if attn_mask is not None:
-        every_pair = *leading, query.shape[-2], key.shape[-2]
-        score_mod, mask_mod = _functions_of(attn_mask, mask_mod, every_pair, query)
-    folded: Tensor = flex_attention(
-        *as_heads(query, key, value, leading), score_mod, None, scale, True,
-        mask_mod=mask_mod, dropout_p=dropout_p,
-    )  # fmt: skip
-    return folded if len(leading) == 2 else folded.view(*leading, *folded.shape[2:])
+        pairs = *leading, query.shape[-2], key.shape[-2]
+        score_mod, mask_mod = _functions_of(attn_mask, mask_mod, pairs, query)
+    out: Tensor = flex_attention(
+        *heads, score_mod, None, scale, True, mask_mod=mask_mod, dropout_p=dropout_p
+    )
+    return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _need_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """The usual case, which spares the host the general one."""
+    if not are_heads(query, key, value):
+        return False
+    shape, keys, values = query.shape, key.shape, value.shape
+    same_batches = shape[0] == keys[0] == values[0]
+    return same_batches and keys[1] == values[1] and (enable_gqa or keys[1] == shape[1])
 
 
 def _functions_of(
@@ -83,13 +80,12 @@ def _functions_of(
     check_tensor(attn_mask, "attn_mask")
     if type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
         return None, _mask_of_bias(attn_mask, pairs, mask_mod is not None)
-    if attn_mask.dtype != torch.bool and attn_mask.dtype not in _ADDITIVE:
+    if attn_mask.dtype != torch.bool and attn_mask.dtype not in ATTENTION_DTYPES:
         raise TypeError(
             f"attn_mask is {attn_mask.dtype} but must be torch.bool, torch.bfloat16, torch.float16 "
             "or torch.float32"
         )
-    if attn_mask.device != query.device:
-        raise ValueError(f"attn_mask is on {attn_mask.device} but must be on {query.device}")
+    check_device(attn_mask, "attn_mask", query)
     read = reader_of(attn_mask, pairs)
     if attn_mask.dtype != torch.bool:
         return lambda score, b, h, q, kv: score + read(b, h, q, kv), mask_mod

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate._binding.arguments import check_device
 from foveate._machinery.requirements import unless_faulty
 from foveate._ops.varlen.attention import attend_packed, check_rows
 from foveate._ops.varlen.packing import Packing, Tokens, tokens_of
@@ -91,8 +92,7 @@ def _check(query: Any, key: Any, value: Any, attn_mask: Tensor | None, enable_gq
     for name, tensor in (("key", key), ("value", value)):
         if not is_jagged(tensor):
             raise TypeError(f"{name} is not a jagged torch.Tensor but must be one, like query")
-        if tensor.device != query.device:
-            raise ValueError(f"{name} is on {tensor.device} but must be on {query.device}")
+        check_device(tensor, name, query)
         is_alike = tensor.dim() == query.dim() and tensor._ragged_idx == axis
         if not is_alike or tensor.shape[0] != query.shape[0]:
             raise ValueError(

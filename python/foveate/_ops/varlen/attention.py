@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate import masks
-from foveate._binding.arguments import check_axes, size_of
+from foveate._binding.arguments import check_axes, check_device, size_of
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.ready import check_function
 from foveate._machinery.autocast import copyable
@@ -72,8 +72,7 @@ def check_starts(starts: Tensor, name: str, like: Tensor) -> None:
     check_axes(starts, name, "batch + 1")
     if starts.dtype != torch.int32:
         raise TypeError(f"{name} is {starts.dtype} but must be torch.int32")
-    if starts.device != like.device:
-        raise ValueError(f"{name} is on {starts.device} but must be on {like.device}")
+    check_device(starts, name, like)
     if starts.shape[0] == 0:
         raise ValueError(f"{name} is empty but must start with 0")
     copyable(starts, name)
@@ -83,8 +82,7 @@ def check_rows(query: Tensor, key: Tensor, value: Tensor) -> None:
     """What must hold before they are copied. `flex_attention` checks the rest."""
     for name, rows in (("query", query), ("key", key), ("value", value)):
         check_axes(rows, name, "tokens", "heads", "head size")
-        if rows.device != query.device:
-            raise ValueError(f"{name} is on {rows.device} but must be on {query.device}")
+        check_device(rows, name, query)
         if not rows.is_floating_point():
             raise TypeError(f"{name} is {rows.dtype} but must be a float, such as torch.bfloat16")
         size_of(rows.shape[0], f"{name}'s length", 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate._binding.arguments import check_axes
+from foveate._binding.arguments import check_axes, check_device
 
 
 def check_new(
@@ -70,6 +70,5 @@ def rotary_of(
                 f"{name} has shape {list(table.shape)} but must have the other table's, "
                 f"with at most {q.shape[3] // 2} columns"
             )
-        if table.device != q.device:
-            raise ValueError(f"{name} is on {table.device} but must be on {q.device}")
+        check_device(table, name, q)
     return Rotary(cos, sin, bool(interleaved))

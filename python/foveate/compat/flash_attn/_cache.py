@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate._binding.arguments import check_axes, integer, size_of
+from foveate._binding.arguments import check_axes, check_device, integer, size_of
 from foveate._functions import MaskMod
 from foveate._machinery.requirements import unless_faulty
 from foveate._ops.paged import paged_attention
@@ -119,8 +119,7 @@ def _check_integers(tensor: Tensor, name: str, q: Tensor, *further_axes: str) ->
         raise ValueError(
             f"{name} has shape {list(tensor.shape)} but must have q's batch size, {q.shape[0]}"
         )
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on {tensor.device} but must be on {q.device}")
+    check_device(tensor, name, q)
 
 
 def _table_of(q: Tensor, k_cache: Tensor, table: Tensor | None, rows: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate import scores
-from foveate._binding.arguments import integer, real
+from foveate._binding.arguments import check_device, integer, real
 from foveate._binding.tensors import check_tensor
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.bands import band
@@ -61,8 +61,7 @@ def _check_slopes(slopes: Tensor, batches: int, q: Tensor) -> None:
             f"alibi_slopes has shape {list(slopes.shape)} "
             f"but must have shape [{heads}] or [{batches}, {heads}]"
         )
-    if slopes.device != q.device:
-        raise ValueError(f"alibi_slopes is on {slopes.device} but must be on {q.device}")
+    check_device(slopes, "alibi_slopes", q)
 
 
 def marked(lse: Tensor) -> Tensor:
