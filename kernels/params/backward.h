@@ -21,6 +21,7 @@ constexpr int kColumnTermsBytes = 2 * sizeof(float);
 struct BackwardShape {
   Pass pass;
   int warpgroups;  // Consumers, each with 64 rows. With one, two blocks share a multiprocessor.
+  WarpGrid warps;  // With these, `warpgroups` is 0.
   int tile_columns;
   int run_columns;  // A tile is gathered from runs of this many consecutive columns.
   int line;         // See RowOrder.
@@ -30,7 +31,6 @@ struct BackwardShape {
   int drops;
   int exact_sums;
   int aligned_output;
-  WarpGrid warps;  // With these, `warpgroups` is 0.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_rows(), line}; }

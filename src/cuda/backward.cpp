@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "src/common/text.h"
+#include "src/cuda/shapes.h"
 
 namespace foveate::cuda {
 namespace {
@@ -28,7 +29,7 @@ class Runner {
     write_terms();
     for (const PassLaunch& pass : launch_.passes) {
       if (pass.why_unsplit != nullptr && switched_on("FOVEATE_DEBUG")) {
-        std::clog << "foveate: " << launch_.family->backward.name_of(pass.module->shape)
+        std::clog << "foveate: " << name_of(pass.module->shape)
                   << " runs unsplit: " << pass.why_unsplit << '\n';
       }
       run_pass(pass, captured);

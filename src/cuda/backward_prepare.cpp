@@ -18,10 +18,10 @@ std::vector<std::vector<Pass>> routes_for(const BackwardProblem& problem) {
   return routes;
 }
 
-std::string kernel_name(const BackwardProblem& problem, const Passes& passes) {
+std::string kernel_name(const Passes& passes) {
   std::string name;
   for (const auto& shapes : passes) {
-    name += (name.empty() ? "" : " + ") + problem.family->backward.name_of(shapes.front());
+    name += (name.empty() ? "" : " + ") + name_of(shapes.front());
   }
   return name;
 }
@@ -40,7 +40,7 @@ std::vector<std::string> extreme_kernels(const BackwardProblem& problem, bool wi
         passes.push_back(deepest_shapes(problem, pass, height));
         if (!widest) std::ranges::reverse(passes.back());
       }
-      if (is_complete(passes)) names.push_back(kernel_name(problem, passes));
+      if (is_complete(passes)) names.push_back(kernel_name(passes));
     }
   }
   return names;
@@ -60,7 +60,7 @@ std::vector<BackwardShape> shapes_named(const BackwardProblem& problem, Pass pas
   const BackwardKernels& kernels = problem.family->backward;
   for (const int height : kernels.heights()) {
     for (const BackwardShape& shape : kernels.candidates(problem, pass, height)) {
-      if (kernels.name_of(shape) == name) return {shape};
+      if (name_of(shape) == name) return {shape};
     }
   }
   return {};
@@ -136,7 +136,7 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
 
   BackwardLaunch launch;
   launch.family = problem.family;
-  launch.config = config.with_kernel(kernel_name(problem, passes));
+  launch.config = config.with_kernel(kernel_name(passes));
   ScratchLayout& scratch = launch.scratch;
   const i64 streams = problem.shape.batches * problem.shape.heads;
   launch.padded_queries = round_up<i64>(problem.shape.queries, kVotingRows) + kPaddingRows;
@@ -170,7 +170,7 @@ tune::Alternatives alternatives_to(const tune::Config& config, const BackwardPro
     Passes other = chosen;
     for (const BackwardShape& shape : deepest_shapes(problem, chosen[launch].front().pass)) {
       other[launch] = {shape};
-      others.neighbours.push_back(kernel_name(problem, other));
+      others.neighbours.push_back(kernel_name(other));
     }
   }
   others.knobs = {.splits = {1}, .tiles = {1, 4}};

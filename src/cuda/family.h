@@ -10,11 +10,9 @@
 
 namespace foveate::cuda {
 
-// A shape's name is its identity: a name is read by finding the candidate that has it.
 class ForwardKernels {
  public:
   virtual const char* header() const = 0;
-  virtual std::string name_of(const ForwardShape& shape) const = 0;
   // All that fit on the chip.
   virtual std::vector<ForwardShape> candidates(const ForwardProblem& problem) const = 0;
   // The best, and then smaller ones in case the user's functions spill.
@@ -36,7 +34,6 @@ class ForwardKernels {
 class BackwardKernels {
  public:
   virtual const char* header() const = 0;
-  virtual std::string name_of(const BackwardShape& shape) const = 0;
   virtual bool trades_registers() const = 0;
   // Of a tile, tallest first.
   virtual std::span<const int> heights() const = 0;

@@ -1,5 +1,5 @@
-// Each kernel's constants, listed once. A field added here reaches the generated source and the
-// key of its module.
+// Each kernel's constants, listed once. Its generated source, the key of its module and its name
+// all follow from that list. A name is read by finding the candidate that has it.
 #pragma once
 
 #include <string>
@@ -13,11 +13,20 @@
 
 namespace foveate::cuda {
 
+// How a field that a family chooses shows in a name, behind the tile. One that follows from the
+// problem has no mark.
+struct Spelling {
+  const char* mark = nullptr;    // Before a number, or for true.
+  const char* otherwise = "";    // For false.
+  int implied = 0;               // A number that is left out.
+  bool with_warpgroups = false;  // Without them, nobody chooses it.
+};
+
 template <class Member>
 struct Field {
   const char* name;
   Member member;
-  bool starts_line;  // In the source.
+  Spelling spelling;
 };
 
 template <class Shape>
@@ -30,25 +39,25 @@ struct Fields;
     static constexpr const char* kType = #Type; \
     static constexpr std::tuple kList{__VA_ARGS__}; \
   };
-#define LINE(name) Field<decltype(&Shape::name)>{#name, &Shape::name, true}
-#define NEXT(name) Field<decltype(&Shape::name)>{#name, &Shape::name, false}
+#define FIELD(name, ...) Field<decltype(&Shape::name)>{#name, &Shape::name, {__VA_ARGS__}}
 
 FOVEATE_FIELDS(ForwardShape,
-  LINE(warpgroups), NEXT(tile_keys), NEXT(stages), NEXT(query_in_registers),
-  LINE(blocks_per_sm), NEXT(head_size), NEXT(value_size), NEXT(aligned_output), NEXT(drops),
-  LINE(run_keys), NEXT(pooled_keys), NEXT(line), NEXT(varlen), NEXT(page_size),
-  NEXT(warps), NEXT(cluster))
+  FIELD(warpgroups), FIELD(tile_keys), FIELD(stages, .mark = "-s"),
+  FIELD(query_in_registers, .mark = "-regs", .otherwise = "-smem", .with_warpgroups = true),
+  FIELD(blocks_per_sm, .mark = "-b", .implied = 1, .with_warpgroups = true),
+  FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
+  FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
+  FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1))
 FOVEATE_FIELDS(BackwardShape,
-  LINE(pass), NEXT(warpgroups), NEXT(tile_columns), NEXT(run_columns), NEXT(line),
-  LINE(stages), NEXT(head_size), NEXT(value_size),
-  LINE(plain_score), NEXT(drops), NEXT(exact_sums), NEXT(aligned_output), NEXT(warps))
+  FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
+  FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(head_size), FIELD(value_size),
+  FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output))
 FOVEATE_FIELDS(GatherShape,
-  NEXT(job), NEXT(columns), NEXT(value_columns), NEXT(format), NEXT(sums),
-  NEXT(warps), NEXT(portable_stages))
-FOVEATE_FIELDS(IndexerShape, NEXT(warpgroups), NEXT(heads), NEXT(columns), NEXT(warps))
+  FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
+  FIELD(warps), FIELD(portable_stages))
+FOVEATE_FIELDS(IndexerShape, FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps))
 
-#undef NEXT
-#undef LINE
+#undef FIELD
 #undef FOVEATE_FIELDS
 // clang-format on
 
@@ -86,13 +95,12 @@ void for_each_field(const Shape& shape, Visit visit) {
              Fields<Shape>::kList);
 }
 
-// The line of source that defines `kShape`.
+// The source that defines `kShape`.
 template <class Shape>
 std::string definition_of(const Shape& shape) {
   std::string list;
   for_each_field(shape, [&](const auto& field, const auto& value) {
-    const char* gap = field.starts_line ? "\n    " : (list.empty() ? "" : " ");
-    list += concat(list.empty() ? "" : ",", gap, ".", field.name, " = ", literal(value));
+    list += concat("\n    .", field.name, " = ", literal(value), ",");
   });
   return concat("constexpr ", Fields<Shape>::kType, " kShape{", list, "};\n");
 }
@@ -100,6 +108,33 @@ std::string definition_of(const Shape& shape) {
 template <class Shape>
 void append_fields(std::string& key, const Shape& shape) {
   for_each_field(shape, [&](const auto&, const auto& value) { append_bytes(key, &value); });
+}
+
+// How every name starts.
+inline std::string tile_name(int rows, int columns) {
+  return std::to_string(rows) + "x" + std::to_string(columns);
+}
+
+inline std::string spelt(const Spelling& spelling, int value) {
+  return value == spelling.implied ? "" : spelling.mark + std::to_string(value);
+}
+inline std::string spelt(const Spelling& spelling, bool value) {
+  return value ? spelling.mark : spelling.otherwise;
+}
+inline std::string spelt(const Spelling& spelling, const WarpGrid& warps) {
+  return spelt(spelling, warps.threads() / 32);
+}
+
+// The marks of the fields that were chosen, such as "-s2-regs".
+template <class Shape>
+std::string marks_of(const Shape& shape) {
+  std::string marks;
+  for_each_field(shape, [&](const auto& field, const auto& value) {
+    const Spelling& spelling = field.spelling;
+    if (spelling.mark == nullptr || (spelling.with_warpgroups && shape.warps.portable())) return;
+    if constexpr (requires { spelt(spelling, value); }) marks += spelt(spelling, value);
+  });
+  return marks;
 }
 
 }  // namespace foveate::cuda

@@ -8,18 +8,16 @@ namespace foveate::cuda {
 namespace {
 
 std::vector<std::string> feasible_kernels(const ForwardProblem& problem) {
-  const ForwardKernels& kernels = problem.family->forward;
   std::vector<std::string> names;
-  for (const ForwardShape& shape : kernels.candidates(problem)) {
-    names.push_back(kernels.name_of(shape));
+  for (const ForwardShape& shape : problem.family->forward.candidates(problem)) {
+    names.push_back(name_of(shape));
   }
   return names;
 }
 
 ForwardShape shape_named(const ForwardProblem& problem, const std::string& name) {
-  const ForwardKernels& kernels = problem.family->forward;
-  for (const ForwardShape& shape : kernels.candidates(problem)) {
-    if (kernels.name_of(shape) == name) return shape;
+  for (const ForwardShape& shape : problem.family->forward.candidates(problem)) {
+    if (name_of(shape) == name) return shape;
   }
   throw unknown_config(problem.config, feasible_kernels(problem));
 }
@@ -43,7 +41,7 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
   launch.family = problem.family;
   launch.module = forward_module(problem, shapes_to_try(problem, config), config);
   const ForwardShape& shape = launch.module->shape;
-  launch.config = config.with_kernel(problem.family->forward.name_of(shape));
+  launch.config = config.with_kernel(name_of(shape));
 
   const int workers = problem.target.multiprocessors * shape.blocks_per_sm;
   const Schedule schedule = schedule_tasks(problem, shape, workers, problem.target.cache_bytes,
@@ -80,7 +78,7 @@ tune::Alternatives alternatives_to(const tune::Config& config, const ForwardProb
     const bool mostly_padding = shape.tile_queries() - kWarpgroupRows >= problem.shape.queries;
     if (mostly_padding) continue;
     (kernels.is_last_resort(shape, few_rows) ? others.smaller : others.kernels)
-        .push_back(kernels.name_of(shape));
+        .push_back(name_of(shape));
   }
   if (config.kernel.empty()) return others;
   const ForwardShape shape = shape_named(problem, config.kernel);

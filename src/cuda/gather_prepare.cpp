@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "src/common/text.h"
+#include "src/cuda/fields.h"
 #include "src/cuda/gather.h"
 
 namespace foveate::cuda {
@@ -60,8 +61,8 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
   const GatherShape shape = main_shape(problem);
   GatherLaunch launch;
   launch.family = problem.family;
-  launch.config = config.with_kernel(std::to_string(shape.task_heads()) + "x" +
-                                     std::to_string(shape.step_slots()));
+  launch.config =
+      config.with_kernel(tile_name(shape.task_heads(), shape.step_slots()) + marks_of(shape));
   launch.schedule = schedule_for(problem, shape, config.splits);
   const auto kernel_for = [&](const GatherShape& own, const tune::Config& settings) {
     return GatherKernel{

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "src/common/text.h"
+#include "src/cuda/fields.h"
 
 namespace foveate::cuda {
 namespace {
@@ -27,8 +28,8 @@ u32 segment_keys_for(i64 tiles, i64 keys, int workers, int tuned) {
 
 // For its heads and keys, such as "384x128".
 std::string name_of(const IndexerShape& shape) {
-  return std::to_string(shape.warpgroups * IndexerShape::kGroupHeads) + "x" +
-         std::to_string(IndexerShape::kStageKeys);
+  return tile_name(shape.warpgroups * IndexerShape::kGroupHeads, IndexerShape::kStageKeys) +
+         marks_of(shape);
 }
 
 // The rules' choice is the first.

@@ -5,6 +5,7 @@
 
 #include "src/common/text.h"
 #include "src/cuda/family.h"
+#include "src/cuda/fields.h"
 #include "src/cuda/fine_tiles.h"
 
 namespace foveate::cuda {
@@ -57,13 +58,13 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
   return shape;
 }
 
-std::string tile_name(const ForwardShape& shape) {
-  return std::to_string(shape.tile_queries()) + "x" + std::to_string(shape.tile_keys);
+std::string name_of(const ForwardShape& shape) {
+  return tile_name(shape.tile_queries(), shape.tile_keys) + marks_of(shape);
 }
 
-std::string tile_name(const BackwardShape& shape) {
+std::string name_of(const BackwardShape& shape) {
   return std::string(kPassNames[static_cast<int>(shape.pass)]) + "-" +
-         std::to_string(shape.tile_rows()) + "x" + std::to_string(shape.tile_columns);
+         tile_name(shape.tile_rows(), shape.tile_columns) + marks_of(shape);
 }
 
 bool names_backward(std::string_view config) {

@@ -16,9 +16,9 @@ constexpr int kRegistersBesideTiles = 32;
 ForwardShape completed(ForwardShape shape, const ForwardProblem& problem);
 BackwardShape completed(BackwardShape shape, const BackwardProblem& problem);
 
-// Such as "128x64", and "dkv-128x64". A family's names start with these.
-std::string tile_name(const ForwardShape& shape);
-std::string tile_name(const BackwardShape& shape);
+// Such as "128x128-s2-regs" and "dkv-128x64-w8-s2". A name is a shape's identity in its family.
+std::string name_of(const ForwardShape& shape);
+std::string name_of(const BackwardShape& shape);
 bool names_backward(std::string_view config);
 
 // Whether every task reads all tiles of keys, in place.

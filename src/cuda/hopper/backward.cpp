@@ -43,11 +43,6 @@ bool has_few_keys(const BackwardProblem& problem) {
 class Backwards final : public BackwardKernels {
   const char* header() const override { return "kernels/backward/kernel.cuh"; }
 
-  // Such as "dkv-128x64-s3".
-  std::string name_of(const BackwardShape& shape) const override {
-    return tile_name(shape) + "-s" + std::to_string(shape.stages);
-  }
-
   bool trades_registers() const override { return true; }
   std::span<const int> heights() const override { return kHeights; }
 

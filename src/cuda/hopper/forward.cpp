@@ -100,16 +100,6 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
 class Forwards final : public ForwardKernels {
   const char* header() const override { return "kernels/forward/kernel.cuh"; }
 
-  // Such as "128x128-s2-regs".
-  std::string name_of(const ForwardShape& shape) const override {
-    const auto if_several = [](const char* mark, int count) {
-      return count > 1 ? mark + std::to_string(count) : "";
-    };
-    return tile_name(shape) + if_several("-s", shape.stages) +
-           (shape.query_in_registers ? "-regs" : "-smem") + if_several("-b", shape.blocks_per_sm) +
-           if_several("-c", shape.cluster);
-  }
-
   std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
     return those_that_fit(problem, all_layouts());
   }

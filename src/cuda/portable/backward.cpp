@@ -37,12 +37,6 @@ bool fits(const BackwardShape& shape, const Target& target) {
 class Backwards final : public BackwardKernels {
   const char* header() const override { return "kernels/portable/backward.cuh"; }
 
-  // Such as "dkv-128x64-w8-s2".
-  std::string name_of(const BackwardShape& shape) const override {
-    return tile_name(shape) + "-w" + std::to_string(shape.threads() / 32) + "-s" +
-           std::to_string(shape.stages);
-  }
-
   bool trades_registers() const override { return false; }
   std::span<const int> heights() const override { return kHeights; }
 

@@ -43,11 +43,6 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
 class Forwards final : public ForwardKernels {
   const char* header() const override { return "kernels/portable/forward.cuh"; }
 
-  // Such as "128x64-w4".
-  std::string name_of(const ForwardShape& shape) const override {
-    return tile_name(shape) + "-w" + std::to_string(shape.threads() / 32);
-  }
-
   std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
     std::vector<Layout> layouts;
     for (const auto& [warps, strips] : {std::pair{4, 2}, {8, 1}, {4, 1}, {2, 1}}) {
