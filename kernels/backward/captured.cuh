@@ -9,9 +9,10 @@ namespace foveate {
 
 // Shares for the same entry as the one before are summed here first. So a scalar, or a value for
 // each head or row, costs one atomic addition per task. A relative bias costs one per diagonal.
-template <class Score, int kColumns, bool kExact>
+template <class Score, int kColumns, bool kExact, bool kLeavesBias>
 struct CapturedShares {
   static constexpr int kReads = Score::kReads;
+  static constexpr bool kNone = kReads == (kLeavesBias ? 1 : 0);
   using Diagonals = DiagonalSums<kColumns>[kReads + 1];  // Of one step.
 
   CapturedShare pending[kThreadRows][kReads + 1];
@@ -23,6 +24,9 @@ struct CapturedShares {
   FOVEATE_INLINE void add(const SharedSums& to, Diagonals& diagonals, int row, int slot,
                           float d_score, const Derived<kReads>& derived) {
     FOVEATE_UNROLL for (int read = 0; read < kReads; ++read) {
+      if constexpr (kLeavesBias) {
+        if (read == Score::kPairRead) continue;
+      }
       const float amount = d_score == 0 ? 0 : d_score * derived.reads[read].amount;
       if (is_diagonal(read)) {
         diagonals[read].add(row, slot, amount);
@@ -67,6 +71,31 @@ struct CapturedShares {
   FOVEATE_INLINE static void send(const SharedSums& to, CapturedShare& share) {
     add_to<kExact>(to, share.offset, share.amount);
     share.amount = 0;
+  }
+};
+
+// In their place, in the launch that sums one tile of a pair read's gradient over its members.
+template <class Score, int kColumns, bool kExact>
+struct BiasSums {
+  static constexpr bool kNone = false;
+  struct Diagonals {};
+
+  Accumulator<kColumns> sums;
+
+  FOVEATE_INLINE void clear() { sums.clear(); }
+  FOVEATE_INLINE void add(const SharedSums&, Diagonals&, int row, int slot, float d_score,
+                          const auto& derived) {
+    if (d_score != 0) sums.at(row, slot) += d_score * derived.reads[Score::kPairRead].amount;
+  }
+  FOVEATE_INLINE void end_step(const auto&...) {}
+
+  FOVEATE_INLINE void flush(const SharedSums& to, const Score& score, const OnRows<Score>& on,
+                            const auto& columns) {
+    sums.for_each([&](float sum, int row, int slot) {
+      const auto derived = on.evaluate(score, row, columns.key(slot), 0);
+      add_to<kExact>(to, derived.reads[Score::kPairRead].offset, sum);
+    });
+    clear();
   }
 };
 

@@ -15,11 +15,12 @@ struct BackwardConsumer {
   static constexpr int kColumns = kShape.tile_columns;
   static constexpr bool kMakesAll = kShape.pass == Pass::kAll;
   using Tile = Accumulator<kColumns>;
+  using Storage = BackwardStorage<Element, kShape, Score>;
   using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
 
   const BackwardParams& params;
   Rows rows;
-  BackwardStorage<Element, kShape>& storage;
+  Storage& storage;
   int warp;
 
   FOVEATE_INLINE void run() const {
@@ -28,17 +29,17 @@ struct BackwardConsumer {
     d_products.clear(), d_value.clear();
     typename Rows::Shares shares;
     shares.clear();
-    QueryPatches<Element, kShape> query_sums{storage, warp};
+    QueryPatches<Element, kShape, Score> query_sums{storage, warp};
     const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
     Cursor<kShape.stages> at;
-    for (Cursor<1> row_at;; row_at.advance()) {
-      TileStep<TileColumns> step = await_step(at);
+    for (typename Storage::KeptAt kept_at;; kept_at.advance()) {
+      TileStep<TileColumns> step = storage.await_step(at);
       if (step.is(Step::kStop)) return await_tma_stores();
-      storage.row_ring.await(row_at);
+      storage.kept_ring.await(kept_at);
       Tile scores, d_weights;
       turns.take();
-      start_scores(scores, at), start_d_weights(d_weights, at);
+      start_scores(scores, kept_at.stage, at), start_d_weights(d_weights, kept_at.stage, at);
       turns.pass();
       OwnTerms row_terms[kThreadRows] = {};
       if constexpr (!kShape.by_key()) rows.load_terms(storage.tasks[at.stage], row_terms);
@@ -46,7 +47,7 @@ struct BackwardConsumer {
       for (;;) {
         const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
         weigh(step, at, row_terms, scores, d_weights, shares);
-        if (!kMakesAll && last) storage.row_ring.release_for_warp(row_at);
+        if (!kMakesAll && last) storage.kept_ring.release_for_warp(kept_at);
         RegisterTile<Element, kColumns> weights, d_scores;
         if constexpr (kShape.makes_d_value()) weights.round_from(scores);
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
@@ -54,12 +55,12 @@ struct BackwardConsumer {
         ahead.advance();
         if constexpr (kMakesAll) {
           query_sums.note(params, storage.tasks[at.stage], step.columns);
-          if (!last) step = await_step(ahead);
+          if (!last) step = storage.await_step(ahead);
         }
 
         turns.take();
         typename decltype(query_sums)::Patch patch;
-        if constexpr (kMakesAll) query_sums.start(patch);
+        if constexpr (kMakesAll) query_sums.start(patch, kept_at.stage);
         if constexpr (kShape.makes_d_value()) {
           start_times(d_value, weights, storage.column_values[at.stage], !first);
         }
@@ -76,14 +77,16 @@ struct BackwardConsumer {
         if (last) break;
 
         // Each new tile needs the registers that a gradient's operand leaves.
-        if constexpr (kMakesAll) await_matmul<1>(d_value), start_scores(scores, ahead);
-        if constexpr (!kMakesAll) step = await_step(ahead);
+        if constexpr (kMakesAll)
+          await_matmul<1>(d_value), start_scores(scores, kept_at.stage, ahead);
+        if constexpr (!kMakesAll) step = storage.await_step(ahead);
         await_matmul<kMakesAll ? 1 : 0>(d_products);
         d_value.pin();
-        if constexpr (!kMakesAll) release_columns(at), turns.take(), start_scores(scores, ahead);
+        if constexpr (!kMakesAll)
+          storage.release_columns(at), turns.take(), start_scores(scores, kept_at.stage, ahead);
         turns.pass();
-        start_d_weights(d_weights, ahead);
-        if constexpr (kMakesAll) release_columns(at);
+        start_d_weights(d_weights, kept_at.stage, ahead);
+        if constexpr (kMakesAll) storage.release_columns(at);
         at = ahead;
       }
 
@@ -91,12 +94,12 @@ struct BackwardConsumer {
       const Task task = storage.tasks[at.stage];
       await_matmul<0>(d_products);
       d_value.pin();
-      release_columns(at), at.advance();
+      storage.release_columns(at), at.advance();
       typename decltype(query_sums)::Patch patch;
       if constexpr (kMakesAll) {
-        turns.take(), query_sums.start(patch), turns.pass();
+        turns.take(), query_sums.start(patch, kept_at.stage), turns.pass();
         await_matmul<0>(patch);
-        storage.row_ring.release_for_warp(row_at);
+        storage.kept_ring.release_for_warp(kept_at);
       }
       if constexpr (kShape.needs_d_scores()) store<false>(task, d_products);
       if constexpr (kShape.makes_d_value()) store<true>(task, d_value);
@@ -111,24 +114,51 @@ struct BackwardConsumer {
     const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
     ThreadRowSums sums{rows.score_factor()};
-    Cursor<1> row_at;
+    typename Storage::KeptAt kept_at;
     for (Stage at;; at.advance()) {
-      const TileStep<TileColumns> step = await_step(at);
+      const TileStep<TileColumns> step = storage.await_step(at);
       if (step.is(Step::kStop)) return;
-      if (step.is(Step::kFirstOfTask)) storage.row_ring.await(row_at);
+      if (step.is(Step::kFirstOfTask)) storage.kept_ring.await(kept_at);
       const Task task = storage.tasks[at.stage];
       Tile scores, d_weights;
       turns.take();
-      start_scores(scores, at), start_d_weights(d_weights, at);
+      start_scores(scores, kept_at.stage, at), start_d_weights(d_weights, kept_at.stage, at);
       turns.pass();
       const OwnTerms unused[kThreadRows] = {};
       const auto pairs = rows.pairs_of(task, step, unused, storage.column_terms[at.stage]);
       await_matmul<0>(scores);
       d_weights.pin();
-      release_columns(at);
-      if (step.is(Step::kLastOfTask)) storage.row_ring.release_for_warp(row_at), row_at.advance();
-      pairs.add_to(sums, scores, d_weights);
+      if constexpr (kShape.bias_bytes == 0) storage.release_columns(at);
+      if (step.is(Step::kLastOfTask))
+        storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
+      pairs.add_to(sums, scores, d_weights, bias_at(at));
+      if constexpr (kShape.bias_bytes > 0) storage.release_columns(at);
       if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums), sums = {rows.score_factor()};
+    }
+  }
+
+  // The same again, where the rows stream too.
+  FOVEATE_INLINE void sum_bias() const {
+    const Turns<kShape.warpgroups> turns{warp / 4};
+    turns.begin();
+    typename Rows::Shares sums;
+    sums.clear();
+    typename Storage::KeptAt kept_at;
+    for (Stage at;; at.advance()) {
+      const TileStep<TileColumns> step = storage.await_step(at);
+      if (step.is(Step::kStop)) return;
+      Tile scores, d_weights;
+      turns.take();
+      start_scores(scores, at.stage, at), start_d_weights(d_weights, at.stage, at);
+      turns.pass();
+      if (step.is(Step::kFirstOfTask)) storage.kept_ring.await(kept_at);
+      const OwnTerms unused[kThreadRows] = {};
+      weigh(step, at, unused, scores, d_weights, sums);
+      const Task task = storage.tasks[at.stage];
+      storage.release_columns(at);
+      if (!step.is(Step::kLastOfTask)) continue;
+      storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
+      sums.flush(params.captured, rows.score, rows.on_rows(rows.score, task), step.columns);
     }
   }
 
@@ -136,26 +166,22 @@ struct BackwardConsumer {
   using TileColumns = Columns<kColumns, kShape.run_columns>;
   using Stage = Cursor<kShape.stages>;
 
-  FOVEATE_INLINE TileStep<TileColumns> await_step(Stage at) const {
-    storage.column_ring.await(at);
-    return storage.steps[at.stage].for_warp();
-  }
-
-  FOVEATE_INLINE void release_columns(Stage at) const {
-    __syncwarp();
-    storage.column_ring.release_for_warp(at);
+  FOVEATE_INLINE auto bias_at(Stage at) const {
+    return storage.bias.strip(kShape.sums_bias() ? 0 : at.stage, rows.first_row);
   }
 
   // These two clear first, which costs nothing and tells ptxas that the old values are dead.
-  FOVEATE_INLINE void start_scores(Tile& scores, Stage at) const {
+  FOVEATE_INLINE void start_scores(Tile& scores, u32 row_stage, Stage at) const {
     scores.clear();
-    start_times_transposed(scores, storage.row_products.by_columns(warp / 4 * kWarpgroupRows),
+    start_times_transposed(scores,
+                           storage.row_products[row_stage].by_columns(warp / 4 * kWarpgroupRows),
                            storage.column_products[at.stage]);
   }
-  FOVEATE_INLINE void start_d_weights(Tile& d_weights, Stage at) const {
+  FOVEATE_INLINE void start_d_weights(Tile& d_weights, u32 row_stage, Stage at) const {
     d_weights.clear();
     if constexpr (kShape.needs_d_scores()) {
-      start_times_transposed(d_weights, storage.row_values.by_columns(warp / 4 * kWarpgroupRows),
+      start_times_transposed(d_weights,
+                             storage.row_values[row_stage].by_columns(warp / 4 * kWarpgroupRows),
                              storage.column_values[at.stage]);
     }
   }
@@ -166,17 +192,17 @@ struct BackwardConsumer {
                             typename Rows::Shares& shares) const {
     const Task& task = storage.tasks[at.stage];
     const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);
-    if constexpr (kShape.plain_score) {
+    const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
+    if constexpr (Rows::kWeighsFirst) {
       await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
-      pairs.weigh_plain(scores);
-      scores.pin();
+      pairs.weigh(scores, score_rows, bias_at(at));
+      if constexpr (kShape.needs_d_scores()) storage.keep_order(at, scores);
       await_matmul<0>(d_weights);
-      pairs.differentiate_plain(scores, d_weights);
+      pairs.differentiate(scores, d_weights);
     } else {
-      const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
       await_matmul<0>(scores);
       d_weights.pin();
-      pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
+      pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares, bias_at(at));
     }
   }
 

@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(128)
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     foveate_merge(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (!kShape.sums_rows()) Parts<Element, kShape>::merge(params);
+  if constexpr (kShape.makes_rows()) Parts<Element, kShape>::merge(params);
 }
 
 }  // namespace foveate::instance

@@ -4,11 +4,42 @@
 
 #include "kernels/backward/consumer.cuh"
 #include "kernels/backward/helpers.cuh"
+#include "kernels/backward/paired_consumer.cuh"
 
 namespace foveate::instance {
 
-using Storage = BackwardStorage<Element, kShape>;
+using Storage = BackwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
+
+// A template, so that only the consumer that runs is instantiated.
+template <BackwardShape kOwn>
+FOVEATE_INLINE void run_consumer(const BackwardParams& params, const Mask& mask, const Score& score,
+                                 const Dropout& dropout, Storage& storage, int warp) {
+  const BackwardRows<Element, kOwn, Mask, Score, Dropout> rows{
+      params,
+      mask,
+      score,
+      dropout,
+      (kOwn.paired ? warp % 4 : warp) * kWarpRows,
+      !kOwn.paired || warp < 4};
+  if constexpr (kOwn.paired) {
+    if (warp < 4) {
+      PairedConsumer<Element, kOwn, Mask, Score, Dropout, true>{params, rows, storage}.run();
+    } else {
+      PairedConsumer<Element, kOwn, Mask, Score, Dropout, false>{params, rows, storage}.run();
+    }
+  } else {
+    const BackwardConsumer<Element, kOwn, Mask, Score, Dropout> consumer{params, rows, storage,
+                                                                         warp};
+    if constexpr (kOwn.sums_rows()) {
+      consumer.sum_rows();
+    } else if constexpr (kOwn.sums_bias()) {
+      consumer.sum_bias();
+    } else {
+      consumer.run();
+    }
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm())
     foveate_backward(const __grid_constant__ BackwardParams params,
@@ -23,11 +54,11 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   if (warp < 4) {
     shrink_registers<kShape.kProducerRegisters>();
     if (warp == 0) {
-      if (elected()) run_loader(params, storage);
+      if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {
       run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
         if (!has_work<kShape>(params, task)) return false;
-        if (elected()) {
+        if (!kShape.sums_bias() && elected()) {
           const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
           const auto rows = runs_of_rows<kShape.order()>(task.first_query);
           Storage::RowProducts::prefetch(params.row_products, at, rows);
@@ -40,13 +71,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     }
   } else {
     grow_registers<kShape.consumer_registers()>();
-    const BackwardConsumer<Element, kShape, Mask, Score, Dropout> consumer{
-        params, {params, mask, score, dropout, (warp - 4) * kWarpRows}, storage, warp - 4};
-    if constexpr (kShape.sums_rows()) {
-      consumer.sum_rows();
-    } else {
-      consumer.run();
-    }
+    run_consumer<kShape>(params, mask, score, dropout, storage, warp - 4);
   }
 }
 

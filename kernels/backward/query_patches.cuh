@@ -8,13 +8,13 @@
 
 namespace foveate {
 
-template <class Element, BackwardShape kShape>
+template <class Element, BackwardShape kShape, class Score>
 struct QueryPatches {
   using Sums = QuerySums<kShape>;
   using Patch = typename Sums::Patch;
   static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
 
-  BackwardStorage<Element, kShape>& storage;
+  BackwardStorage<Element, kShape, Score>& storage;
   int warp;
   u32 buffer = 0;
   u32 noted = Sums::kNowhere,
@@ -30,11 +30,11 @@ struct QueryPatches {
   // In a warpgroup's turn, it starts the last step's patch and publishes this step's half. So the
   // turns alone order all accesses to the two buffers. A task's first patch is of stale memory, and
   // is not added: ptxas would serialise a matmul that ran only sometimes.
-  FOVEATE_INLINE void start(Patch& patch) const {
+  FOVEATE_INLINE void start(Patch& patch, u32 row_stage) const {
     const int group = warp / 4;
     start_matmul<Element, kShape.tile_rows(), true, true>(
         patch, storage.d_scores[buffer].by_rows(kSplitsQueries ? group : 0),
-        storage.row_products.by_rows(kSplitsQueries ? 0 : group), false);
+        storage.row_products[row_stage].by_rows(kSplitsQueries ? 0 : group), false);
   }
 
   FOVEATE_INLINE void publish(const RegisterTile<Element, kShape.tile_columns>& d_scores) {

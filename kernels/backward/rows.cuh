@@ -12,7 +12,13 @@ struct BackwardRows {
   static constexpr int kColumns = kShape.tile_columns;
   using Tile = Accumulator<kColumns>;
   using TileColumns = Columns<kColumns, kShape.run_columns>;
-  using Shares = CapturedShares<Score, kColumns, kShape.exact_sums != 0>;
+  using Shares =
+      Choose<kShape.sums_bias(), BiasSums<Score, kColumns, kShape.exact_sums != 0>,
+             CapturedShares<Score, kColumns, kShape.exact_sums != 0, kShape.leaves_bias != 0>>;
+  static constexpr bool kHasShares =
+      (kShape.makes_d_query() || kShape.sums_bias()) && !Shares::kNone;
+  // Whether the weights are all that the scores' gradients need, so that they can be made first.
+  static constexpr bool kWeighsFirst = kShape.plain_score || (Score::kUnitSlope && !kHasShares);
 
   const BackwardParams& params;
   const Mask& mask;
@@ -32,57 +38,68 @@ struct BackwardRows {
     bool partial, far;
     KeptBits<kColumns> kept{{~0U, ~0U}}, undropped;
 
-    // Here lse is in base 2.
-    FOVEATE_INLINE void weigh_plain(Tile& scores) const {
+    // These two are for kWeighsFirst.
+    template <class Bias = NoBias>
+    FOVEATE_INLINE void weigh(Tile& scores, const OnRows<Score>& on, const Bias& bias = {}) const {
+      if constexpr (!kShape.plain_score) modify_scores(scores, self.score, on, columns, bias);
       if (partial) {
         kept.apply(scores);
-        if (far) correct(scores, [](float score, float shift) { return score - shift; });
+        if (kShape.plain_score && far) {
+          correct(scores, [](float score, float shift) { return score - shift; });
+        }
       }
       const float scale = self.params.factor * kLog2E;
       scores.for_each([&](float& value, int row, int slot) {
-        value = approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)));
+        value = kShape.plain_score ? approximate(op::Exp2{}, fmaf(value, scale, -lse(row, slot)))
+                                   : approximate(op::Exp{}, value - lse(row, slot));
       });
     }
 
-    FOVEATE_INLINE void differentiate_plain(Tile& weights, Tile& d_weights) const {
+    FOVEATE_INLINE void differentiate(Tile& weights, Tile& d_weights) const {
+      if constexpr (kShape.needs_d_scores()) scale_far_rows(d_weights);
       d_weights.for_each([&](float& value, int row, int slot) {
         value = d_score(weights.at(row, slot), value, row, slot);
       });
+      if constexpr (kShape.makes_d_value()) scale_far_rows(weights);
     }
 
+    template <class Bias = NoBias>
     FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
-                                                const OnRows<Score>& on, Shares& shares) const {
-      const auto times = [](float value, float factor) { return value * factor; };
-      if (kShape.needs_d_scores() && far) correct(d_weights, times);
+                                                const OnRows<Score>& on, Shares& shares,
+                                                const Bias& bias = {}) const {
+      if constexpr (kShape.needs_d_scores()) scale_far_rows(d_weights);
       typename Shares::Diagonals diagonals;
-      update_pairs<Score::kUnroll>(
-          scores, d_weights, [&](float& value, float& gradient, int row, int slot) {
-            const auto derived = on.evaluate(self.score, row, columns.key(slot), value);
-            value =
-                kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
-            const float d = d_score(value, gradient, row, slot);
-            if constexpr (kShape.makes_d_query()) {
-              shares.add(self.params.captured, diagonals, row, slot, self.sums_captured ? d : 0,
-                         derived);
-            }
-            gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
-          });
-      if constexpr (kShape.makes_d_query()) {
+      const auto visit = [&](float& value, float& gradient, int row, int slot, auto derived) {
+        value = kept.has(row, slot) ? approximate(op::Exp{}, derived.score - lse(row, slot)) : 0;
+        const float d = d_score(value, gradient, row, slot);
+        if constexpr (kHasShares) {
+          shares.add(self.params.captured, diagonals, row, slot, self.sums_captured ? d : 0,
+                     derived);
+        }
+        gradient = d == 0 ? 0 : d * derived.slope;  // A masked pair's slope may be NaN.
+      };
+      visit_scores(scores, d_weights, self.score, on, columns, bias, visit);
+      if constexpr (kHasShares) {
         shares.end_step(self.params.captured, diagonals, self.score, on, columns.starts[0]);
       }
-      if (kShape.makes_d_value() && far) correct(scores, times);
+      if constexpr (kShape.makes_d_value()) scale_far_rows(scores);
     }
 
-    FOVEATE_INLINE void add_to(ThreadRowSums& sums, Tile& scores, Tile& d_weights) const {
+    template <class Bias = NoBias>
+    FOVEATE_INLINE void add_to(ThreadRowSums& sums, Tile& scores, Tile& d_weights,
+                               const Bias& bias = {}) const {
       if constexpr (!kShape.plain_score) {
-        const OnRows<Score> on = self.on_rows(self.score, task);
-        update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
-          value = on.evaluate(self.score, row, columns.key(slot), value).score;
-        });
+        modify_scores(scores, self.score, self.on_rows(self.score, task), columns, bias);
       }
       if (partial) kept.apply(scores);
       d_weights.for_each([&](float& value, int row, int slot) { drop(value, row, slot); });
       sums.add(scores, d_weights);
+    }
+
+    FOVEATE_INLINE void scale_far_rows(Tile& tile) const {
+      if (!kShape.plain_score && far) {
+        correct(tile, [](float value, float factor) { return value * factor; });
+      }
     }
 
     // Far rows are rare, so their corrections stay in global memory.
@@ -140,8 +157,9 @@ struct BackwardRows {
     if constexpr (kShape.drops) {
       pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns, columns);
     }
-    if (kShape.pass == Pass::kAll && !is_real(row_of(task, kShape.tile_rows() - 1))) {
-      // Keys past the end would reach the query's gradient.
+    if ((kShape.pass == Pass::kAll || kShape.sums_bias()) &&
+        !is_real(row_of(task, kShape.tile_rows() - 1))) {
+      // Keys past the end would reach the query's gradient, or the bias's.
       pairs.partial = true;
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         if (!is_real(position(task, row).query)) pairs.kept.rows[row] = 0;
@@ -201,10 +219,9 @@ struct BackwardRows {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int index = position(task, row).query;
       if (!is_real(index)) continue;
-      gradient
-          .template store_row<kShape.aligned_output != 0, kShape.warps.slices <= 1 ? 16 : kWidth>(
-              row, to.row<Element>(at.batch, at.head, index) + first_column,
-              to.columns - first_column);
+      gradient.template store_row<kShape.aligned_output != 0,
+                                  kShape.warps.slices <= 1 && !kShape.is_wide() ? 16 : kWidth>(
+          row, to.row<Element>(at.batch, at.head, index) + first_column, to.columns - first_column);
     }
   }
 

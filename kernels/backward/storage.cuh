@@ -1,58 +1,88 @@
 // What the backward kernel's warps share, and the thread that fills it.
 //
 // A task keeps its rows' two tiles, and the columns' two stream past. "Products" are the tiles
-// whose product is the score: query and key. "Values" are the output's gradient and the value.
+// whose product is the score: query and key. "Values" are the output's gradient and the value. With
+// Pass::kBias, it keeps a tile of the bias, and all four stream.
 #pragma once
 
+#include "kernels/backward/handover.cuh"
 #include "kernels/backward/places.cuh"
-#include "kernels/tile/shared_tile.cuh"
+#include "kernels/tile/bias_tile.cuh"
 #include "kernels/walk/scheduler.cuh"
 
 namespace foveate {
 
-template <class Element, BackwardShape kShape>
+template <class Element, BackwardShape kShape, class Score>
 struct BackwardStorage {
-  using RowProducts = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
-  using RowValues = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
+  using RowProducts =
+      SharedTile<Element, kShape.tile_rows(), kShape.head_size - kShape.held_columns()>;
+  using RowValues =
+      SharedTile<Element, kShape.tile_rows(), kShape.value_size - kShape.held_columns()>;
   using TileColumns = Columns<kShape.tile_columns, kShape.run_columns>;
+  // Counts the buffers of what a task keeps.
+  using KeptAt = Cursor<kShape.sums_bias() ? 1 : kShape.row_stages()>;
   struct NoTile {};
 
-  RowProducts row_products;
-  [[no_unique_address]] Choose<kShape.needs_d_scores(), RowValues, NoTile> row_values;
+  RowProducts row_products[kShape.row_stages()];
+  [[no_unique_address]] Choose<kShape.needs_d_scores(), RowValues[kShape.row_stages()], NoTile>
+      row_values;
   SharedTile<Element, kShape.tile_columns, kShape.head_size> column_products[kShape.stages];
   SharedTile<Element, kShape.tile_columns, kShape.value_size> column_values[kShape.stages];
+  [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_columns,
+                                   kShape.bias_bytes, kShape.bias_stages()> bias;
   [[no_unique_address]] Choose<kShape.stages_output(),
                                SharedTile<Element, kShape.tile_rows(), kShape.staging_columns()>,
                                NoTile> staging;
   Choose<kShape.pass == Pass::kAll, SharedTile<Element, kShape.tile_rows(), kShape.tile_columns>,
          NoTile>
       d_scores[2];
+  Choose<kShape.paired, Handover<kShape.tile_columns>, NoTile>
+      handovers[greater(kShape.handed_tiles(), 1)];
   ColumnTerms<kShape.tile_columns> column_terms[kShape.stages];
 
   StepQueue<TileColumns> queue;
   Task tasks[kShape.stages];
   TileStep<TileColumns> steps[kShape.stages];
-  Ring<1> row_ring;
+  Ring<kShape.sums_bias() ? 1 : kShape.row_stages()> kept_ring;
   Ring<kShape.stages> column_ring;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
       queue.init();
-      row_ring.init(kShape.tile_rows() / kWarpRows);
-      column_ring.init(kShape.tile_rows() / kWarpRows);
+      if constexpr (kShape.paired) {
+        for (auto& handover : handovers) handover.init();
+      }
+      kept_ring.init(4 * kShape.warpgroups);
+      column_ring.init(4 * kShape.warpgroups);
     }
     fence_async_proxy();
     __syncthreads();
   }
+
+  // The consumers' warps call these.
+  FOVEATE_INLINE TileStep<TileColumns> await_step(Cursor<kShape.stages> at) {
+    column_ring.await(at);
+    return steps[at.stage].for_warp();
+  }
+  FOVEATE_INLINE void release_columns(Cursor<kShape.stages> at) {
+    __syncwarp();
+    column_ring.release_for_warp(at);
+  }
+  // The wait passes at once, but its loop keeps ptxas from moving a matmul's wait above `tile`.
+  FOVEATE_INLINE void keep_order(Cursor<kShape.stages> at, auto& tile) {
+    tile.pin();
+    column_ring.await(at);
+  }
 };
 
-template <class Element, BackwardShape kShape>
-FOVEATE_INLINE void run_loader(const BackwardParams& params,
-                               BackwardStorage<Element, kShape>& storage) {
-  using TileColumns = typename BackwardStorage<Element, kShape>::TileColumns;
+template <class Element, BackwardShape kShape, class Score>
+FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
+                               BackwardStorage<Element, kShape, Score>& storage) {
+  using Storage = BackwardStorage<Element, kShape, Score>;
+  using TileColumns = typename Storage::TileColumns;
   typename StepQueue<TileColumns>::At queue_at;
-  Cursor<1> row_at;
+  typename Storage::KeptAt kept_at;
   const int far_rows = far_rows_flag(params);
   for (Cursor<kShape.stages> at;; at.advance()) {
     Task task;
@@ -77,19 +107,29 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params,
                   loaded);
       }
     }
+    const auto join_rows = [&](u32 stage, Barrier& done) {
+      const Coordinates own = coordinates_of<kShape.by_key()>(params, task, 0);
+      const auto rows = runs_of_rows<kShape.order()>(task.first_query);
+      if constexpr (kShape.needs_d_scores()) {
+        storage.row_values[stage].join_load(params.row_values, own, done, rows);
+      }
+      storage.row_products[stage].join_load(params.row_products, own, done, rows);
+    };
+    const auto join_bias = [&](u32 stage, Barrier& done) {
+      storage.bias.join_load(stage, params.bias, score,
+                             RowPosition{task.batch, task.first_head, task.first_query},
+                             step.columns.starts[0], done);
+    };
+    kShape.sums_bias() ? join_rows(at.stage, loaded) : join_bias(at.stage, loaded);
     const Coordinates stream = coordinates_of<!kShape.by_key()>(params, task, 0);
     storage.column_values[at.stage].join_load(params.column_values, stream, loaded, step.columns);
     storage.column_products[at.stage].load(params.column_products, stream, loaded, step.columns);
 
     if (step.is(Step::kFirstOfTask)) {
-      const Coordinates own = coordinates_of<kShape.by_key()>(params, task, 0);
-      const auto rows = runs_of_rows<kShape.order()>(task.first_query);
-      Barrier& rows_loaded = storage.row_ring.claim(row_at);
-      if constexpr (kShape.needs_d_scores()) {
-        storage.row_values.join_load(params.row_values, own, rows_loaded, rows);
-      }
-      storage.row_products.load(params.row_products, own, rows_loaded, rows);
-      row_at.advance();
+      Barrier& kept = storage.kept_ring.claim(kept_at);
+      kShape.sums_bias() ? join_bias(0, kept) : join_rows(kept_at.stage, kept);
+      kept.arrive();
+      kept_at.advance();
     }
   }
 }

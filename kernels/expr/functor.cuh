@@ -24,6 +24,22 @@ struct Derived {
   CapturedShare reads[kReads + 1];
 };
 
+FOVEATE_INLINE float score_in(float score) { return score; }
+template <int kReads>
+FOVEATE_INLINE float score_in(const Derived<kReads>& derived) {
+  return derived.score;
+}
+
+// A functor with a read such as `bias[h, q, kv]` says which slice of the tensor that is.
+template <class Functor>
+concept ReadsPairs = requires { typename Functor::Entry; };
+struct PairSlice {
+  i64 outer, inner;  // Its indices. Those that the tensor lacks are 0, and come first.
+  i64 lines, entries;
+};
+
+FOVEATE_INLINE auto first_of(auto first, auto...) { return first; }
+
 // `tensor` points at a captured tensor's words: its address, then its strides.
 template <class Stored, class Offset, class... Positions>
 FOVEATE_INLINE Held<Stored> load(const Word* tensor, Positions... positions) {

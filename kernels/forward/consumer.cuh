@@ -12,8 +12,8 @@ namespace foveate {
 
 template <class Element, ForwardShape kShape, class Mask, class Score, class Dropout>
 FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score,
-                                 const Dropout& dropout, ForwardStorage<Element, kShape>& storage,
-                                 int warp) {
+                                 const Dropout& dropout,
+                                 ForwardStorage<Element, kShape, Score>& storage, int warp) {
   const Turns<kShape.warpgroups> turns{warp / 4};
   const Epilogue<Element, kShape> epilogue{params, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
@@ -27,7 +27,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     }
   };
 
-  RegisterTile<Element, kShape.head_size> query;
+  HeldColumns<Element, kShape.held_columns()> query;
   Accumulator<kShape.tile_keys> scores;
   // The very first P V has no step before it. It multiplies these by stale memory, to be
   // overwritten: ptxas would serialise a matmul that ran only sometimes.
@@ -61,13 +61,9 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
 
     storage.key_ring.await(at);
     turns.take();
-    if constexpr (kShape.query_in_registers) {
-      start_times_transposed(scores, query, storage.key[at.stage]);
-    } else {
-      start_times_transposed(scores,
-                             storage.query[query_at.stage].by_columns(turns.group * kWarpgroupRows),
-                             storage.key[at.stage]);
-    }
+    start_times_transposed(scores,
+                           storage.query[query_at.stage].by_columns(turns.group * kWarpgroupRows),
+                           storage.key[at.stage], query);
     // The next matmul cannot start before this one ends, so a little work is free here.
     const auto next = storage.next_steps[at.stage].for_warp();
     float normalisers[kThreadRows] = {};
@@ -91,12 +87,14 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     if constexpr (kShape.drops) evaluate(dropout, undropped);
 
     await_matmul<1>(scores);
-    storage.key_ring.release_for_warp(at);
-    if (kShape.query_in_registers ? first : step.is(Step::kLastOfTask)) {
+    if constexpr (kShape.bias_bytes == 0) storage.key_ring.release_for_warp(at);
+    if (kShape.holds_whole_query() ? first : step.is(Step::kLastOfTask)) {
       storage.query_ring.release_for_warp(query_at);
       query_at.advance();
     }
-    modify_scores(scores, score, score_rows, step.columns);
+    modify_scores(scores, score, score_rows, step.columns,
+                  storage.bias.strip(at.stage, epilogue.first_row));
+    if constexpr (kShape.bias_bytes > 0) __syncwarp(), storage.key_ring.release_for_warp(at);
     if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
     pooling.note(scores, step.columns.starts[0]);
     scores.pin();  // Or the compiler would sink that work below the wait that it hides behind.

@@ -8,7 +8,7 @@
 
 namespace foveate::instance {
 
-using Storage = ForwardStorage<Element, kShape>;
+using Storage = ForwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) == kShape.shared_bytes());
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
     if (warp == 0) {
-      if (elected()) run_loader(params, storage);
+      if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {
       run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
         if (!kShape.varlen && elected()) {

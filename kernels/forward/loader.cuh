@@ -7,9 +7,9 @@
 
 namespace foveate {
 
-template <class Element, ForwardShape kShape>
-FOVEATE_INLINE void run_loader(const ForwardParams& params,
-                               ForwardStorage<Element, kShape>& storage) {
+template <class Element, ForwardShape kShape, class Score>
+FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
+                               ForwardStorage<Element, kShape, Score>& storage) {
   const Schedule& schedule = params.walk.schedule;
   typename decltype(storage.queue)::At queue_at;
   Cursor<kShape.query_stages()> query_at;
@@ -41,10 +41,13 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params,
     storage.queue.pop(queue_at, next_task, next_step);
     Barrier& keys_loaded = storage.key_ring.claim(at);
     storage.next_steps[at.stage] = next_step;
+    storage.bias.join_load(at.stage, params.bias, score,
+                           RowPosition{task.batch, task.first_head, task.first_query},
+                           step.columns.starts[0], keys_loaded);
     source.template load<false>(params, storage.key[at.stage], keys_loaded);
 
     // The values go first only if the query must wait for the last task to be done with its own.
-    constexpr bool kValuesFirst = !kShape.query_in_registers && kShape.query_stages() == 1;
+    constexpr bool kValuesFirst = !kShape.holds_whole_query() && kShape.query_stages() == 1;
     if (kValuesFirst) load_values();
     if (step.is(Step::kFirstOfTask)) {
       Barrier& loaded = storage.query_ring.claim(query_at);

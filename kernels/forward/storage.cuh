@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/params/forward.h"
-#include "kernels/tile/shared_tile.cuh"
+#include "kernels/tile/bias_tile.cuh"
 #include "kernels/walk/scheduler.cuh"
 
 namespace foveate {
@@ -11,7 +11,7 @@ namespace foveate {
 // Consumers finish one task after starting the next, while the loader may be two further on.
 constexpr int kTaskSlots = 4;
 
-template <class Element, ForwardShape kShape>
+template <class Element, ForwardShape kShape, class Score>
 struct ForwardStorage {
   using QueryTile = SharedTile<Element, kShape.tile_queries(), kShape.head_size>;
   using OutputTile = SharedTile<Element, kShape.tile_queries(), kShape.value_size>;
@@ -22,6 +22,9 @@ struct ForwardStorage {
   // A stage holds a step's keys and the values of the step before: they are used together.
   SharedTile<Element, kShape.tile_keys, kShape.head_size> key[kShape.stages];
   SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
+  // It comes with the keys.
+  [[no_unique_address]] BiasStages<Score, kShape.tile_queries(), kShape.tile_keys,
+                                   kShape.bias_bytes, kShape.stages> bias;
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
   StepQueue<TileColumns> queue;

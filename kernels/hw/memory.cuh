@@ -42,6 +42,17 @@ FOVEATE_INLINE void store_once(void* to, u32 low, u32 high) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high));
 }
 
+// Those of two elements that are among the first `count`, and zeros for the others.
+FOVEATE_INLINE u32 load_pair(const u16* from, int count) {
+  u32 pair = 0;
+  asm volatile(
+      "{.reg .pred two, one; setp.gt.s32 two, %2, 1; setp.eq.s32 one, %2, 1;"
+      "@two ld.global.b32 %0, [%1]; @one ld.global.u16 %0, [%1];}"
+      : "+r"(pair)
+      : "l"(from), "r"(count));
+  return pair;
+}
+
 FOVEATE_INLINE void store_global(float* to, float4 four) {
   asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y),
                "f"(four.z), "f"(four.w));

@@ -9,8 +9,9 @@
 namespace foveate {
 
 // Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and the
-// query's gradient is summed in no fixed order. kSums makes none, but sums the doubtful rows.
-enum class Pass : int { kSums, kQuery, kKey, kValue, kKeyAndValue, kAll };
+// query's gradient is summed in no fixed order. kSums makes none, but sums the doubtful rows. kBias
+// makes that of the score's pair read: a task is one tile, for the batches and heads that share it.
+enum class Pass : int { kSums, kQuery, kBias, kKey, kValue, kKeyAndValue, kAll };
 
 constexpr bool is_by_key(Pass pass) { return pass > Pass::kQuery; }
 
@@ -26,13 +27,19 @@ struct BackwardShape {
   int run_columns;  // A tile is gathered from runs of this many consecutive columns.
   int line;         // See RowOrder.
   int stages;
+  bool
+      paired;  // The two warpgroups share 64 rows, and each makes other columns of their gradients.
   int head_size, value_size;  // Multiples of 16.
   int plain_score;            // These are flags. The score is the product times a positive factor.
   int drops;
   int exact_sums;
   int aligned_output;
+  int leaves_bias;  // Its gradient to a launch of kBias.
+  int bias_bytes;   // Of an entry, if it arrives as tiles.
 
-  constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
+  constexpr int tile_rows() const {
+    return warps.rows() + (paired ? 1 : warpgroups) * kWarpgroupRows;
+  }
   constexpr RowOrder order() const { return {tile_rows(), line}; }
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
@@ -47,8 +54,10 @@ struct BackwardShape {
 
   constexpr bool by_key() const { return is_by_key(pass); }
   constexpr bool sums_rows() const { return pass == Pass::kSums; }
+  constexpr bool sums_bias() const { return pass == Pass::kBias; }
+  constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
-    return {tile_rows(), tile_columns, run_columns, false, by_key(), true};
+    return {tile_rows(), tile_columns, run_columns, false, by_key(), true, 1, sums_bias()};
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
@@ -58,20 +67,42 @@ struct BackwardShape {
   // Each warp sends its results through 16 rows of a tile of this width.
   constexpr int staging_columns() const { return greater(head_size, value_size); }
   constexpr bool stages_output() const {
-    return aligned_output != 0 && warpgroups == 2 && staging_columns() <= 128 && !sums_rows();
+    return aligned_output != 0 && warpgroups == 2 && !paired && staging_columns() <= 128 &&
+           makes_rows() && (bias_bytes == 0 || bytes_with(1, true) <= shared_budget());
   }
-  // A row's gradients, side by side.
-  constexpr int d_value_column() const { return needs_d_scores() && !sums_rows() ? head_size : 0; }
+  // With a second, a task's rows arrive while the one before still runs.
+  constexpr int row_stages() const {
+    if (sums_bias()) return stages;
+    return !sums_rows() && bytes_with(2, stages_output()) <= shared_budget() ? 2 : 1;
+  }
+  constexpr int bias_stages() const { return sums_bias() ? 1 : stages; }
+
+  // A wide pair has equal head sizes. It holds the last columns of its rows in registers, and makes
+  // the keys' gradients in two launches, of half their columns each.
+  constexpr bool is_wide() const { return paired && head_size > kWidestResult; }
+  constexpr int held_columns() const { return is_wide() ? head_size - 5 * kSlabColumns : 0; }
+  constexpr int launches() const { return is_wide() && by_key() ? 2 : 1; }
+  // Of tiles that one warpgroup of a pair hands to the other.
+  constexpr int handed_tiles() const { return paired ? (pass == Pass::kQuery ? 2 : 1) : 0; }
+
+  // A launch's gradients of a row, side by side.
+  constexpr int d_value_column() const {
+    return needs_d_scores() && makes_rows() ? head_size / launches() : 0;
+  }
   constexpr int gradient_columns() const {
-    return d_value_column() + (makes_d_value() ? value_size : 0);
+    return d_value_column() + (makes_d_value() ? value_size / launches() : 0);
   }
   constexpr int tile_registers() const {
+    if (paired) {
+      const int own = is_wide() ? head_size / 2 : greater(head_size, value_size);
+      return own / 2 + tile_columns + held_columns() / 4;
+    }
     return (gradient_columns() / greater(warps.slices, 1) +
-            (needs_d_scores() ? 2 : 1) * tile_columns) /
+            (sums_bias() ? 3 : (needs_d_scores() ? 2 : 1)) * tile_columns) /
            2;
   }
   constexpr int shared_bytes() const {
-    return warps.portable() ? portable_bytes() : hopper_bytes();
+    return warps.portable() ? portable_bytes() : bytes_with(row_stages(), stages_output());
   }
   constexpr int portable_bytes() const {
     return warps.resident_bytes(tile_rows(), head_size) +
@@ -81,12 +112,14 @@ struct BackwardShape {
                (warps.padded_bytes(tile_columns, head_size) +
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
-  constexpr int hopper_bytes() const {
+  constexpr int bytes_with(int row_stages, bool staging) const {
     constexpr int kBarriersAndQueues = 512;
-    const int streamed = stages * tile_columns;
-    return tile_bytes(tile_rows() + streamed, head_size) +
-           tile_bytes((needs_d_scores() ? tile_rows() : 0) + streamed, value_size) +
-           (stages_output() ? tile_bytes(tile_rows(), staging_columns()) : 0) +
+    const int kept = row_stages * tile_rows(), streamed = stages * tile_columns;
+    return tile_bytes(kept, head_size - held_columns()) + tile_bytes(streamed, head_size) +
+           tile_bytes(needs_d_scores() ? kept : 0, value_size - held_columns()) +
+           tile_bytes(streamed, value_size) + handed_tiles() * tile_rows() * tile_columns * 4 +
+           bias_stages() * bias_tile_bytes(tile_rows(), tile_columns, bias_bytes) +
+           (staging ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
            round_up(stages * tile_columns * kColumnTermsBytes + kBarriersAndQueues, 1024);
   }
@@ -144,12 +177,13 @@ constexpr int kLanesPerRow = 8, kRowTermsThreads = kVotingRows * kLanesPerRow, k
 
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
-  TensorMap row_products, row_values, column_products, column_values;
+  TensorMap row_products, row_values, column_products, column_values, bias;
   TensorMap d_products_map, d_value_map;  // The first is for the query's or the key's gradient.
   StridedRows row_inputs[2], column_inputs[2];  // The portable path has these in their place.
   Walk walk;
   RowTermsTable terms;
   int query_heads;
+  int first_slab;  // Of the columns that this launch makes. Its gradients start there.
   StridedRows d_query, d_key, d_value;
   float* query_sums;  // For kAll.
   float* parts;       // [stream][part][row][gradient column], for split tiles.

@@ -24,8 +24,9 @@ struct ForwardShape {
   bool varlen;      // Batches are segments.
   int page_size;    // Or 0.
   WarpGrid warps;   // With these, `warpgroups`, `stages` and `query_in_registers` are 0.
-  int cluster =
-      1;  // Thread blocks with neighbouring queries, which each load part of a tile for all.
+  // Thread blocks with neighbouring queries, which each load part of a tile for all.
+  int cluster = 1;
+  int bias_bytes = 0;  // Of an entry, if the score's pair read arrives as tiles.
 
   constexpr int tile_queries() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_queries(), line}; }
@@ -58,9 +59,15 @@ struct ForwardShape {
   constexpr bool trades_registers() const {
     return !warps.portable() && consumer_registers() < 256;
   }
+  // The query's last columns, which are in registers. Beside the widest output, not all fit.
+  constexpr int held_columns() const {
+    if (!query_in_registers) return 0;
+    return head_size <= kWidestResult ? head_size : 3 * kSlabColumns;
+  }
+  constexpr bool holds_whole_query() const { return held_columns() == head_size; }
   // Output and scores in fp32; weights and query in 16 bits.
   constexpr int tile_registers() const {
-    return (value_size + tile_keys) / 2 + (tile_keys + (query_in_registers ? head_size : 0)) / 4;
+    return (value_size + tile_keys) / 2 + (tile_keys + held_columns()) / 4;
   }
 
   constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
@@ -69,7 +76,8 @@ struct ForwardShape {
   constexpr int essential_bytes() const {
     constexpr int kBarriersAndQueues = 1024;
     return kBarriersAndQueues + query_bytes() +
-           stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size));
+           stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size) +
+                     bias_tile_bytes(tile_queries(), tile_keys, bias_bytes));
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
@@ -81,7 +89,7 @@ struct ForwardShape {
            (query_stages - 1) * query_bytes();
   }
   constexpr int query_stages() const {
-    return !query_in_registers && bytes_with(2) <= shared_budget() ? 2 : 1;
+    return !holds_whole_query() && bytes_with(2) <= shared_budget() ? 2 : 1;
   }
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
@@ -98,7 +106,7 @@ struct PoolingParams {
 constexpr int kPooledAtOnce = 32;
 
 struct ForwardParams {
-  TensorMap query, key, value, out;
+  TensorMap query, key, value, out, bias;
   TensorMap least_values, value_row;             // For the end of a paged request.
   StridedRows query_rows, key_rows, value_rows;  // The portable path has these in their place.
   Walk walk;

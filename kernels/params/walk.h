@@ -8,7 +8,8 @@ namespace foveate {
 
 constexpr int kWarpgroupRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kSlabColumns = 64;  // 128 bytes, the width of the swizzle.
+constexpr int kSlabColumns = 64;    // 128 bytes, the width of the swizzle.
+constexpr int kWidestResult = 256;  // Of one wgmma, and of a warpgroup's registers.
 constexpr int kSharedBytesPerSm = 228 * 1024;
 constexpr int kReservedBytesPerBlock = 1024;
 
@@ -18,6 +19,11 @@ constexpr int shared_budget(int blocks_per_sm) {
 
 constexpr int tile_bytes(int rows, int columns) {
   return rows * round_up(columns, kSlabColumns) * 2;
+}
+
+// It may lie either way, and `columns` may leave a slab part empty.
+constexpr int bias_tile_bytes(int rows, int columns, int entry_bytes) {
+  return tile_bytes(rows, columns * entry_bytes / 2);
 }
 
 // How the portable path lays a tile over its warps. On Hopper it is all 0.
@@ -43,6 +49,7 @@ struct WalkShape {
   int tile_queries, tile_keys, run_keys;
   bool packs_and_splits, has_members, may_have_list;
   int cluster = 1;
+  bool one_tile = false;  // A task's steps are the same tile of its members.
 };
 
 struct alignas(64) TensorMap {
@@ -69,20 +76,24 @@ struct Schedule {
   // So each has this many pieces, which count as tasks.
   u32 whole_tasks;
   int tail_splits;
+  bool by_head;  // A head's batches follow each other, so that the bias they share stays in L2.
 
   FOVEATE_INLINE int ranks() const { return query_tiles + parts; }
 
   // Groups of streams follow each other. Within a group, the longest tasks come first.
   FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream) const {
-    const u32 streams_per_batch = heads / heads_per_stream, its_stream = number / ranks;
-    const u32 tail = last_group, group = streams_per_group;
+    const u32 its_stream = number / ranks, tail = last_group, group = streams_per_group;
     const u32 first = its_stream >= tail ? tail : its_stream - its_stream % group;
-    const u32 streams =
-        its_stream >= tail ? batches * streams_per_batch - first : lesser(group, tail - first);
-    const u32 within = number - first * ranks, stream = first + within % streams;
-    return {static_cast<int>(stream / streams_per_batch),
-            static_cast<int>(stream % streams_per_batch * heads_per_stream), stream,
-            within / streams};
+    const u32 streams = its_stream >= tail ? batches * (heads / heads_per_stream) - first
+                                           : lesser(group, tail - first);
+    const u32 within = number - first * ranks;
+    return place_in(first + within % streams, within / streams, heads_per_stream);
+  }
+  FOVEATE_INLINE Place place_in(u32 stream, u32 rank, u32 heads_per_stream) const {
+    const u32 inner = by_head ? batches : heads / heads_per_stream;
+    const u32 slow = stream / inner, fast = stream % inner;
+    return {static_cast<int>(by_head ? fast : slow),
+            static_cast<int>((by_head ? slow : fast) * heads_per_stream), stream, rank};
   }
 };
 
@@ -125,10 +136,8 @@ struct Walk {
   }
   FOVEATE_INLINE Assignment owner_of(u32 part) const {
     if (schedule.parts == 0) return assignment(schedule.whole_tasks + part, schedule.member_heads);
-    const u32 stream = part / schedule.parts, per_batch = schedule.heads / schedule.member_heads;
-    return listed({static_cast<int>(stream / per_batch),
-                   static_cast<int>(stream % per_batch * schedule.member_heads), stream,
-                   part % schedule.parts});
+    return listed(
+        schedule.place_in(part / schedule.parts, part % schedule.parts, schedule.member_heads));
   }
 
   FOVEATE_INLINE Assignment listed(Place place) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/plan/matches.cuh"
+#include "kernels/plan/table_scan.cuh"
 
 namespace foveate::instance {
 
@@ -99,6 +100,22 @@ struct TileRow {
                                            : 0;
     return mask.bound(bounds, columns, apart);
   }
+
+  // A whole warp calls this, for a tile that the bounds leave undecided.
+  template <class Functor>
+  FOVEATE_INLINE Interval<bool> look_at(const PlannerParams& params, const Functor& mask,
+                                        const ColumnBounds& columns, int key_tile) const {
+    const Tiling& tiling = params.plan.tiling;
+    const Slice at(tiling, blockIdx.x / tiling.query_tiles);
+    const int query_tile = blockIdx.x % tiling.query_tiles;
+    Interval<bool> range;
+    if (can_recall(params) && recall_tile(params, at, query_tile, key_tile, range)) return range;
+    if constexpr (ReadsPairs<Functor>) {
+      range = mask.bound(bounds, columns, 0, scan_table(mask, tiling, at, query_tile, key_tile));
+      if (range.point()) return range;
+    }
+    return evaluate_tile(mask, tiling, at, query_tile, key_tile);
+  }
 };
 
 // The whole block calls this, each thread with a tile, which may lie past the end. The warps share
@@ -121,12 +138,8 @@ FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const 
   if (!range.point()) undecided[place] = tile;
   __syncthreads();
   for (int i = threadIdx.x / kWarpSize; i < undecided_count; i += kWarps) {
-    const Slice at(tiling, slice);
-    const int query_tile = blockIdx.x % tiling.query_tiles;
-    Interval<bool> exact;
-    if (!can_recall(params) || !recall_tile(params, at, query_tile, undecided[i], exact)) {
-      exact = evaluate_tile(mask, tiling, at, query_tile, undecided[i]);
-    }
+    const Interval<bool> exact =
+        row.look_at(params, mask, bounds[slice * tiling.key_tiles + undecided[i]], undecided[i]);
     if (lane_index() == 0) ranges[i] = exact;
   }
   __syncthreads();

@@ -120,15 +120,16 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
     Rows::Tile scores, d_weights{};
     times_transposed<kShape.head_size>(&scores, storage.row_products, rows.first_row,
                                        tiles.products);
-    if constexpr (kShape.plain_score && !kShape.sums_rows()) pairs.weigh_plain(scores);
+    if constexpr (Rows::kWeighsFirst && !kShape.sums_rows())
+      pairs.weigh(scores, rows.on_rows(rows.score, task));
     if constexpr (kShape.needs_d_scores()) {
       times_transposed<kShape.value_size>(&d_weights, storage.row_values, rows.first_row,
                                           tiles.values);
     }
     if constexpr (kShape.sums_rows()) {
       pairs.add_to(sums, scores, d_weights);
-    } else if constexpr (kShape.plain_score) {
-      pairs.differentiate_plain(scores, d_weights);
+    } else if constexpr (Rows::kWeighsFirst) {
+      pairs.differentiate(scores, d_weights);
     } else {
       pairs.weigh_and_differentiate(scores, d_weights, rows.on_rows(rows.score, task), shares);
     }

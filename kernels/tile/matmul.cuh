@@ -17,11 +17,31 @@ FOVEATE_INLINE void start_matmul(Accumulator<kColumns>& d, const A& a, B b, bool
   wgmma_commit();
 }
 
+// A left operand's last columns, if any, that are in registers.
+struct NoColumns {
+  static constexpr int kSteps = 0;
+};
+template <class Element, int kColumns>
+using HeldColumns = Choose<kColumns == 0, NoColumns, RegisterTile<Element, kColumns>>;
+
 // d = a b^T
-template <class Element, int kColumns, int kDepth, class A>
+template <class Element, int kColumns, int kDepth, class A, class Held = NoColumns>
 FOVEATE_INLINE void start_times_transposed(Accumulator<kColumns>& d, const A& a,
-                                           const SharedTile<Element, kColumns, kDepth>& b) {
-  start_matmul<Element, kDepth, false>(d, a, b.by_columns(), false);
+                                           const SharedTile<Element, kColumns, kDepth>& b,
+                                           const Held& held = {}) {
+  constexpr int kFirstHeld = kDepth / 16 - Held::kSteps;
+  const auto right = b.by_columns();
+  d.pin();
+  wgmma_fence();
+  FOVEATE_UNROLL for (int step = 0; step < kDepth / 16; ++step) {
+    if (step < kFirstHeld) {
+      wgmma<Element, false, false>(d.values, a.step(step), right.step(step), step > 0);
+    } else if constexpr (Held::kSteps > 0) {
+      wgmma<Element, false, false>(d.values, held.step(step - kFirstHeld), right.step(step),
+                                   step > 0);
+    }
+  }
+  wgmma_commit();
 }
 
 // d = a b, or d += a b

@@ -63,9 +63,9 @@ struct alignas(1024) SharedTile {
 
   // One box, for a caller that counts the bytes itself.
   FOVEATE_INLINE void start_copies(const TensorMap& map, Coordinates at, Barrier& done,
-                                   int first_row = 0) {
+                                   int first_row = 0, int first_column = 0) {
     FOVEATE_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      tma_load(slabs[slab][first_row], &map, slab * kSlabColumns, at, done);
+      tma_load(slabs[slab][first_row], &map, first_column + slab * kSlabColumns, at, done);
     }
   }
 
@@ -80,10 +80,22 @@ struct alignas(1024) SharedTile {
     FOVEATE_UNROLL for (const int start : rows.starts) prefetch(map, {start, at.head, at.batch});
   }
 
-  FOVEATE_INLINE void read_warp_rows(int first_row, RegisterTile<Element, kColumns>& to) const {
-    FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
-      load_matrices(to.steps[step], lane_address(first_row, step));
+  // Their last kWidth columns.
+  template <int kWidth>
+  FOVEATE_INLINE void read_warp_rows(int first_row, RegisterTile<Element, kWidth>& to) const {
+    FOVEATE_UNROLL for (int step = 0; step < kWidth / 16; ++step) {
+      read_step(first_row, (kColumns - kWidth) / 16 + step, to.steps[step]);
     }
+  }
+  FOVEATE_INLINE void read_step(int first_row, int step, u32 (&to)[4]) const {
+    load_matrices(to, lane_address(first_row, step));
+  }
+  // The same, of the transposed tile.
+  FOVEATE_INLINE void read_turned(int first_row, int step, u32 (&to)[4]) const {
+    const int lane = lane_index();
+    load_matrices_transposed(to,
+                             chunk_address(lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2) +
+                                 step * 16 * kRowBytes);
   }
 
   FOVEATE_INLINE void write_warp_rows(int first_row, const RegisterTile<Element, kColumns>& from) {
@@ -114,9 +126,11 @@ struct alignas(1024) SharedTile {
   }
 
   // Of the 16 bytes that start at column 8 `chunk`.
+  FOVEATE_INLINE static u32 chunk_offset(int row, int chunk) {
+    return chunk / 8 * kSlabBytes + row * kRowBytes + ((chunk ^ row) & 7) * 16;
+  }
   FOVEATE_INLINE u32 chunk_address(int row, int chunk) const {
-    return shared_address(slabs) + chunk / 8 * kSlabBytes + row * kRowBytes +
-           ((chunk ^ row) & 7) * 16;
+    return shared_address(slabs) + chunk_offset(row, chunk);
   }
 
   // As a matmul operand that is summed over its columns.

@@ -27,12 +27,13 @@ struct OnRows {
 
   // The compiler merges the two rows' columns unless they are of different heads.
   template <int kTile>
-  FOVEATE_INLINE auto evaluate(const Functor& functor, int row, Key<kTile> key, float score) const {
+  FOVEATE_INLINE auto evaluate(const Functor& functor, int row, Key<kTile> key, float score,
+                               auto... entry) const {
     // Said this way, the compiler sees that the rows meet the same distances, and does half the
     // work.
     if constexpr (Functor::kRelative && !kPacked) key.offset -= 8 * row, row = 0;
     const RowPosition at = positions[row];
-    return functor.element(hoisted[row], functor.column(at.batch, at.head, key), score);
+    return functor.element(hoisted[row], functor.column(at.batch, at.head, key), score, entry...);
   }
 };
 
@@ -112,12 +113,31 @@ FOVEATE_INLINE void update_pairs(Accumulator<kColumns>& a, Accumulator<kColumns>
   }
 }
 
-template <class Score, int kColumns>
+struct NoBias {};
+
+// The same, with what the function makes of a's entry as one more argument. `bias` may hold the
+// entries of its pair read.
+template <class Score, int kColumns, class Bias, class Visit>
+FOVEATE_INLINE void visit_scores(Accumulator<kColumns>& a, Accumulator<kColumns>& b,
+                                 const Score& score, const auto& on, const auto& columns,
+                                 const Bias& bias, Visit visit) {
+  const auto one = [&](float& value, float& other, int row, int slot, auto... entry) {
+    visit(value, other, row, slot, on.evaluate(score, row, columns.key(slot), value, entry...));
+  };
+  if constexpr (kSame<Bias, NoBias>) {
+    update_pairs<Score::kUnroll>(a, b, one);
+  } else {
+    bias.for_each([&](float entry, int row, int slot) {
+      one(a.at(row, slot), b.at(row, slot), row, slot, entry);
+    });
+  }
+}
+
+template <class Score, int kColumns, class Bias = NoBias>
 FOVEATE_INLINE void modify_scores(Accumulator<kColumns>& scores, const Score& score, const auto& on,
-                                  const auto& columns) {
-  update_pairs<Score::kUnroll>(scores, scores, [&](float& value, float&, int row, int slot) {
-    value = on.evaluate(score, row, columns.key(slot), value);
-  });
+                                  const auto& columns, const Bias& bias = {}) {
+  visit_scores(scores, scores, score, on, columns, bias,
+               [](float& value, float&, int, int, auto result) { value = score_in(result); });
 }
 
 }  // namespace foveate

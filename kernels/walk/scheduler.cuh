@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/tile/ring.cuh"
-#include "kernels/walk/task_walk.cuh"
+#include "kernels/walk/member_walk.cuh"
 
 namespace foveate {
 
@@ -58,7 +58,7 @@ template <WalkShape kShape, class Queue, class Begin>
 FOVEATE_INLINE void run_scheduler(const Walk& walk, Queue& queue, Begin begin) {
   typename Queue::At at;
   for (u32 ticket = blockIdx.x; ticket < walk.schedule.tasks; ticket = ticket_after(walk, ticket)) {
-    TaskWalk<kShape> steps(walk, ticket);
+    Choose<kShape.one_tile, MemberWalk<kShape>, TaskWalk<kShape>> steps(walk, ticket);
     if (!steps.exists() || !begin(steps.task())) continue;
     // Each step is held back until it is known whether it is the task's last.
     for (typename TaskWalk<kShape>::Move held{};;) {

@@ -59,6 +59,12 @@ u32 diagonal_reads(const Program& program) {
   return bits;
 }
 
+bool has_unit_slope(const Program& program) {
+  if (program.results.size() < 2) return false;
+  const Node& slope = program.graph[program.results[1]];
+  return slope.op == Op::kConstant && slope.value == to_word(1.F);
+}
+
 class Emitter {
  public:
   Emitter(const Program& program, bool exact)
@@ -75,6 +81,7 @@ class Emitter {
         " {\n  static constexpr bool kUnroll = ", is_short(program_) ? "true" : "false",
         ";\n  static constexpr bool kRelative = ",
         follow_diagonals(graph_, program_.results) ? "true" : "false",
+        ";\n  static constexpr bool kUnitSlope = ", has_unit_slope(program_) ? "true" : "false",
         ";\n  static constexpr int kReads = ", reads,
         ";\n  static constexpr u32 kDiagonalReads = ", diagonal_reads(program_), ";\n  Word words[",
         program_.word_count, "];\n", record("Row", stages.row), record("Column", stages.column),
@@ -82,13 +89,15 @@ class Emitter {
         "\n  template <int kTile>\n  FOVEATE_INLINE Column<Plain> column(int b, int h, Key<kTile> "
         "key) const {\n",
         hoisted(stages.column), "\n  FOVEATE_INLINE ", result,
-        " element(const Row<Plain>& row, const Column<Plain>& column, float score) const {\n",
-        element(false));
+        " element(const Row<Plain>& row, const Column<Plain>& column, float score", given(),
+        ") const {\n", element(false));
+    if (program_.pair_read) text += pair_read(*program_.pair_read);
     if (bounds) {
       text += concat("\n  FOVEATE_INLINE Interval<", result,
                      "> bound(const Row<Interval>& row, const Column<Interval>& column, "
-                     "u32 apart) const {\n",
-                     element(true), "\n  static constexpr int kMatches = ", matches_.size(), ";\n",
+                     "u32 apart",
+                     given(), ") const {\n", element(true),
+                     "\n  static constexpr int kMatches = ", matches_.size(), ";\n",
                      labels("Row", &Match::row), labels("Column", &Match::column));
     }
     return text + "};\n";
@@ -124,6 +133,28 @@ class Emitter {
     return concat(text, "    return {", variables(stage.outputs), "};\n  }\n");
   }
 
+  // A caller that has a pair read's entry already passes it in.
+  const char* given() const { return program_.pair_read ? ", auto... given" : ""; }
+
+  std::string pair_read(const PairRead& read) const {
+    const Node& load = graph_[read.load];
+    std::vector<int> parts(load.operands.begin(), load.operands.end() - 2);
+    const std::size_t leading = parts.size();
+    parts.insert(parts.end(), {read.lines, read.entries});
+    std::string text =
+        concat("\n  using Entry = ", cuda_type(load.dtype),
+               ";\n  static constexpr bool kAlongKeys = ", read.along_keys ? "true" : "false",
+               ";\n  static constexpr int kPairWord = ", program_.tensor_words[load.value],
+               ", kLeadingAxes = ", leading, ", kPairRead = ", read.derivative,
+               ";\n  FOVEATE_INLINE PairSlice slice(int b, int h) const {\n");
+    for (const int index : graph_.needed_by(parts)) {
+      text += define(index, expression(graph_[index], false));
+    }
+    text += "    return {";
+    for (std::size_t axis = leading; axis < 2; ++axis) text += "0, ";
+    return concat(text, variables(parts), "};\n  }\n");
+  }
+
   std::string labels(std::string_view side, int Match::* operand) const {
     std::string text =
         concat("  FOVEATE_INLINE static u64 label(const ", side, "<Plain>& side, int term) {\n");
@@ -151,8 +182,10 @@ class Emitter {
       text += define(index, "column." + variable(index));
     }
     for (const int index : program_.stages.element) {
-      text += define(
-          index, (on_intervals ? if_apart(index) : "") + expression(graph_[index], on_intervals));
+      const std::string value =
+          (on_intervals ? if_apart(index) : "") + expression(graph_[index], on_intervals);
+      const bool may_be_given = program_.pair_read && program_.pair_read->load == index;
+      text += define(index, may_be_given ? concat("first_of(given..., ", value, ")") : value);
     }
     return concat(text, "    return {", variables(program_.results), "};\n  }\n");
   }

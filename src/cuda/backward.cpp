@@ -1,5 +1,6 @@
 #include "src/cuda/backward.h"
 
+#include <algorithm>
 #include <iostream>
 
 #include "src/common/text.h"
@@ -20,6 +21,7 @@ class Runner {
         scratch_(queue.take(launch.scratch)),
         queries_{ready(call.query), ready(backward.d_out)},
         keys_{ready(call.key), ready(call.value)},
+        bias_(takes_bias_tiles() ? ready(call.bias.value()) : TensorView{}),
         terms_(begin_terms()) {}
 
   void run() const {
@@ -34,12 +36,19 @@ class Runner {
       }
       run_pass(pass, captured);
     }
+    if (launch_.bias) run_pass(*launch_.bias, captured);
     queue_.finish_sums(captured);
   }
 
  private:
   TensorView ready(const TensorView& tensor) const {
     return addressable(queue_, tensor, *launch_.family);
+  }
+
+  bool takes_bias_tiles() const {
+    const auto takes = [](const PassLaunch& pass) { return pass.module->shape.bias_bytes > 0; };
+    return takes(launch_.sums) || (launch_.bias && takes(*launch_.bias)) ||
+           std::ranges::any_of(launch_.passes, takes);
   }
 
   i64 padded_rows() const {
@@ -79,10 +88,13 @@ class Runner {
     const Walk walk =
         ready_walk(queue_, pass.walk, scratch_,
                    {side.mask, call_.mask_bits, tile.sums_rows() ? terms_.doubts : nullptr});
+    const auto& read = side.score.program->pair_read;
+    const ReadyBias bias{bias_, read && read->along_keys};
     BackwardParams params{};
     launch_.family->backward.add_tensors(
         params, tile,
-        {rows, columns, tile.by_key() ? backward_.d_key : backward_.d_query, backward_.d_value});
+        {rows, columns, tile.by_key() ? backward_.d_key : backward_.d_query, backward_.d_value,
+         bias});
     for (const int input : {0, 1}) {
       params.row_inputs[input] = rows_of(rows[input]);
       params.column_inputs[input] = rows_of(columns[input]);
@@ -91,17 +103,22 @@ class Runner {
     params.terms = terms_;
     params.query_heads = static_cast<int>(call_.shape.heads);
     params.d_query = rows_of(backward_.d_query);
-    params.d_key = rows_of(backward_.d_key), params.d_value = rows_of(backward_.d_value);
     params.query_sums = scratch_[launch_.query_sums];
     params.parts = scratch_[pass.parts];
     params.captured = captured;
     params.factor = side.score.factor, params.kept_scale = call_.kept_scale;
     params.inputs = backward_.rows, params.partial_keys = backward_.partial_keys;
-    queue_.stream.launch(module.kernel, pass.walk.blocks, &params, side.mask.words.data(),
-                         side.score.words.data(),
-                         (side.dropout ? *side.dropout : side.mask).words.data());
-    if (params.parts != nullptr) {
-      queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
+    const int keys = tile.head_size / tile.launches(), values = tile.value_size / tile.launches();
+    for (i64 half = 0; half < tile.launches(); ++half) {
+      params.first_slab = static_cast<int>(half * keys / kSlabColumns);
+      params.d_key = rows_of(columns_of(backward_.d_key, half * keys, keys));
+      params.d_value = rows_of(columns_of(backward_.d_value, half * values, values));
+      queue_.stream.launch(module.kernel, pass.walk.blocks, &params, side.mask.words.data(),
+                           side.score.words.data(),
+                           (side.dropout ? *side.dropout : side.mask).words.data());
+      if (params.parts != nullptr) {
+        queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
+      }
     }
     if (tile.pass == Pass::kAll && params.query_sums != nullptr) {
       const auto patches = static_cast<i64>(launch_.query_sums.count / kPatchEntries);
@@ -116,6 +133,7 @@ class Runner {
   const Backward& backward_;
   Scratch scratch_;
   TensorView queries_[2], keys_[2];
+  TensorView bias_;
   RowTermsTable terms_;
 };
 

@@ -17,6 +17,7 @@ struct BackwardLaunch : tune::Choice {
   const Family* family = nullptr;
   PassLaunch sums;                 // Of the doubtful rows. Without tasks, if the call has them.
   std::vector<PassLaunch> passes;  // The keys' is the first, and the queries' the last.
+  std::optional<PassLaunch> bias;  // If those leave it its gradient.
   ScratchLayout scratch;
   Room<float> terms, query_sums;
   Room<ExactSum> exact_sums;

@@ -21,6 +21,7 @@ std::vector<std::vector<Pass>> routes_for(const BackwardProblem& problem) {
 std::string kernel_name(const Passes& passes) {
   std::string name;
   for (const auto& shapes : passes) {
+    if (shapes.front().sums_bias()) continue;  // It is not tuned.
     name += (name.empty() ? "" : " + ") + name_of(shapes.front());
   }
   return name;
@@ -46,9 +47,21 @@ std::vector<std::string> extreme_kernels(const BackwardProblem& problem, bool wi
   return names;
 }
 
+Passes passes_by_rule(const BackwardProblem& problem) {
+  Passes passes;
+  for (const std::vector<Pass>& route : routes_for(problem)) {
+    passes.clear();
+    for (const Pass pass : route) passes.push_back(problem.family->backward.by_rule(problem, pass));
+    if (is_complete(passes)) break;
+  }
+  return passes;
+}
+
 std::vector<std::string> feasible_kernels(const BackwardProblem& problem) {
-  std::vector<std::string> names = extreme_kernels(problem, true);
-  for (const std::string& name : extreme_kernels(problem, false)) {
+  std::vector<std::string> names = extreme_kernels(problem, true),
+                           others = extreme_kernels(problem, false);
+  others.push_back(kernel_name(passes_by_rule(problem)));
+  for (const std::string& name : others) {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
   return names;
@@ -79,16 +92,6 @@ Passes passes_named(const BackwardProblem& problem, const std::string& kernel) {
   throw unknown_config(problem.config, feasible_kernels(problem));
 }
 
-Passes passes_by_rule(const BackwardProblem& problem) {
-  Passes passes;
-  for (const std::vector<Pass>& route : routes_for(problem)) {
-    passes.clear();
-    for (const Pass pass : route) passes.push_back(problem.family->backward.by_rule(problem, pass));
-    if (is_complete(passes)) break;
-  }
-  return passes;
-}
-
 int workers_for(const BackwardProblem& problem, const BackwardShape& tile) {
   return problem.target.multiprocessors * tile.blocks_per_sm();
 }
@@ -97,13 +100,15 @@ void lay_out(PassLaunch& launch, const BackwardProblem& problem, const tune::Con
              ScratchLayout& scratch) {
   const BackwardShape& tile = launch.module->shape;
   const int workers = workers_for(problem, tile);
-  const auto [schedule, why_unsplit] = schedule_pass(
-      problem, tile, workers, problem.target.cache_bytes, {config.splits, config.group});
+  const auto [schedule, why_unsplit] =
+      tile.sums_bias() ? PassSchedule{schedule_bias(problem, tile, workers), nullptr}
+                       : schedule_pass(problem, tile, workers, problem.target.cache_bytes,
+                                       {config.splits, config.group});
   launch.why_unsplit = why_unsplit;
   launch.walk = lay_out_walk(
       {problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule, tile.order(),
        tile.tile_columns, tile.run_columns, workers, problem.family->tiles_per_block(config.tiles),
-       problem.has_mask_bits, tile.by_key(), tile.sums_rows()},
+       problem.has_mask_bits, tile.by_key(), !tile.makes_rows()},
       scratch);
   launch.parts =
       scratch.reserve<float>(count_parts(schedule) * tile.tile_rows() * tile.gradient_columns());
@@ -129,6 +134,9 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   }
   Passes passes =
       config.kernel.empty() ? passes_by_rule(problem) : passes_named(problem, config.kernel);
+  if (passes.front().front().leaves_bias != 0) {
+    passes.push_back(problem.family->backward.by_rule(problem, Pass::kBias));
+  }
   passes.push_back(problem.family->backward.by_rule(problem, Pass::kSums));
   const auto modules = backward_modules(problem, passes, config);
   passes.clear();
@@ -155,7 +163,8 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   }
   if (problem.deterministic) launch.exact_sums = scratch.reserve<ExactSum>(problem.captured_count);
   for (const auto& module : modules->passes) {
-    PassLaunch& pass = launch.passes.emplace_back();
+    PassLaunch& pass =
+        module->shape.sums_bias() ? launch.bias.emplace() : launch.passes.emplace_back();
     pass.module = module;
     lay_out(pass, problem, config, scratch);
   }
@@ -195,7 +204,9 @@ Explanation describe(const BackwardLaunch& launch, const BackwardProblem& proble
                     .why_unsplit = keys.why_unsplit == nullptr ? "" : keys.why_unsplit,
                     .grid_line = queries.shape.line,
                     .why_config = launch.why_config};
-  for (const PassLaunch& pass : launch.passes) {
+  std::vector<PassLaunch> all = launch.passes;
+  if (launch.bias) all.push_back(*launch.bias);
+  for (const PassLaunch& pass : all) {
     const BackwardModule& module = *pass.module;
     found.spilled_bytes = std::max(found.spilled_bytes, module.resources.spilled_bytes);
     found.shared_bytes = std::max(found.shared_bytes, module.shape.shared_bytes());

@@ -10,6 +10,12 @@
 
 namespace foveate::cuda {
 
+// For a shape that takes it as tiles.
+struct ReadyBias {
+  TensorView tensor;
+  bool along_columns = false;  // Whether its last axis runs along the tile's columns.
+};
+
 class ForwardKernels {
  public:
   virtual const char* header() const = 0;
@@ -22,6 +28,7 @@ class ForwardKernels {
 
   struct Tensors {
     const TensorView &query, &key, &value, &out;
+    const ReadyBias& bias;
   };
   // Adds whatever it needs beside the rows' addresses. `params` has its walk's schedule.
   virtual void add_tensors(ForwardParams& /*params*/, const ForwardShape& /*shape*/,
@@ -46,6 +53,7 @@ class BackwardKernels {
   struct Tensors {
     std::span<const TensorView, 2> rows, columns;
     const TensorView &d_products, &d_value;
+    const ReadyBias& bias;
   };
   virtual void add_tensors(BackwardParams& /*params*/, const BackwardShape& /*shape*/,
                            const Tensors& /*tensors*/) const {}
@@ -85,7 +93,7 @@ class IndexerKernels {
 // What a call asks of a family. The sparse kernels give only their dtype.
 struct Demands {
   DType dtype;
-  int widest_head = 0, page_size = 0;
+  int page_size = 0;
 };
 
 struct Family {

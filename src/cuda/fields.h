@@ -47,11 +47,13 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1, .with_warpgroups = true),
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
-  FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1))
+  FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
-  FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(head_size), FIELD(value_size),
-  FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output))
+  FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
+  FIELD(head_size), FIELD(value_size),
+  FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
+  FIELD(leaves_bias), FIELD(bias_bytes))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(warps), FIELD(portable_stages))

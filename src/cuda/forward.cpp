@@ -36,17 +36,6 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   ForwardParams params{};
   params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits});
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
-  params.value_rows = rows_of(value);
-  family.forward.add_tensors(params, module.shape, {query, key, value, call.results.out});
-  params.results = {rows_of(call.results.out),
-                    call.results.lse,
-                    call.results.max_scores,
-                    call.sinks,
-                    call.kept_scale,
-                    call.score.factor,
-                    nullptr,
-                    nullptr};
-  set_splits(params.results, scratch[launch.splits], call.rows(), splits);
   params.exponent_scale = call.score.factor * kLog2E;
   params.varlen = call.varlen.value_or(Varlen{}), params.pages = call.paged_keys.pages;
   if (int* seen = scratch[launch.seen_pages]) {
@@ -56,11 +45,34 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
     queue.stream.zero(call.results.block_maxima, call.count_blocks() * sizeof(float));
     params.pooling = {call.block_maxima(), scratch[launch.pooled_cells], launch.cells_per_warp};
   }
-  queue.stream.launch(module.forward, round_up<i64>(launch.walk.blocks, module.shape.cluster),
-                      &params, call.mask.words.data(), call.score.words.data(),
-                      (call.dropout ? *call.dropout : call.mask).words.data());
-  if (splits > 1) {
-    queue.stream.launch(module.combine, ceil_div<i64>(call.rows(), kCombineThreads / 32), &params);
+  ReadyBias bias;
+  if (module.shape.bias_bytes > 0) {
+    bias = {addressable(queue, call.bias.value(), family),
+            call.score.program->pair_read.value().along_keys};
+  }
+
+  const auto launch_for = [&](i64 first_column) {
+    const TensorView values = columns_of(value, first_column, module.shape.value_size),
+                     out = columns_of(call.results.out, first_column, module.shape.value_size);
+    params.value_rows = rows_of(values);
+    family.forward.add_tensors(params, module.shape, {query, key, values, out, bias});
+    params.results = {rows_of(out), call.results.lse, call.results.max_scores,
+                      call.sinks,   call.kept_scale,  call.score.factor,
+                      nullptr,      nullptr};
+    set_splits(params.results, scratch[launch.splits], call.rows(), splits);
+    queue.stream.launch(module.forward, round_up<i64>(launch.walk.blocks, module.shape.cluster),
+                        &params, call.mask.words.data(), call.score.words.data(),
+                        (call.dropout ? *call.dropout : call.mask).words.data());
+    if (splits > 1) {
+      queue.stream.launch(module.combine, ceil_div<i64>(call.rows(), kCombineThreads / 32),
+                          &params);
+    }
+  };
+  launch_for(0);
+  // Where the shape takes half of the values, the halves overlap, so that both are nearly whole.
+  constexpr i64 kAlignedColumns = 8;
+  if (const i64 left = call.value_size() - module.shape.value_size; left > 0) {
+    launch_for(round_up(left, kAlignedColumns));
   }
 }
 

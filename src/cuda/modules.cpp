@@ -188,7 +188,7 @@ std::shared_ptr<const BackwardModules> backward_modules(
     building.reserve(passes.size());
     for (const std::vector<BackwardShape>& shapes : passes) {
       building.push_back(std::async(std::launch::async, [&] {
-        return build_backward(problem, shapes, shapes[0].sums_rows() ? tune::Config{} : config);
+        return build_backward(problem, shapes, shapes[0].makes_rows() ? config : tune::Config{});
       }));
     }
     if (problem.masked()) {

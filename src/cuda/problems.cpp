@@ -1,7 +1,5 @@
 #include "src/cuda/problems.h"
 
-#include <algorithm>
-
 #include "src/cuda/family.h"
 #include "src/cuda/tensor_maps.h"
 
@@ -9,8 +7,7 @@ namespace foveate::cuda {
 namespace {
 
 const Family* family_of(const Target& target, const Attention& call) {
-  return &family_for(
-      target, {call.query.dtype, std::max(call.head_size(), call.value_size()), call.page_size()});
+  return &family_for(target, {call.query.dtype, call.page_size()});
 }
 
 }  // namespace

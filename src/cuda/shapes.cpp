@@ -11,7 +11,8 @@
 namespace foveate::cuda {
 namespace {
 
-constexpr std::array<std::string_view, 6> kPassNames = {"sums", "dq", "dk", "dv", "dkv", "dqkv"};
+constexpr std::array<std::string_view, 7> kPassNames = {"sums", "dq",  "dbias", "dk",
+                                                        "dv",   "dkv", "dqkv"};
 
 // Each warp's slice is a whole number of matmul steps.
 int padded(int size, const WarpGrid& warps = {}) {
@@ -23,7 +24,8 @@ int padded(int size, const WarpGrid& warps = {}) {
 
 ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.head_size = padded(problem.head_size);
-  shape.value_size = padded(problem.value_size, shape.warps);
+  const bool in_halves = shape.warpgroups > 0 && problem.value_size > kWidestResult;
+  shape.value_size = padded(ceil_div(problem.value_size, in_halves ? 2 : 1), shape.warps);
   shape.aligned_output = problem.aligned_output;
   shape.drops = problem.drops();
   shape.varlen = problem.varlen;
@@ -42,7 +44,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
 BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
   const Grain& grain = problem.grain;
   // Sums along diagonals take the columns to be consecutive.
-  const bool sums = problem.captured_count > 0 && shape.makes_d_query();
+  const bool sums = problem.captured_count > 0 && (shape.makes_d_query() || shape.sums_bias());
   shape.run_columns =
       sums ? shape.tile_columns
            : run_for(shape.by_key() ? grain.transposed() : grain, shape.tile_columns);
@@ -51,6 +53,10 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
                    : line_for(grain, problem.shape_by(shape.by_key()).queries);
   shape.head_size = padded(problem.head_size, shape.warps);
   shape.value_size = padded(problem.value_size, shape.warps);
+  if (const int widest = std::max(problem.head_size, problem.value_size);
+      shape.paired && widest > kWidestResult) {
+    shape.head_size = shape.value_size = round_up(widest, 2 * kSlabColumns);
+  }
   shape.plain_score = int{!problem.derives_score};
   shape.drops = int{problem.drops()};
   shape.exact_sums = int{sums && problem.deterministic};
@@ -89,7 +95,10 @@ bool has_fine_rows(const BackwardProblem& problem, Pass pass) {
 
 std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height) {
   std::vector<BackwardShape> shapes = problem.family->backward.candidates(problem, pass, height);
-  shapes.erase(std::ranges::unique(shapes, {}, &BackwardShape::tile_columns).begin(), shapes.end());
+  const auto tile = [](const BackwardShape& shape) {
+    return std::pair{shape.tile_columns, shape.paired};
+  };
+  shapes.erase(std::ranges::unique(shapes, {}, tile).begin(), shapes.end());
   return shapes;
 }
 

@@ -60,6 +60,14 @@ TensorMap tensor_map(const TensorView& tensor, int rows, int heads) {
   return encoded(tiled);
 }
 
+TensorMap bias_map(const ReadyBias& bias, int rows, int columns) {
+  TensorView in_units = bias.tensor;
+  const int units = size_of(in_units.dtype) / 2;
+  in_units.sizes[3] *= units;
+  for (int axis = 0; axis < 3; ++axis) in_units.strides[axis] *= units;
+  return tensor_map(in_units, bias.along_columns ? rows : columns);
+}
+
 Repacking repacking_of(const TensorView& tensor) {
   const int units = size_of(tensor.dtype) / 2;
   const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / size_of(tensor.dtype));

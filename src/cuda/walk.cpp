@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "src/codegen/functor.h"
+#include "src/common/dtype.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/plan/tiling.h"
 
@@ -31,7 +32,7 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
     layout.plan = scratch.reserve<std::byte>(planner.bytes());
   }
   if (!(several_waves || request.has_mask_bits) || request.schedule.packed_heads > 1 ||
-      request.mostly_idle) {
+      request.unrefined) {
     return;
   }
   const i64 users = request.shape.batches * request.shape.heads / layout.tiling.slices();
@@ -64,6 +65,13 @@ TensorView addressable(const Queue& queue, const TensorView& tensor, const Famil
       queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
   queue.launch_utility(&UtilityModule::repack, repacking.rows, repacking.params);
   return repacking.copy;
+}
+
+TensorView columns_of(TensorView tensor, i64 first, i64 count) {
+  first = std::min(first, tensor.sizes[3]);
+  tensor.data = static_cast<std::byte*>(tensor.data) + first * size_of(tensor.dtype);
+  tensor.sizes[3] = std::min(count, tensor.sizes[3] - first);
+  return tensor;
 }
 
 WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {

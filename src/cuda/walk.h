@@ -12,6 +12,9 @@ namespace foveate::cuda {
 // The tensor itself, or a copy that the family can read.
 TensorView addressable(const Queue& queue, const TensorView& tensor, const Family& family);
 
+// At most `count` of its columns, from `first` on. It may have none.
+TensorView columns_of(TensorView tensor, i64 first, i64 count);
+
 struct WalkRequest {
   const Programs& programs;
   MaskShape shape;
@@ -21,7 +24,7 @@ struct WalkRequest {
   int tiles_per_block;  // Or 0, for one block to each worker.
   bool has_mask_bits;
   bool transposed = false;
-  bool mostly_idle = false;  // Whether the kernel has nothing to do in most calls.
+  bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
 };
 
 // A launch's share that is about its walk.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "foveate/error.h"
 #include "src/common/lru_cache.h"
@@ -12,19 +13,29 @@
 namespace foveate {
 namespace {
 
-// Taking the scale out of the slope keeps small gradients from underflowing in fp16.
-std::vector<int> with_derivatives(Analysis& analysis, const Function& function) {
+// Taking the scale out of the slope keeps small gradients from underflowing in fp16. A slope that
+// all pairs share is taken out whole.
+std::vector<int> with_derivatives(Analysis& analysis, const Function& function,
+                                  std::optional<PairRead>& pair_read) {
   Graph& graph = analysis.typed.graph;
   std::vector<Trainable> trainable;
   trainable.reserve(function.trainable.size());
   for (const int slot : function.trainable) {
     trainable.push_back({slot, function.tensors.at(slot).rank});
   }
-  std::vector<int> results = differentiate(graph, analysis.result, trainable);
-  const int scale = graph.operation(Op::kAbs, {graph.add({Op::kScale, DType::kFloat32})});
-  const int least = graph.add({Op::kConstant, DType::kFloat32, {}, to_word(0x1p-10F)});
-  analysis.factor = graph.operation(Op::kMaximum, {scale, least});
-  results[0] = relaxed_operation(graph, Op::kDivide, {results[0], analysis.factor});
+  auto [results, reads] = differentiate(graph, analysis.result, trainable);
+  if (pair_read) {
+    const auto found = std::ranges::find(reads, pair_read->load);
+    if (found != reads.end()) pair_read->derivative = static_cast<int>(found - reads.begin());
+  }
+  if (graph[results[0]].known_to_host()) {
+    analysis.factor = std::exchange(results[0], graph.constant(1, DType::kFloat32));
+  } else {
+    const int scale = graph.operation(Op::kAbs, {graph.add({Op::kScale, DType::kFloat32})});
+    const int least = graph.add({Op::kConstant, DType::kFloat32, {}, to_word(0x1p-10F)});
+    analysis.factor = graph.operation(Op::kMaximum, {scale, least});
+    results[0] = relaxed_operation(graph, Op::kDivide, {results[0], analysis.factor});
+  }
   results.insert(results.begin(), analysis.result);
   return results;
 }
@@ -47,8 +58,10 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
   analysis->result = roots.score;
   analysis->factor = roots.factor;
   analysis->grain = grain_of(graph, result);
-  const std::vector<int> results =
-      role == Role::kDerived ? with_derivatives(*analysis, function) : std::vector{roots.score};
+  std::optional<PairRead> pair_read = pair_read_of(graph, roots.score);
+  const std::vector<int> results = role == Role::kDerived
+                                       ? with_derivatives(*analysis, function, pair_read)
+                                       : std::vector{roots.score};
 
   const std::vector<Range> least = bound_nodes_for_small_inputs(graph);
   std::vector<bool> narrow(graph.size());
@@ -60,8 +73,8 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
     if (!factored && (role == Role::kDerived || roots.core == roots.score)) continue;
     const std::vector<int> own =
         factored && role == Role::kScore ? std::vector{roots.core} : results;
-    analysis->programs[factored][0] = lower(graph, own, narrow);
-    analysis->programs[factored][1] = lower(graph, own, {});
+    analysis->programs[factored][0] = lower(graph, own, narrow, pair_read);
+    analysis->programs[factored][1] = lower(graph, own, {}, pair_read);
   }
   return analysis;
 }

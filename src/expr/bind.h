@@ -32,8 +32,8 @@ struct BoundFunction {
   std::shared_ptr<const Analysis> analysis;
   const Program* program = nullptr;
   std::vector<Word> words;
-  float factor = 1;            // Positive. A score is this times what the program gives.
-  Dependence varies = 0;       // What the result can vary with, at these sizes.
+  float factor = 1;       // A score (then it is positive) or a slope is this times the program's.
+  Dependence varies = 0;  // What the result can vary with, at these sizes.
   bool always_true = false;    // For a mask: these sizes and numbers leave nothing masked.
   std::vector<Access> unsure;  // The indices that may be out of range.
 

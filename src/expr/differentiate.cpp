@@ -136,7 +136,7 @@ int offset_of(Graph& graph, const Node& load, std::span<const Trainable> trainab
 
 }  // namespace
 
-std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainable> trainable) {
+Derivatives differentiate(Graph& graph, int score, std::span<const Trainable> trainable) {
   const std::vector<int> nodes = graph.needed_by({&score, 1});
   std::vector<bool> active(graph.size());
   for (const int index : nodes) {
@@ -151,7 +151,7 @@ std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainabl
 
   std::vector<std::optional<Term>> adjoints(graph.size());
   if (active[score]) adjoints[score] = Term{&graph, graph.constant(1, DType::kFloat32)};
-  std::vector<int> results{graph.constant(0, DType::kFloat32)};
+  std::vector<int> results{graph.constant(0, DType::kFloat32)}, reads;
   for (auto at = nodes.rbegin(); at != nodes.rend(); ++at) {
     const std::optional<Term> adjoint = adjoints[*at];
     if (!adjoint) continue;
@@ -160,6 +160,7 @@ std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainabl
     if (node.op == Op::kLoad) {
       results.push_back(graph.cast(adjoint->node, DType::kFloat32));
       results.push_back(offset_of(graph, node, trainable));
+      reads.push_back(*at);
     }
     for (std::size_t i = 0; i < node.operands.size(); ++i) {
       if (!active[node.operands[i]]) continue;
@@ -167,7 +168,7 @@ std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainabl
       if (const auto share = through(graph, *at, i, *adjoint)) sum = sum ? *sum + *share : *share;
     }
   }
-  return results;
+  return {results, reads};
 }
 
 }  // namespace foveate

@@ -12,9 +12,14 @@ struct Trainable {
   int slot, rank;
 };
 
-// Adds the derivatives of `score` to the graph, by eager PyTorch's rules. Returns the derivative by
-// the raw product of query and key; then, for each read of a trainable tensor, the derivative by
-// what was read and that entry's offset among the gradients.
-std::vector<int> differentiate(Graph& graph, int score, std::span<const Trainable> trainable);
+struct Derivatives {
+  // The derivative by the raw product of query and key; then, for each read of a trainable tensor,
+  // the derivative by what was read and that entry's offset among the gradients.
+  std::vector<int> results;
+  std::vector<int> reads;
+};
+
+// Adds the derivatives of `score` to the graph, by eager PyTorch's rules.
+Derivatives differentiate(Graph& graph, int score, std::span<const Trainable> trainable);
 
 }  // namespace foveate

@@ -14,13 +14,17 @@ class Lowering {
     program_.offset_type = narrow.empty() ? DType::kInt64 : DType::kInt32;
   }
 
-  Program run(std::span<const int> results) && {
+  Program run(std::span<const int> results, const std::optional<PairRead>& pair_read) && {
     const auto on_host = [](const Node& node) { return node.known_to_host(); };
     for (const int index : source_.needed_by(results, on_host)) lowered_[index] = lower(index);
     for (const int index : results) {
       program_.results.push_back(program_.graph.cast(lowered_[index], source_[index].type()));
     }
     program_.result = program_.results.front();
+    if (pair_read) {
+      PairRead& read = program_.pair_read.emplace(*pair_read);
+      for (int* node : {&read.load, &read.lines, &read.entries}) *node = lowered_[*node];
+    }
     lay_out_words();
     program_.stages = hoist(program_.graph, program_.results, kOnQuery);
     program_.packed_stages = hoist(program_.graph, program_.results, kOnQuery | kOnHead);
@@ -87,8 +91,9 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow) {
-  return Lowering(source, narrow).run(results);
+Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow,
+              const std::optional<PairRead>& pair_read) {
+  return Lowering(source, narrow).run(results, pair_read);
 }
 
 }  // namespace foveate

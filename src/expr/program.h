@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "src/expr/graph.h"
+#include "src/expr/pair_read.h"
 
 namespace foveate {
 
@@ -31,10 +31,12 @@ struct Program {
   int word_count = 0;
   Stages stages;
   Stages packed_stages;  // For tiles whose rows are of several heads.
+  std::optional<PairRead> pair_read;
 };
 
 // `narrow` marks the int64 nodes that 32 bits can hold. If it is empty, only the inputs are such.
-Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow);
+Program lower(const Graph& source, std::span<const int> results, const std::vector<bool>& narrow,
+              const std::optional<PairRead>& pair_read);
 
 Stages hoist(const Graph& graph, std::span<const int> results, Dependence varies_by_row);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "src/expr/dropout.h"
+#include "src/ops/bias.h"
 #include "src/ops/index_faults.h"
 #include "src/ops/mask_sample.h"
 #include "src/ops/tensor_checks.h"
@@ -76,6 +77,7 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
            arguments.config};
   if (segments == nullptr) {
     call_.grain = grain_of(arguments, call_);
+    call_.bias = bias_of(*score_, *call_.score.program, shape);
   } else {
     call_.key = arguments.key, call_.value = arguments.value;
     call_.varlen = segments->varlen, call_.paged_keys = segments->paged_keys;

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "foveate/error.h"
+#include "src/common/dtype.h"
 #include "src/common/text.h"
 
 namespace foveate {
@@ -33,6 +34,7 @@ AttentionProblem Attention::problem() const {
           .key_heads = key.sizes[1],
           .requests = query.sizes[0],
           .pooled_block = pools() ? results.pooled_block : 0,
+          .bias_bytes = bias ? size_of(bias->dtype) : 0,
           .varlen = is_varlen(),
           .plain_score = score.is_plain_score(),
           .has_mask_bits = mask_bits.given(),
@@ -100,6 +102,11 @@ void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_e
   schedule.streams_per_group = static_cast<int>(
       (wished > 0 ? std::min(wished, key_heads) : fitting(room_for_group)) * streams_each);
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
+  if (problem.bias_bytes > 0 && (problem.bias_read().slice_varies & kOnBatch) == 0) {
+    const double bias_bytes = static_cast<double>(problem.shape.heads * problem.shape.queries) *
+                              static_cast<double>(problem.shape.keys * problem.bias_bytes);
+    schedule.by_head = bias_bytes > static_cast<double>(room_for_group);
+  }
 }
 
 Schedule numbered(const AttentionProblem& problem, MaskShape shape, RowOrder order) {
@@ -115,8 +122,8 @@ Schedule numbered(const AttentionProblem& problem, MaskShape shape, RowOrder ord
   return schedule;
 }
 
-u32 count_tasks(const Schedule& schedule, int cluster = 1) {
-  const i64 tasks = count_streams(schedule) * schedule.ranks() * schedule.splits * cluster;
+u32 count_tasks(const Schedule& schedule, i64 for_each_tile = 1) {
+  const i64 tasks = count_streams(schedule) * schedule.ranks() * schedule.splits * for_each_tile;
   if (tasks > std::numeric_limits<int>::max()) {
     throw ValueError(
         concat("this call has ", tasks, " tiles of rows but must have fewer than 2^31"));
@@ -156,6 +163,18 @@ Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& til
   group_streams(problem, problem.shape.batches * problem.key_heads,
                 schedule.heads_per_key_head / schedule.packed_heads, workers, cache_bytes,
                 wishes.key_heads_per_group, schedule);
+  return schedule;
+}
+
+Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile, int workers) {
+  Schedule schedule = numbered(problem, problem.shape_by(true), tile.order());
+  const Dependence varies = problem.bias_read().slice_varies;
+  if ((varies & kOnBatch) == 0) std::swap(schedule.batches, schedule.member_batches);
+  if ((varies & kOnHead) == 0) schedule.member_heads = schedule.heads;
+  const int column_tiles = ceil_div(schedule.keys, tile.tile_columns);
+  schedule.splits = choose_splits(count_tasks(schedule, column_tiles),
+                                  i64{schedule.member_batches} * schedule.member_heads, workers);
+  schedule.tasks = schedule.whole_tasks = count_tasks(schedule, column_tiles);
   return schedule;
 }
 

@@ -47,6 +47,8 @@ struct Attention {
   PagedKeys paged_keys{};          // With this, key and value are [pages, heads, page size, size].
   bool batch_invariant = false;    // Nothing that changes a sum's order may follow from the batch.
   bool worth_tuning = true;
+  // What the score's pair read can reach, with four axes, if that is worth loading as tiles.
+  std::optional<TensorView> bias{};
 
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }
@@ -109,6 +111,10 @@ struct PassSchedule {
 };
 PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& tile, int workers,
                            i64 cache_bytes, ScheduleWishes wishes);
+
+// For the launch that sums a bias's gradient. A task is one tile, for its share of the batches and
+// heads that read the same entries.
+Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile, int workers);
 
 inline i64 count_streams(const Schedule& schedule) {
   return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);

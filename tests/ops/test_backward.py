@@ -278,9 +278,9 @@ def test_dropout_is_random_and_seeded(device):
 
 
 @pytest.mark.parametrize("score_mod", [None, scores.soft_cap(2)])
-@pytest.mark.parametrize("length", [3, 150])
-def test_dropout_in_both_passes(device, score_mod, length):
-    qkv = make_qkv(device, 9, 8, length, 170, Hkv=2)
+@pytest.mark.parametrize(("length", "size"), [(3, 64), (150, 64), (20, 384)])
+def test_dropout_in_both_passes(device, score_mod, length, size):
+    qkv = make_qkv(device, 9, 8, length, 170, size, Hkv=2)
     torch.manual_seed(1)
     keep = dropped((9, 8, length, 170), device, 0.25) / 0.75
     d_out = torch.randn_like(qkv[0])

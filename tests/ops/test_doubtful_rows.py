@@ -39,6 +39,7 @@ SHARING = {
     "one_query": ({"L": 1, "S": 300}, {}),
     "one_row_left_over": ({"L": 129, "H": 4, "Hkv": 2, "E": 128}, {}),
     "wide": ({"E": 256, "Ev": 40}, {"mask_mod": masks.causal}),
+    "widest": ({"E": 512, "B": 1}, {}),
     "capped": (
         {"L": 400},
         {"mask_mod": masks.sliding_window(150), "score_mod": scores.soft_cap(90)},

@@ -44,6 +44,25 @@ def test_one_pair_keeps_a_tile_from_being_empty_or_full(device):
     assert blocks.full_kv_num_blocks.flatten().tolist() == [3, 4, 0, 0]
 
 
+@pytest.mark.parametrize(("start", "width"), [(0, 400), (0, 391), (5, 400)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_table_is_read_to_the_edges_of_its_tiles(device, start, width, turned):
+    """Each tile is of one value but for one entry at most, which is often at its edge."""
+    blocks, rng = torch.rand(3, 2, 7, 9) < 0.5, random.Random(0)
+    table = blocks.repeat_interleave(56, 2).repeat_interleave(48, 3)[..., :391, :391].clone()
+    for b, h, row, column in (torch.rand(blocks.shape) < 0.4).nonzero().tolist():
+        q, kv = 56 * row + rng.choice([0, 9, 55]), 48 * column + rng.choice([0, 17, 47])
+        table[b, h, min(q, 390), min(kv, 390)] ^= True
+    stored = torch.rand(3, 2, 391, width, device=device) < 0.5
+    stored = stored[..., start : start + 391].copy_(table.mT if turned else table)
+    mask_mod = lambda b, h, q, kv: stored[b, h, kv, q] if turned else stored[b, h, q, kv]
+    found = foveate.create_block_mask(mask_mod, 3, 2, 391, 391, device, (56, 48))
+    tiles = torch.nn.functional.pad(table, (0, 41, 0, 1)).view(3, 2, 7, 56, 9, 48)
+    some, full = tiles.any((3, 5)), tiles.all((3, 5))
+    assert torch.equal(listed(found.full_kv_num_blocks, found.full_kv_indices), full)
+    assert torch.equal(listed(found.kv_num_blocks, found.kv_indices), some & ~full)
+
+
 def test_rows_of_more_tiles_than_a_thread_block_has_threads(device):
     blocks = foveate.create_block_mask(foveate.masks.causal, 1, 1, 1200, 1200, device, 2)
     assert blocks.full_kv_num_blocks.flatten().tolist() == list(range(600))

@@ -17,15 +17,44 @@ struct FewKeys {
   int widest_head;
   i64 keys;
 };
-constexpr FewKeys kTooFewKeys[] = {{kSlabColumns, 384}, {80, 2048}, {96, 1024}, {256, 640}};
+constexpr FewKeys kTooFewKeys[] = {{kSlabColumns, 384}, {80, 2048}, {96, 1024}, {512, 640}};
+
+// Past this head size, the launch that sums a bias's gradient has no room for two stages.
+constexpr int kWidestToSumBias = 128;
+
+bool is_wide(const BackwardProblem& problem) {
+  return std::max(problem.head_size, problem.value_size) > kWidestResult;
+}
 
 bool fits(const BackwardShape& shape) {
   // With all gradients in one launch, a step's share of the query's is one patch for each warp.
   const bool one_patch_each = shape.warpgroups == 2 && shape.tile_columns % kSlabColumns == 0 &&
                               shape.tile_columns * shape.slabs() == shape.tile_rows();
+  // A wide pair has nothing smaller to fall back on, so a function's values may spill.
+  const int beside = shape.is_wide() ? kRegistersBesideTiles : registers_beside_tiles(shape);
   return shape.tile_columns <= shape.tile_rows() && (shape.pass != Pass::kAll || one_patch_each) &&
          shape.shared_bytes() <= shape.shared_budget() &&
-         shape.tile_registers() + registers_beside_tiles(shape) <= shape.consumer_registers();
+         shape.tile_registers() + beside <= shape.consumer_registers();
+}
+
+// Of each width, those that take the bias as tiles come first.
+void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
+                        std::vector<BackwardShape>& shapes) {
+  shape.leaves_bias = int{problem.trains_bias() &&
+                          std::max(problem.head_size, problem.value_size) <= kWidestToSumBias};
+  for (const int columns : {128, 64, 48, 32}) {
+    const auto first = std::ssize(shapes);
+    for (const int stages : {4, 3, 2}) {
+      shape.tile_columns = columns, shape.stages = stages;
+      shape = completed(shape, problem);
+      const bool is_box = shape.run_columns == columns && shape.line == 0 && !shape.paired;
+      shape.bias_bytes = is_box ? problem.bias_bytes : 0;
+      if (!fits(shape)) shape.bias_bytes = 0;
+      if (fits(shape)) shapes.push_back(shape);
+    }
+    std::stable_partition(shapes.begin() + first, shapes.end(),
+                          [](const BackwardShape& one) { return one.bias_bytes > 0; });
+  }
 }
 
 // Roughly how many columns a row meets: under a mask, half of them.
@@ -51,39 +80,38 @@ class Backwards final : public BackwardKernels {
     std::vector<BackwardShape> shapes;
     BackwardShape shape{};
     shape.pass = pass, shape.warpgroups = height / kWarpgroupRows;
-    for (const int columns : {128, 64, 48, 32}) {
-      for (const int stages : {4, 3, 2}) {
-        shape.tile_columns = columns, shape.stages = stages;
-        shape = completed(shape, problem);
-        if (fits(shape)) shapes.push_back(shape);
-      }
+    if (!is_wide(problem)) add_those_that_fit(problem, shape, shapes);
+    const bool pairs_help = pass == Pass::kKeyAndValue
+                                ? problem.head_size + problem.value_size > kWidestResult
+                                : is_wide(problem) && !is_by_key(pass);
+    if (height == kLow && pairs_help) {
+      shape.warpgroups = 2, shape.paired = true;
+      add_those_that_fit(problem, shape, shapes);
     }
     return shapes;
   }
 
   std::vector<BackwardShape> by_rule(const BackwardProblem& problem, Pass pass) const override {
-    if (pass == Pass::kSums) return deepest_shapes(problem, pass, kTall);
+    const auto of_height = [&](int height) {
+      return with_bias_tiles(deepest_shapes(problem, pass, height));
+    };
+    auto tall = of_height(kTall), low = of_height(kLow);
+    if (tall.empty()) return low;
+    if (pass == Pass::kSums) return tall;
+    if (pass == Pass::kBias) return problem.shape.keys <= kLow && !low.empty() ? low : tall;
     const bool few_keys = has_few_keys(problem);
     if (pass == Pass::kAll && few_keys) return {};
     if (has_fine_rows(problem, pass)) {
       // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
-      auto shapes = deepest_shapes(problem, pass, kLow);
-      if (pass == Pass::kAll) return shapes;
+      if (pass == Pass::kAll) return {};
       // Wide heads leave no room for two blocks.
-      if (!shapes.empty() && shapes.front().tile_columns == kLow) return shapes;
+      if (!low.empty() && low.front().tile_columns == kLow) return low;
     }
-    auto shapes = deepest_shapes(problem, pass, kTall);
-    if (pass != Pass::kAll && !shapes.empty() && meets_at_most(problem, pass, kOneWideTile)) {
-      return {shapes.back()};
-    }
+    if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
     const bool skip_more = problem.masked() ? problem.grain.line == 0 : half_empty;
-    if (few_keys && problem.head_size <= kSlabColumns && skip_more) {
-      auto low = deepest_shapes(problem, pass, kLow);
-      if (!low.empty()) return low;
-    }
-    return shapes;
+    return few_keys && problem.head_size <= kSlabColumns && skip_more && !low.empty() ? low : tall;
   }
 
   void add_tensors(BackwardParams& params, const BackwardShape& shape,
@@ -92,6 +120,8 @@ class Backwards final : public BackwardKernels {
     params.row_values = tensor_map(tensors.rows[1], shape.order().run_rows());
     params.column_products = tensor_map(tensors.columns[0], shape.run_columns);
     params.column_values = tensor_map(tensors.columns[1], shape.run_columns);
+    if (shape.bias_bytes > 0)
+      params.bias = bias_map(tensors.bias, shape.tile_rows(), shape.tile_columns);
     if (!shape.stages_output()) return;
     params.d_products_map = tensor_map(tensors.d_products, kWarpRows);
     params.d_value_map = tensor_map(tensors.d_value, kWarpRows);

@@ -1,6 +1,8 @@
 // Hopper's own kernels: TMA, wgmma, and warps with separate jobs.
 #pragma once
 
+#include <algorithm>
+
 #include "src/cuda/family.h"
 #include "src/cuda/tensor_maps.h"
 
@@ -11,11 +13,18 @@ const BackwardKernels& backward_kernels();
 const GatherKernels& gather_kernels();
 const IndexerKernels& indexer_kernels();
 
+// Only those that take the bias as tiles, if any does.
+template <class Shape>
+std::vector<Shape> with_bias_tiles(std::vector<Shape> shapes) {
+  const auto without = [](const Shape& shape) { return shape.bias_bytes == 0; };
+  if (!std::ranges::all_of(shapes, without)) std::erase_if(shapes, without);
+  return shapes;
+}
+
 // It takes no fp32, and pages only if TMA can copy them in pieces.
 inline bool supports(const Target& target, const Demands& demands) {
-  constexpr int kWidestHead = 256;  // Of one wgmma's result.
   return target.arch == "sm_90a" && demands.dtype != DType::kFloat32 &&
-         demands.widest_head <= kWidestHead && demands.page_size % kLeastPieceRows == 0;
+         demands.page_size % kLeastPieceRows == 0;
 }
 
 inline Family family() {

@@ -23,6 +23,8 @@ constexpr auto kForWideHeads = std::span(kForLongQueries).subspan(1);
 constexpr auto kForNarrowHeads = std::span(kForLongQueries).subspan(2);
 constexpr Layout kForManyKeys[] = {
     {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
+constexpr Layout kForWidestHeads[] = {
+    {2, 64, 2, kRegisters}, {2, 48, 2, kRegisters}, {2, 32, 2, kRegisters}, {2, 32, 2, kShared}};
 constexpr Layout kForPatches[] = {{2, 128, 2, kShared}, {2, 64, 2, kShared}, {2, 32, 2, kShared}};
 // For short queries and small blocks.
 constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
@@ -42,6 +44,7 @@ constexpr int kFewKeys = 64;
 
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
   if (few_rows) return kForFewRows;
+  if (problem.head_size > kWidestResult) return kForWidestHeads;
   const i64 queries = problem.shape.queries;
   if (line_for(problem.grain, queries) > 0) return kForPatches;
   const bool plain = shares_all_tiles(problem) && problem.plain_score && !problem.drops();
@@ -60,7 +63,7 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
 std::vector<Layout> all_layouts() {
   std::vector<Layout> layouts;
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
-    for (const int keys : {176, 128, 80, 64, 32}) {
+    for (const int keys : {176, 128, 80, 64, 48, 32}) {
       for (const int stages : {2, 3}) {
         for (const bool in_registers : {kRegisters, kShared}) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
@@ -92,6 +95,8 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
     shape.blocks_per_sm = layout.blocks_per_sm, shape.cluster = layout.cluster;
     shape = completed(shape, problem);
+    if (shape.run_keys == shape.tile_keys && shape.line == 0) shape.bias_bytes = problem.bias_bytes;
+    if (!fits(shape)) shape.bias_bytes = 0;
     if (fits(shape)) shapes.push_back(shape);
   }
   return shapes;
@@ -105,7 +110,7 @@ class Forwards final : public ForwardKernels {
   }
 
   std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
-    return those_that_fit(problem, preferences(problem, few_rows));
+    return with_bias_tiles(those_that_fit(problem, preferences(problem, few_rows)));
   }
 
   bool is_last_resort(const ForwardShape& shape, bool few_rows) const override {
@@ -127,6 +132,8 @@ class Forwards final : public ForwardKernels {
       params.least_values = tensor_map(tensors.value, kLeastPieceRows);
       params.value_row = tensor_map(tensors.value, 1);
     }
+    if (shape.bias_bytes > 0)
+      params.bias = bias_map(tensors.bias, shape.tile_queries(), shape.tile_keys);
     if (shape.stages_output()) params.out = tensor_map(tensors.out, kWarpRows);
   }
 };

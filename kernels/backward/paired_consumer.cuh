@@ -1,0 +1,134 @@
+// The consumers, for heads whose gradients exceed one warpgroup's registers. Both have the same
+// rows. The first makes the scores and the second the weights' gradients, and each hands its tile
+// over if the other needs it. Then the first adds to the value's gradient and the second to the
+// key's, or each to half of the query's.
+#pragma once
+
+#include "kernels/backward/rows.cuh"
+#include "kernels/backward/storage.cuh"
+#include "kernels/tile/matmul.cuh"
+
+namespace foveate {
+
+template <class Element, BackwardShape kShape, class Mask, class Score, class Dropout, bool kFirst>
+struct PairedConsumer {
+  static constexpr int kColumns = kShape.tile_columns, kHeld = kShape.held_columns();
+  static constexpr bool kOfQuery = kShape.pass == Pass::kQuery;
+  static constexpr bool kOfValue = kShape.by_key() && kFirst;
+  static constexpr int kWidth = kShape.sums_rows() ? 16
+                                : kOfQuery         ? kShape.head_size / 2
+                                : kOfValue         ? kShape.value_size / kShape.launches()
+                                                   : kShape.d_value_column();
+  static constexpr int kFirstColumn = kOfQuery && !kFirst ? kWidth : 0;
+  using Tile = Accumulator<kColumns>;
+  using Storage = BackwardStorage<Element, kShape, Score>;
+  using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
+
+  const BackwardParams& params;
+  Rows rows;
+  Storage& storage;
+
+  FOVEATE_INLINE void run() const {
+    Accumulator<kWidth> gradient;
+    gradient.clear();
+    HeldColumns<Element, kHeld> held;
+    OwnTerms row_terms[kThreadRows] = {};
+    ThreadRowSums sums{rows.score_factor()};
+    typename Rows::Shares shares;
+    shares.clear();
+    typename Storage::KeptAt kept_at;
+    Cursor<1> handed_at;
+    for (Cursor<kShape.stages> at;; at.advance(), handed_at.advance()) {
+      const auto step = storage.await_step(at);
+      if (step.is(Step::kStop)) return;
+      const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
+      const Task& task = storage.tasks[at.stage];
+      if (first) {
+        if constexpr (kHeld > 0) load_held(task, held);
+        if constexpr (kOfQuery) rows.load_terms(task, row_terms);
+        storage.kept_ring.await(kept_at);
+      }
+
+      Tile scores, d_weights;
+      scores.clear(), d_weights.clear();
+      if constexpr (kFirst) {
+        start_times_transposed(scores, storage.row_products[kept_at.stage].by_columns(),
+                               storage.column_products[at.stage], held);
+      } else {
+        start_times_transposed(d_weights, storage.row_values[kept_at.stage].by_columns(),
+                               storage.column_values[at.stage], held);
+      }
+      const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);
+      const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
+      if constexpr (kFirst) {
+        await_matmul<0>(scores);
+        storage.handovers[0].give(handed_at, scores);
+      } else {
+        storage.handovers[0].take(handed_at, scores);
+      }
+      if constexpr (Rows::kWeighsFirst && !kShape.sums_rows()) pairs.weigh(scores, score_rows);
+      if constexpr (!kFirst) {
+        storage.keep_order(at, scores);
+        await_matmul<0>(d_weights);
+        if constexpr (kOfQuery) storage.handovers[1].give(handed_at, d_weights);
+      } else if constexpr (kOfQuery) {
+        storage.handovers[1].take(handed_at, d_weights);
+      }
+      if (last) storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
+
+      if constexpr (kShape.sums_rows()) {
+        if constexpr (!kFirst) pairs.add_to(sums, scores, d_weights);
+      } else {
+        if constexpr (Rows::kWeighsFirst) {
+          pairs.differentiate(scores, d_weights);
+        } else {
+          pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
+        }
+        add_to(gradient, kOfValue ? scores : d_weights, at.stage, !first);
+      }
+      const Task done = task;
+      storage.release_columns(at);
+      if (!last) continue;
+
+      if constexpr (!kShape.sums_rows()) {
+        rows.template store<kOfValue>(done, gradient, kFirstColumn, [](Coordinates) {});
+        shares.flush(params.captured);
+      } else if constexpr (!kFirst) {
+        rows.store_sums(done, sums), sums = {rows.score_factor()};
+      }
+    }
+  }
+
+ private:
+  FOVEATE_INLINE void add_to(Accumulator<kWidth>& gradient, const Tile& factors, u32 stage,
+                             bool accumulate) const {
+    RegisterTile<Element, kColumns> rounded;
+    rounded.round_from(factors);
+    const int slab = kShape.launches() > 1 ? params.first_slab : kFirstColumn / kSlabColumns;
+    if constexpr (kOfValue) {
+      start_matmul<Element, kColumns, true>(gradient, rounded,
+                                            storage.column_values[stage].by_rows(slab), accumulate);
+    } else {
+      start_matmul<Element, kColumns, true>(
+          gradient, rounded, storage.column_products[stage].by_rows(slab), accumulate);
+    }
+    await_matmul<0>(gradient);
+  }
+
+  // Shared memory has no room for them on their way.
+  FOVEATE_INLINE void load_held(const Task& task, RegisterTile<Element, kHeld>& held) const {
+    const StridedRows& from = params.row_inputs[kFirst ? 0 : 1];
+    const int first_column = kShape.head_size - kHeld + column_in_tile(0);
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const Coordinates at =
+          coordinates_of<kShape.by_key()>(params, task, rows.position(task, row).query);
+      const u16* line = as_base(from.row<u16>(at.batch, at.head, at.row) + first_column);
+      const int left = rows.is_real(at.row) ? from.columns - first_column : 0;
+      FOVEATE_UNROLL for (int column = 0; column < kHeld; column += 8) {
+        held.steps[column / 16][column / 8 % 2 * 2 + row] = load_pair(line + column, left - column);
+      }
+    }
+  }
+};
+
+}  // namespace foveate
