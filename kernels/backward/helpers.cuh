@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
 extern "C" __global__ void __launch_bounds__(128)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.pass == Pass::kAll) QuerySums<kShape>::finish<Element>(params);
+  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

@@ -10,27 +10,28 @@ namespace foveate {
 
 template <class Element, BackwardShape kShape, class Score>
 struct QueryPatches {
-  using Sums = QuerySums<kShape>;
+  using Sums = QuerySums<Element, kShape>;
   using Patch = typename Sums::Patch;
   static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
 
   BackwardStorage<Element, kShape, Score>& storage;
   int warp;
   u32 buffer = 0;
-  u32 noted = Sums::kNowhere,
-      due = Sums::kNowhere;  // The places of this step's patch and the last.
+  // The strips of this step's patch and the last.
+  u32 noted = Sums::kNowhere, due = Sums::kNowhere;
 
   FOVEATE_INLINE void note(const BackwardParams& params, const Task& task, const auto& columns) {
     buffer = uniform(buffer);
-    noted =
-        Sums::place(params, task, columns.key_in((kSplitsQueries ? warp : warp % 4) * kWarpRows),
-                    kSplitsQueries ? 0 : warp / 4);
+    noted = Sums::strip_at(params, task,
+                           columns.key_in((kSplitsQueries ? warp : warp % 4) * kWarpRows));
   }
 
   // In a warpgroup's turn, it starts the last step's patch and publishes this step's half. So the
   // turns alone order all accesses to the two buffers. A task's first patch is of stale memory, and
   // is not added: ptxas would serialise a matmul that ran only sometimes.
   FOVEATE_INLINE void start(Patch& patch, u32 row_stage) const {
+    // A lone warpgroup takes no turns.
+    if constexpr (kShape.warpgroups == 1) named_barrier_wait<128>(1);
     const int group = warp / 4;
     start_matmul<Element, kShape.tile_rows(), true, true>(
         patch, storage.d_scores[buffer].by_rows(kSplitsQueries ? group : 0),
@@ -42,8 +43,8 @@ struct QueryPatches {
     fence_async_proxy();
   }
 
-  FOVEATE_INLINE void add(const BackwardParams& params, const Patch& patch) {
-    Sums::add(params, due, patch);
+  FOVEATE_INLINE void add(const BackwardParams& params, Patch& patch) {
+    Sums::add(params, due, kShape.slabs() == 1 ? 0 : warp / 4, patch);
     due = noted, noted = Sums::kNowhere;
   }
 };

@@ -15,8 +15,6 @@ enum class Pass : int { kSums, kQuery, kBias, kKey, kValue, kKeyAndValue, kAll }
 
 constexpr bool is_by_key(Pass pass) { return pass > Pass::kQuery; }
 
-// The query's sums lie in patches: [batch][head][strip of queries][slab].
-constexpr int kPatchEntries = kWarpRows * kSlabColumns;
 constexpr int kColumnTermsBytes = 2 * sizeof(float);
 
 struct BackwardShape {
@@ -34,8 +32,10 @@ struct BackwardShape {
   int drops;
   int exact_sums;
   int aligned_output;
-  int leaves_bias;  // Its gradient to a launch of kBias.
-  int bias_bytes;   // Of an entry, if it arrives as tiles.
+  int owns_queries;  // With kAll, one tile holds all keys, so a step's share of a query is the
+                     // whole.
+  int leaves_bias;   // Its gradient to a launch of kBias.
+  int bias_bytes;    // Of an entry, if it arrives as tiles.
 
   constexpr int tile_rows() const {
     return warps.rows() + (paired ? 1 : warpgroups) * kWarpgroupRows;
@@ -60,6 +60,7 @@ struct BackwardShape {
     return {tile_rows(), tile_columns, run_columns, false, by_key(), true, 1, sums_bias()};
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
+  constexpr bool sums_queries() const { return pass == Pass::kAll && owns_queries == 0; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
@@ -185,7 +186,7 @@ struct BackwardParams {
   int query_heads;
   int first_slab;  // Of the columns that this launch makes. Its gradients start there.
   StridedRows d_query, d_key, d_value;
-  float* query_sums;  // For kAll.
+  float* query_sums;  // [batch][head][strip of queries][column], in patches of a slab at most.
   float* parts;       // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.

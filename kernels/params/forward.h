@@ -59,16 +59,17 @@ struct ForwardShape {
   constexpr bool trades_registers() const {
     return !warps.portable() && consumer_registers() < 256;
   }
-  // The query's last columns, which are in registers. Beside the widest output, not all fit.
+  // Output and scores in fp32, and weights in 16 bits.
+  constexpr int spare_registers() const {
+    return consumer_registers() - kRegistersBesideTiles - (value_size + tile_keys) / 2 -
+           tile_keys / 4;
+  }
+  // The query's last columns, which are in registers: all, or as many slabs as fit.
   constexpr int held_columns() const {
-    if (!query_in_registers) return 0;
-    return head_size <= kWidestResult ? head_size : 3 * kSlabColumns;
+    const int room = query_in_registers ? 4 * spare_registers() : 0;
+    return head_size <= room ? head_size : room / kSlabColumns * kSlabColumns;
   }
   constexpr bool holds_whole_query() const { return held_columns() == head_size; }
-  // Output and scores in fp32; weights and query in 16 bits.
-  constexpr int tile_registers() const {
-    return (value_size + tile_keys) / 2 + (tile_keys + held_columns()) / 4;
-  }
 
   constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
   constexpr int output_bytes() const { return tile_bytes(tile_queries(), value_size); }

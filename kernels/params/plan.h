@@ -99,7 +99,7 @@ struct Plan {
 // share them. A tile has four words for each query, in the order that the kernel's threads hold
 // them.
 struct StoredBits {
-  static constexpr int kWordsPerQuery = 4;
+  static constexpr int kWordsPerQuery = 4, kMostKeys = 32 * kWordsPerQuery;
   u32* words = nullptr;  // [slice][query tile][slot][word]
   int tiles_per_row = 0;
 

@@ -8,8 +8,9 @@ namespace foveate {
 
 constexpr int kWarpgroupRows = 64;
 constexpr int kWarpRows = 16;
-constexpr int kSlabColumns = 64;    // 128 bytes, the width of the swizzle.
-constexpr int kWidestResult = 256;  // Of one wgmma, and of a warpgroup's registers.
+constexpr int kSlabColumns = 64;           // 128 bytes, the width of the swizzle.
+constexpr int kWidestResult = 256;         // Of one wgmma, and of a warpgroup's registers.
+constexpr int kRegistersBesideTiles = 32;  // For addresses, counters and the softmax's statistics.
 constexpr int kSharedBytesPerSm = 228 * 1024;
 constexpr int kReservedBytesPerBlock = 1024;
 

@@ -57,7 +57,7 @@ FOVEATE_INLINE void load_columns(const BackwardParams& params, ColumnTiles& tile
 // The warps share out the patches of a step's share of the query's gradient.
 FOVEATE_INLINE void add_to_query(const BackwardParams& params, const auto& storage,
                                  const Task& task, const Rows::TileColumns& columns, int warp) {
-  using Sums = QuerySums<kShape>;
+  using Sums = QuerySums<Element, kShape>;
   constexpr int kWarps = kThreads / kWarpSize, kStrips = kColumns / kWarpRows;
   // Two at once share their loads of the keys.
   constexpr int kAtOnce =
@@ -69,7 +69,7 @@ FOVEATE_INLINE void add_to_query(const BackwardParams& params, const auto& stora
     add_transposed_times<kRows, kAtOnce>(patches, storage.d_scores, first, storage.row_products,
                                          slab * kSlabColumns);
     FOVEATE_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      Sums::add(params, Sums::place(params, task, columns.key_in(first + i * kWarpRows), slab),
+      Sums::add(params, Sums::strip_at(params, task, columns.key_in(first + i * kWarpRows)), slab,
                 patches[i]);
     }
   }

@@ -69,7 +69,7 @@ struct KeptBits {
     }
   }
 
-  // Wider tiles serve only calls without a mask, which store no bits.
+  // No bits are stored for wider tiles.
   FOVEATE_INLINE void load(const u32* tile, int thread) {
     if constexpr (kSlots <= 32) {
       asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"

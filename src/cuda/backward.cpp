@@ -120,8 +120,9 @@ class Runner {
         queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
       }
     }
-    if (tile.pass == Pass::kAll && params.query_sums != nullptr) {
-      const auto patches = static_cast<i64>(launch_.query_sums.count / kPatchEntries);
+    if (tile.sums_queries() && params.query_sums != nullptr) {
+      const auto patches =
+          static_cast<i64>(launch_.query_sums.count) / kWarpRows / tile.head_size * tile.slabs();
       queue_.stream.launch(module.finish_query,
                            ceil_div<i64>(patches, module.finish_query.threads / 32), &params);
     }

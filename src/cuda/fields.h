@@ -53,7 +53,7 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
   FIELD(head_size), FIELD(value_size),
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
-  FIELD(leaves_bias), FIELD(bias_bytes))
+  FIELD(owns_queries), FIELD(leaves_bias), FIELD(bias_bytes))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(warps), FIELD(portable_stages))

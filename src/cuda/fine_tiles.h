@@ -28,7 +28,7 @@ inline int run_for(const Grain& grain, int tile, int most_runs = kMostRuns) {
 
 // The lines of a grid of `rows` that can be cut into patches, or 0.
 inline int line_for(const Grain& grain, i64 rows) {
-  constexpr i64 kFewestLines = 4, kMostRows = 1 << 27;  // The last patches' padding fits an int.
+  constexpr i64 kMostRows = 1 << 27;  // The last patches' padding fits an int.
   const bool regular =
       grain.line > 0 && grain.line % RowOrder::kStrip == 0 && rows % grain.line == 0;
   return regular && rows >= kFewestLines * grain.line && rows <= kMostRows

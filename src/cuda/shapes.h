@@ -9,9 +9,6 @@
 
 namespace foveate::cuda {
 
-// For addresses, counters and the softmax's statistics.
-constexpr int kRegistersBesideTiles = 32;
-
 // Adds to the fields that a family chooses those that follow from the problem.
 ForwardShape completed(ForwardShape shape, const ForwardProblem& problem);
 BackwardShape completed(BackwardShape shape, const BackwardProblem& problem);
@@ -21,9 +18,12 @@ std::string name_of(const ForwardShape& shape);
 std::string name_of(const BackwardShape& shape);
 bool names_backward(std::string_view config);
 
-// Whether every task reads all tiles of keys, in place.
+inline bool reads_in_place(const ForwardProblem& problem) {
+  return !problem.pools() && !problem.varlen && !problem.paged();
+}
+// Whether every task reads all tiles of keys.
 inline bool shares_all_tiles(const ForwardProblem& problem) {
-  return !problem.masked() && !problem.pools() && !problem.varlen && !problem.paged();
+  return !problem.masked() && reads_in_place(problem);
 }
 
 // Whether low tiles, with packed heads and split keys, would do better.

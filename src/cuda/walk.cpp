@@ -11,7 +11,7 @@ namespace foveate::cuda {
 namespace {
 
 // With fewer steps than this in a launch, skipping some saves less than planning costs.
-constexpr int kStepsWorthPlanning = 3;
+constexpr int kStepsWorthPlanning = 5;
 // With fewer users of a tile than this, each may as well evaluate it, unless that is costly.
 constexpr int kUsersWorthStoring = 4;
 
@@ -36,7 +36,8 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
     return;
   }
   const i64 users = request.shape.batches * request.shape.heads / layout.tiling.slices();
-  if (users >= kUsersWorthStoring || !is_short(mask)) {
+  if ((users >= kUsersWorthStoring || !is_short(mask)) &&
+      request.tile_keys <= StoredBits::kMostKeys) {
     layout.stored_slots = planner.slots_for_bits(layout.runs_per_step);
   }
   layout.refinement = scratch.reserve<u32>(planner.words_to_refine(layout.stored_slots));
@@ -86,7 +87,7 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   const bool brief =
       !several_waves &&
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
-  if (request.programs.masked && !brief && tiling.key_tiles > 0) {
+  if (request.programs.masked && !brief && !request.unplanned && tiling.key_tiles > 0) {
     lay_out_plan(request, several_waves, layout, scratch);
   }
   if (schedule.parts > 0) {

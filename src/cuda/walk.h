@@ -25,6 +25,7 @@ struct WalkRequest {
   bool has_mask_bits;
   bool transposed = false;
   bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
+  bool unplanned = false;  // Whether it must take every step.
 };
 
 // A launch's share that is about its walk.

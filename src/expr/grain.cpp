@@ -62,7 +62,7 @@ Grain grain_of(const Graph& graph, int result) {
     if (table.queries > 0 || table.keys > 0) return table;
   }
   if (key_line == 0) return {.loose_ends = has_loose_ends(graph, result)};
-  return {kShortestLine, kShortestLine, true, query_line == key_line ? key_line : 0};
+  return {kShortestLine, kShortestLine, key_line, query_line == key_line ? key_line : 0};
 }
 
 }  // namespace foveate

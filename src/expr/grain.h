@@ -8,8 +8,8 @@ namespace foveate {
 // keep or skip so many keys at a time. 0 where its form suggests nothing.
 struct Grain {
   i64 queries = 0, keys = 0;
-  bool of_grid = false;  // It comes from `kv % n`, where no table bounds the size of the plan.
-  i64 line = 0;          // That n, if `q % n` occurs too.
+  i64 key_line = 0;  // The n, if it comes from `kv % n`. No table then bounds the size of the plan.
+  i64 line = 0;      // That n, if `q % n` occurs too.
 
   // A row's keys both start and end anywhere, as in a window to both sides or a document that is
   // not causal. Tiles that start near them then take fewer steps.
@@ -17,8 +17,11 @@ struct Grain {
 
   bool operator==(const Grain&) const = default;
 
-  Grain transposed() const { return {keys, queries, of_grid, line, loose_ends}; }
+  Grain transposed() const { return {keys, queries, key_line, line, loose_ends}; }
 };
+
+// With fewer lines, a row's keys are a few long runs, which whole tiles follow well.
+constexpr i64 kFewestLines = 4;
 
 Grain grain_of(const Graph& graph, int result);
 

@@ -8,8 +8,8 @@
 namespace foveate {
 namespace {
 
-// With no more queries than this, heads may share a tile.
-constexpr i64 kFewQueries = 32;
+// With fewer queries, heads that share a tile gain more.
+constexpr i64 kFewestQueries = 16;
 
 // A copy must be no larger than the tensor's own memory, nor than the call's pairs.
 bool is_cheap_to_copy(const TensorView& tensor, MaskShape shape) {
@@ -26,7 +26,8 @@ bool is_cheap_to_copy(const TensorView& tensor, MaskShape shape) {
 }  // namespace
 
 std::optional<TensorView> bias_of(const Function& score, const Program& program, MaskShape shape) {
-  if (!program.pair_read || shape.queries <= kFewQueries || !is_short(program)) return std::nullopt;
+  if (!program.pair_read || shape.queries < kFewestQueries || !is_short(program))
+    return std::nullopt;
   const TensorView& tensor = score.tensors[program.graph[program.pair_read->load].value];
   TensorView bias{tensor.data, tensor.dtype, tensor.device, 4, {1, 1}};
   std::copy_n(tensor.sizes.begin(), tensor.rank, bias.sizes.begin() + 4 - tensor.rank);

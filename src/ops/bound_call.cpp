@@ -46,8 +46,11 @@ Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
           : call.mask.analysis;
   const Tiling pairs = shared_tiling(call.mask, call.shape, {1, 0}, 1);
   const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
-  const Grain own =
-      (mask->grain.of_grid || mask->grain.loose_ends) && too_large ? Grain{} : mask->grain;
+  Grain own = mask->grain;
+  if (((own.key_line > 0 || own.loose_ends) && too_large) ||
+      call.shape.keys / kFewestLines < own.key_line) {
+    own = {};
+  }
   if (!arguments.block_mask || own.queries > 0) return own;
   // Lists of large blocks mostly just repeat what their function says.
   const Grain listed{arguments.block_mask->block_queries, arguments.block_mask->block_keys};

@@ -32,6 +32,7 @@ struct AttentionProblem {
   MaskShape shape;
   Programs programs;
   Grain grain;
+  std::optional<i64> band;  // The mask's, if it shows one and there are kManyRows.
   DType dtype;
   int head_size, value_size;
   int page_size;  // Or 0.
@@ -60,7 +61,6 @@ constexpr i64 kManyRows = 1 << 16;
 struct GradientProblem : AttentionProblem {
   Programs by_query, by_key;
   i64 key_batches, captured_count;
-  std::optional<i64> band;  // The mask's, if it shows one and there are kManyRows.
   bool derives_score, deterministic;
   bool adds_row_sums, has_row_sums;  // See PartialKeys.
 

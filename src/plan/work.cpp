@@ -27,6 +27,7 @@ AttentionProblem Attention::problem() const {
   return {.shape = shape,
           .programs = programs_of(*this),
           .grain = grain,
+          .band = rows() >= kManyRows && !is_varlen() ? sample_mask().band : std::nullopt,
           .dtype = query.dtype,
           .head_size = head_size(),
           .value_size = value_size(),
@@ -44,11 +45,9 @@ AttentionProblem Attention::problem() const {
 }
 
 GradientProblem Backward::problem(const Attention& call) const {
-  return {call.problem(),      programs_of(by_query),
-          programs_of(by_key), d_key.sizes[0],
-          captured_count,      call.rows() >= kManyRows ? call.sample_mask().band : std::nullopt,
-          !plain_score,        deterministic,
-          partial_keys.adds,   partial_keys.has_sums()};
+  return {call.problem(), programs_of(by_query), programs_of(by_key),
+          d_key.sizes[0], captured_count,        !plain_score,
+          deterministic,  partial_keys.adds,     partial_keys.has_sums()};
 }
 
 BlockMaxima Attention::block_maxima() const {
@@ -139,7 +138,7 @@ ValueError unknown_config(const std::string& config, const std::vector<std::stri
 }
 
 int packable_heads(const AttentionProblem& problem, int rows) {
-  const int group = problem.pools() ? 1 : problem.heads_per_key_head();
+  const int group = problem.pools() || problem.bias_bytes > 0 ? 1 : problem.heads_per_key_head();
   int heads = static_cast<int>(std::clamp<i64>(rows / problem.shape.queries, 1, group));
   while (group % heads != 0) --heads;
   return heads;

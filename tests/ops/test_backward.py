@@ -20,6 +20,8 @@ SHAPES = {
     "many_tiles": {"B": 3, "H": 16, "L": 390, "E": 128},
     "grouped": {"B": 3, "H": 12, "Hkv": 3, "L": 201, "E": 128},
     "decode": {"H": 12, "Hkv": 2, "L": 1, "S": 1001, "E": 128},
+    "one_tile_of_keys": {"H": 4, "Hkv": 2, "L": 700, "S": 77, "E": 80},
+    "half_a_tile_of_keys": {"B": 70, "H": 8, "L": 90, "S": 49, "E": 24},
     "head_31": {"E": 31},
     "head_96_half": {"E": 96, "dtype": torch.float16},
     "head_192_128": {"E": 192, "Ev": 128},

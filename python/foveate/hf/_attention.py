@@ -11,6 +11,7 @@ from foveate import masks
 from foveate._functions import MaskMod, ScoreMod
 from foveate._ops.flex import operators
 from foveate._ops.flex.attention import checked_call, output_by_token, seeded
+from foveate._ops.sdpa.broadcasting import entries_of
 from foveate.hf._code import may_skip_masks
 from foveate.hf._keywords import check_keywords
 from foveate.hf._mask import LazyMask, Rule, Window, build, placed
@@ -167,26 +168,21 @@ def _over_scores(owner: type, name: str, tensor: Tensor, shape: Shape) -> Tensor
     return full
 
 
-def _broadcast_at(tensor: Tensor, *position: Tensor) -> Tensor:
-    """The entry at `position`, where an axis of size 1 serves every index."""
-    return tensor[
-        tuple(i * 0 if size == 1 else i for i, size in zip(position, tensor.shape, strict=True))
-    ]
-
-
 def _boolean_function(owner: type, mask: Tensor, shape: Shape) -> MaskMod:
     if mask.dim() != 4:
         raise refusal(owner, f"its {mask.dtype} mask has {mask.dim()} axes, not 4")
-    keep = _over_scores(owner, "attention_mask", mask, shape)
-    return lambda b, h, q, kv: _broadcast_at(keep, b, h, q, kv).bool()
+    keeps = entries_of(_over_scores(owner, "attention_mask", mask, shape))
+    return lambda b, h, q, kv: keeps(b, h, q, kv).bool()
 
 
 def _score_function(softcap: float | None, biases: list[Tensor]) -> ScoreMod:
+    readers = [entries_of(bias) for bias in biases]
+
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         if softcap:
             score = softcap * torch.tanh(score / softcap)
-        for bias in biases:
-            score = score + _broadcast_at(bias, b, h, q, kv)
+        for read in readers:
+            score = score + read(b, h, q, kv)
         return score
 
     return score_mod

@@ -28,7 +28,7 @@ bool is_wide(const BackwardProblem& problem) {
 
 bool fits(const BackwardShape& shape) {
   // With all gradients in one launch, a step's share of the query's is one patch for each warp.
-  const bool one_patch_each = shape.warpgroups == 2 && shape.tile_columns % kSlabColumns == 0 &&
+  const bool one_patch_each = shape.tile_columns % kSlabColumns == 0 &&
                               shape.tile_columns * shape.slabs() == shape.tile_rows();
   // A wide pair has nothing smaller to fall back on, so a function's values may spill.
   const int beside = shape.is_wide() ? kRegistersBesideTiles : registers_beside_tiles(shape);
@@ -47,6 +47,8 @@ void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
     for (const int stages : {4, 3, 2}) {
       shape.tile_columns = columns, shape.stages = stages;
       shape = completed(shape, problem);
+      shape.owns_queries = int{shape.pass == Pass::kAll && shape.line == 0 &&
+                               problem.shape.keys > 0 && problem.shape.keys <= shape.tile_rows()};
       const bool is_box = shape.run_columns == columns && shape.line == 0 && !shape.paired;
       shape.bias_bytes = is_box ? problem.bias_bytes : 0;
       if (!fits(shape)) shape.bias_bytes = 0;
@@ -99,6 +101,10 @@ class Backwards final : public BackwardKernels {
     if (tall.empty()) return low;
     if (pass == Pass::kSums) return tall;
     if (pass == Pass::kBias) return problem.shape.keys <= kLow && !low.empty() ? low : tall;
+    if (pass == Pass::kAll) {
+      if (!low.empty() && low.front().owns_queries != 0) return low;
+      if (tall.front().owns_queries != 0) return tall;
+    }
     const bool few_keys = has_few_keys(problem);
     if (pass == Pass::kAll && few_keys) return {};
     if (has_fine_rows(problem, pass)) {
@@ -107,6 +113,9 @@ class Backwards final : public BackwardKernels {
       // Wide heads leave no room for two blocks.
       if (!low.empty() && low.front().tile_columns == kLow) return low;
     }
+    if (problem.shape_by(is_by_key(pass)).queries <= kLow && !low.empty() &&
+        low.front().tile_columns == kLow)
+      return low;
     if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;

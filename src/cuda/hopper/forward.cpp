@@ -81,15 +81,16 @@ bool fits(const ForwardShape& shape) {
   // ptxas wants each single matmul to fit the registers that a thread is launched with.
   return shape.essential_bytes() <= shape.shared_budget() &&
          shape.value_size / 2 + kRegistersBesideTiles <= shape.registers_at_launch() &&
-         shape.tile_registers() + kRegistersBesideTiles <= shape.consumer_registers();
+         shape.spare_registers() >= 0 && (!shape.query_in_registers || shape.held_columns() > 0);
 }
 
 std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
-    const bool only_dense = layout.cluster > 1 || layout.tile_keys > kUsualKeys;
-    if (only_dense && !shares_all_tiles(problem)) continue;
+    if (layout.cluster > 1 && !shares_all_tiles(problem)) continue;
+    if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain == Grain{}))
+      continue;
     ForwardShape shape{};
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;

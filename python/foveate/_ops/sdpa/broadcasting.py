@@ -94,16 +94,22 @@ def reader_of(mask: Tensor, pairs: tuple[int, ...]) -> MaskMod:
         mask, rows = _with_one_batch_axis(mask, pairs[:-3])
     elif not sizes:
         mask = mask.unsqueeze(0)
-    varies = [bool(size != 1) for size in mask.shape]
-    last_row = mask.shape[0] - 1
+    entry_at, last_row = entries_of(mask), mask.shape[0] - 1
+    if rows is None:
+        return entry_at
+    # The clamp spares the search for a bad index.
+    return lambda b, h, q, kv: entry_at(rows[b].clamp(0, last_row), h, q, kv)
 
-    def read(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        if rows is not None:
-            b = rows[b].clamp(0, last_row)  # The clamp spares the search for a bad index.
+
+def entries_of(tensor: Tensor) -> MaskMod:
+    """For one to four axes, the last of `(b, h, q, kv)`. One of size 1 serves every index."""
+    varies = [bool(size != 1) for size in tensor.shape]
+
+    def entry_at(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         positions = (b, h, q, kv)[-len(varies) :]
-        return mask[tuple(at if own else 0 for at, own in zip(positions, varies, strict=True))]
+        return tensor[tuple(at if own else 0 for at, own in zip(positions, varies, strict=True))]
 
-    return read
+    return entry_at
 
 
 def _with_one_batch_axis(mask: Tensor, batch: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
