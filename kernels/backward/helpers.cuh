@@ -7,17 +7,25 @@
 
 namespace foveate::instance {
 
-// kLanesPerRow lanes to each row, padding included. A block's rows vote together.
+// kLanesPerRow lanes to each row. A block's rows vote together, and a stream's last block also
+// writes its padding.
 FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
-  const i64 thread = i64{blockIdx.x} * kRowTermsThreads + threadIdx.x,
-            index = thread / kLanesPerRow;
+  const i64 thread = i64{blockIdx.x} * kRowTermsThreads + threadIdx.x;
   for (i64 at = 4 * thread; at < params.query_sums_count; at += 4 * kWarpSize * warps_in_grid()) {
     store_global(params.query_sums + at, {});
   }
-  const u32 stream = blockIdx.x / static_cast<u32>(params.terms.padded_queries / kVotingRows);
+  const u32 groups = params.terms.voting_groups(), stream = blockIdx.x / groups,
+            group = blockIdx.x % groups;
   const int batch = stream / params.heads, head = stream % params.heads;
-  const i64 query = index - stream * params.terms.padded_queries,
-            row = i64{stream} * params.queries + query;
+  const i64 query = i64{group} * kVotingRows + threadIdx.x / kLanesPerRow,
+            row = i64{stream} * params.queries + query,
+            index = stream * params.terms.padded_queries + query;
+  if (group == groups - 1 && threadIdx.x < kPaddingRows) {
+    const i64 padding =
+        (stream + i64{1}) * params.terms.padded_queries - kPaddingRows + threadIdx.x;
+    params.terms.set(padding, {}, kShape.plain_score);
+    params.terms.votes[padding / kVotingRows] = 0;
+  }
   const bool real = query < params.queries, leads = threadIdx.x % kLanesPerRow == 0;
   const bool far = real && is_far(params.inputs.lse[row]);
   const OutputSums output = sum_output<kLanesPerRow, kShape.value_size>(
@@ -39,7 +47,7 @@ FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
   if (threadIdx.x != 0) return;
   const bool doubtful =
       some_far || are_mostly_alike(alike, lesser<i64>(params.queries - query, kVotingRows));
-  params.terms.votes[blockIdx.x] = doubtful;
+  params.terms.votes[index / kVotingRows] = doubtful;
   if (doubtful) atomicOr(params.terms.doubts, kSomeDoubtful | (some_far ? kSomeFar : 0));
 }
 

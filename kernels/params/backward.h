@@ -143,6 +143,8 @@ struct RowTermsTable {
   u32* doubts;
   i64 padded_queries;  // A multiple of kVotingRows.
 
+  FOVEATE_INLINE i64 voting_groups() const { return (padded_queries - kPaddingRows) / kVotingRows; }
+
   FOVEATE_INLINE void set(i64 index, RowTerms terms, bool plain_score) const {
     const float total = terms.lse + terms.sunk;
     if (plain_score) {

@@ -75,7 +75,8 @@ class Runner {
                                 backward_.score_factor(),
                                 scratch_[launch_.query_sums],
                                 static_cast<i64>(launch_.query_sums.count)};
-    queue_.stream.launch(launch_.sums.module->row_terms, padded_rows() / kVotingRows, &params);
+    queue_.stream.launch(launch_.sums.module->row_terms,
+                         call_.shape.batches * call_.shape.heads * terms_.voting_groups(), &params);
     if (!backward_.partial_keys.has_sums()) run_pass(launch_.sums, {});
   }
 

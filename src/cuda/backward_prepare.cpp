@@ -147,7 +147,8 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   launch.config = config.with_kernel(kernel_name(passes));
   ScratchLayout& scratch = launch.scratch;
   const i64 streams = problem.shape.batches * problem.shape.heads;
-  launch.padded_queries = round_up<i64>(problem.shape.queries, kVotingRows) + kPaddingRows;
+  launch.padded_queries =
+      round_up<i64>(std::max<i64>(problem.shape.queries, 1), kVotingRows) + kPaddingRows;
   // Three terms for each row, then the doubts, and then a byte for each vote.
   const i64 rows = streams * launch.padded_queries;
   launch.terms = scratch.reserve<float>(3 * rows + 1 + ceil_div<i64>(rows / kVotingRows, 4));

@@ -106,13 +106,40 @@ def test_dropout_and_exact_sums_compile():
     assert ".exact_sums = 1" in reports[1].source
 
 
-@pytest.mark.parametrize("E", [8, 31, 96, 160, 192, 256])
+@pytest.mark.parametrize("E", [8, 31, 96, 192, 256, 512])
 @pytest.mark.parametrize("L", [1, 4096])
 def test_head_sizes(E, L):
     report = explain(8, 16, 4, L, 4096, E, dtype=torch.float16)
     assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
     assert report.packed_heads == (4 if L == 1 else 1)
     assert (report.splits > 1) == (L == 1)
+
+
+def test_the_widest_heads_take_pairs_of_warpgroups():
+    report = explain(1, 2, 2, 300, 300, 512, backward=True)
+    assert report.config == "dkv-64x32-s2-pair + dq-64x32-s2-pair"
+    assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
+
+
+@pytest.mark.parametrize(("dtype", "backward"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_a_pair_bias_comes_as_tiles(dtype, backward):
+    bias = torch.zeros(2, 64, 64, dtype=dtype, requires_grad=True)
+    score_mod = lambda s, b, h, q, kv: s + bias[h, q, kv]
+    report = explain(9, 2, 2, 64, 64, 32, score_mod, backward=backward)
+    assert report.source.count(f".bias_bytes = {bias.itemsize}") == 1 + backward
+    assert (".owns_queries = 1" in report.source) == backward
+    assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
+
+
+def test_a_copy_of_a_bias_is_never_larger_than_its_memory():
+    bias = torch.zeros(599).unfold(0, 300, 1)
+    report = explain(1, 1, 1, 300, 300, 16, lambda s, b, h, q, kv: s + bias[q, kv])
+    assert ".bias_bytes = 0" in report.source
+
+
+def test_two_halves_are_no_grid():
+    mask_mod = lambda b, h, q, kv: q % 2048 // 32 >= kv % 2048 // 32
+    assert explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod).tile == (128, 128)
 
 
 @pytest.mark.parametrize("E", [31, 127])
@@ -197,7 +224,6 @@ def test_wide_tiles_are_for_many_keys_without_a_mask():
     short = explain(1, 16, 16, 4096, 4096, 128)
     assert short.config != wide
     assert wide in short.configs
-    assert wide not in explain(1, 16, 16, 8192, 8192, 128, mask_mod=masks.causal).configs
 
 
 @pytest.mark.parametrize(

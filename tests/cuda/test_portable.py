@@ -127,7 +127,7 @@ def test_fp32_keeps_its_accuracy_over_long_sums_and_in_functions():
 
 
 @gpu
-def test_a_learned_bias_on_wide_heads():
+def test_a_learned_bias_on_wide_heads(forced):
     inputs = [*make_qkv("cuda", E=320), torch.randn(2, 400, device="cuda")]
     check_gradients(inputs, lambda t: lambda s, b, h, q, kv: s + t[h, q - kv + 200], masks.causal)
 

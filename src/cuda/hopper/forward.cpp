@@ -52,9 +52,10 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
       problem.head_size == kUsualHead && problem.value_size == kUsualHead) {
     return kForManyKeys;
   }
-  // The tallest tile does not line up with a mask's blocks.
+  // The tallest tile does not line up with a mask's blocks, nor with a narrow band.
   if (queries >= (problem.masked() ? kLongMaskedQueries : kLongQueries) &&
-      problem.grain.queries == 0) {
+      problem.grain.queries == 0 &&
+      problem.band.value_or(kLongMaskedQueries) >= kLongMaskedQueries / 2) {
     return kForLongQueries;
   }
   return problem.head_size <= kSlabColumns ? kForNarrowHeads : kForWideHeads;
