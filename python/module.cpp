@@ -57,6 +57,13 @@ bool is_packed(const TensorView& tensor) {
   return tensor.strides[3] == 1;
 }
 
+// Whether the output is `empty_like(query)`. It may say no for tensors that are not real.
+bool are_packed_alike(nb::handle query, nb::handle value) {
+  const auto queries = dense_view(query), values = dense_view(value);
+  return queries && values && queries->rank == 4 && is_packed(*queries) &&
+         queries->sizes[3] == values->sizes[3];
+}
+
 // A call's whole way, in a third of Python's time, if nobody watches it and it wants only an
 // output. Otherwise None. That output is like the query, or with `by_token` a dense [B, L, H, Ev].
 // `loaded` has the GPUs whose tuning results have been read.
@@ -104,18 +111,21 @@ AttentionArguments for_training(CallReader& reader, nb::handle call, nb::handle 
   return inputs;
 }
 
-// `fields` are in the order of AttentionGradients.
-void differentiate(const nb::tuple& context, nb::handle call, nb::handle trainable, nb::handle out,
-                   nb::handle lse, const nb::tuple& fields) {
+// `given` are the output, lse and their gradients. `outputs` are in the order of
+// AttentionGradients.
+void differentiate(const nb::tuple& context, nb::handle call, nb::handle trainable,
+                   const nb::tuple& given, const nb::tuple& outputs, bool deterministic,
+                   nb::handle row_sums, bool only_row_sums) {
   const Context borrowed = context_from(context);
   CallReader reader;
   const AttentionArguments inputs = for_training(reader, call, trainable);
-  const AttentionResults results{tensor_from(out), address<float>(lse)};
-  const AttentionGradients gradients{tensor_from(fields[0]),    address<float>(fields[1]),
-                                     tensor_from(fields[2]),    tensor_from(fields[3]),
-                                     tensor_from(fields[4]),    address<float>(fields[5]),
-                                     address<float>(fields[6]), nb::cast<bool>(fields[7]),
-                                     address<float>(fields[8]), nb::cast<bool>(fields[9])};
+  const HeldView d_out = describe(given[2], "out's gradient"_name),
+                 out = describe(given[0], "out"_name);
+  const AttentionResults results{out.view, floats(given[1])};
+  const AttentionGradients gradients{
+      d_out.view,       floats(given[3]),   own(outputs[0]),    own(outputs[1]),
+      own(outputs[2]),  floats(outputs[3]), floats(outputs[4]), deterministic || is_deterministic(),
+      floats(row_sums), only_row_sums};
   const nb::gil_scoped_release unlocked;
   flex_attention_backward(borrowed, inputs, results, gradients);
 }
@@ -216,7 +226,9 @@ void define(nb::module_& module) {
       "explain_paged", [](const nb::tuple& context, nb::handle call, const std::string& arch) {
         return fields_of(explain(context_from(context), CallReader().paged(call, false), arch));
       });
-  module.def("differentiate", differentiate);
+  module.def("differentiate", differentiate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg().none(), nb::arg());
+  module.def("are_packed_alike", are_packed_alike);
   module.def("check", [](const nb::tuple& context, nb::handle call) {
     check_arguments(context_from(context), CallReader().attention(call));
   });

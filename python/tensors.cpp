@@ -65,6 +65,20 @@ nb::dlpack::dltensor borrow(nb::handle tensor, nb::handle name) {
                              tensor.attr("device")));
 }
 
+std::optional<nb::dlpack::dltensor> try_to_borrow(nb::handle tensor) {
+  nb::dlpack::dltensor borrowed;
+  if (exchange->borrow(tensor.ptr(), &borrowed) == 0) return borrowed;
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+TensorView with_layout(TensorView view, const nb::dlpack::dltensor& borrowed) {
+  view.rank = borrowed.ndim;
+  std::copy_n(borrowed.shape, borrowed.ndim, view.sizes.begin());
+  std::copy_n(borrowed.strides, borrowed.ndim, view.strides.begin());
+  return view;
+}
+
 // From the start of its first entry to the end of its last.
 Integer bytes_spanned(const TensorView& view) {
   if (is_empty(view)) return 0;
@@ -85,10 +99,15 @@ bool are_heads(nb::handle query, nb::handle key, nb::handle value) {
 }  // namespace
 
 std::optional<int> dense_rank(nb::handle tensor) {
-  nb::dlpack::dltensor borrowed;
-  if (exchange->borrow(tensor.ptr(), &borrowed) == 0) return borrowed.ndim;
-  PyErr_Clear();
-  return std::nullopt;
+  const auto borrowed = try_to_borrow(tensor);
+  return borrowed ? std::optional<int>(borrowed->ndim) : std::nullopt;
+}
+
+std::optional<TensorView> dense_view(nb::handle tensor) {
+  if (!pytorch().is_plain(tensor)) return std::nullopt;
+  const auto borrowed = try_to_borrow(tensor);
+  if (!borrowed || borrowed->ndim > kMaxRank) return std::nullopt;
+  return with_layout({}, *borrowed);
 }
 
 HeldView describe_own(nb::handle tensor, nb::handle name) {
@@ -103,12 +122,8 @@ HeldView describe_own(nb::handle tensor, nb::handle name) {
         concat("a tensor has ", borrowed.ndim, " axes but must have at most ", kMaxRank));
   }
   const int device = borrowed.device.device_type == kDlpackCpu ? kCpu : borrowed.device.device_id;
-  HeldView held{
-      {static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset, dtype, device, borrowed.ndim},
-      nb::borrow(tensor)};
-  std::copy_n(borrowed.shape, borrowed.ndim, held.view.sizes.begin());
-  std::copy_n(borrowed.strides, borrowed.ndim, held.view.strides.begin());
-  return held;
+  void* data = static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset;
+  return {with_layout({data, dtype, device}, borrowed), nb::borrow(tensor)};
 }
 
 HeldView describe(nb::handle tensor, nb::handle name) {

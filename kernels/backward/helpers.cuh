@@ -7,60 +7,69 @@
 
 namespace foveate::instance {
 
-// kLanesPerRow lanes to each row. A block's rows vote together, and a stream's last block also
-// writes its padding.
+// One warp to each group of rows that vote together, and one lane to each row. A stream's last warp
+// also writes its padding.
 FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
-  const i64 thread = i64{blockIdx.x} * kRowTermsThreads + threadIdx.x;
-  for (i64 at = 4 * thread; at < params.query_sums_count; at += 4 * kWarpSize * warps_in_grid()) {
-    store_global(params.query_sums + at, {});
+  static_assert(kVotingRows == kWarpSize);
+  const i64 thread = warp_in_grid() * kWarpSize + lane_index();
+  for (i64 at = 4 * thread; at < params.zeros_count; at += 4 * kWarpSize * warps_in_grid()) {
+    store_global(params.zeros + at, {});
   }
-  const u32 groups = params.terms.voting_groups(), stream = blockIdx.x / groups,
-            group = blockIdx.x % groups;
-  const int batch = stream / params.heads, head = stream % params.heads;
-  const i64 query = i64{group} * kVotingRows + threadIdx.x / kLanesPerRow,
-            row = i64{stream} * params.queries + query,
+  const u32 groups = params.terms.voting_groups(), heads = params.heads;
+  const u32 batch = static_cast<u32>(warp_in_grid()) / (groups * heads),
+            within = static_cast<u32>(warp_in_grid()) % (groups * heads);
+  if (batch >= params.batches) return;
+  // Warps that run together read what lies together.
+  const bool by_token = params.out.strides[1] < params.out.strides[2];
+  const u32 head = by_token ? within % heads : within / groups,
+            group = by_token ? within / heads : within % groups;
+  const i64 stream = i64{batch} * heads + head, query = i64{group} * kVotingRows + lane_index(),
+            row = stream * params.queries + query,
             index = stream * params.terms.padded_queries + query;
-  if (group == groups - 1 && threadIdx.x < kPaddingRows) {
-    const i64 padding =
-        (stream + i64{1}) * params.terms.padded_queries - kPaddingRows + threadIdx.x;
-    params.terms.set(padding, {}, kShape.plain_score);
-    params.terms.votes[padding / kVotingRows] = 0;
+  for (int past = kVotingRows; group == groups - 1 && past <= kPaddingRows; past += kVotingRows) {
+    params.terms.set(index + past, {}, kShape.plain_score);
+    params.terms.votes[(index + past) / kVotingRows] = 0;
   }
-  const bool real = query < params.queries, leads = threadIdx.x % kLanesPerRow == 0;
+  const bool real = query < params.queries;
   const bool far = real && is_far(params.inputs.lse[row]);
-  const OutputSums output = sum_output<kLanesPerRow, kShape.value_size>(
-      params.out.row<Element>(batch, head, query), params.d_out.row<Element>(batch, head, query),
-      params.out.row<Element>(batch, head, neighbour_of(query, params.queries)),
-      real ? params.out.columns : 0);
-  if (leads) {
-    const PartialKeys& given = params.partial_keys;
-    RowTerms terms;
-    if (real && given.has_sums() && given.sums[row].weights != 0) {
-      terms = params.inputs.terms(row, head, given.sums[row], params.score_factor);
-    } else if (real) {
-      terms = params.inputs.terms(row, head, output.dot);
-    }
-    params.terms.set(index, terms, kShape.plain_score);
+
+  // Two lanes share two rows, which are each other's neighbours.
+  const i64 even = query & ~1, odd = neighbour_of(even, params.queries);
+  OutputSums pair[2];
+  sum_outputs<2, kShape.value_size>(
+      {params.out.row<Element>(batch, head, even), params.out.row<Element>(batch, head, odd)},
+      {params.d_out.row<Element>(batch, head, even), params.d_out.row<Element>(batch, head, odd)},
+      even < params.queries ? params.out.columns : 0, pair);
+  const OutputSums output = query == even ? OutputSums{pair[0]} : OutputSums{pair[1]};
+
+  const PartialKeys& given = params.partial_keys;
+  RowTerms terms;
+  if (real && given.has_sums() && given.sums[row].weights != 0) {
+    terms = params.inputs.terms(row, head, given.sums[row], params.score_factor);
+  } else if (real) {
+    terms = params.inputs.terms(row, head, output.dot);
   }
-  const int alike = __syncthreads_count(leads && output.is_like_neighbour(sizeof(Element)));
-  const bool some_far = __syncthreads_or(far) != 0;
-  if (threadIdx.x != 0) return;
+  params.terms.set(index, terms, kShape.plain_score);
+  const int alike =
+      __popc(__ballot_sync(kAllLanes, real && output.is_like_neighbour(sizeof(Element))));
+  const bool some_far = __any_sync(kAllLanes, far);
+  if (lane_index() != 0) return;
   const bool doubtful =
       some_far || are_mostly_alike(alike, lesser<i64>(params.queries - query, kVotingRows));
   params.terms.votes[index / kVotingRows] = doubtful;
   if (doubtful) atomicOr(params.terms.doubts, kSomeDoubtful | (some_far ? kSomeFar : 0));
 }
 
-extern "C" __global__ void __launch_bounds__(kRowTermsThreads)
+extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
     foveate_row_terms(const __grid_constant__ RowTermsParams params) {
   await_earlier_kernels();
   if constexpr (kShape.sums_rows()) write_row_terms(params);
 }
 
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish(params);
+  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish_rest(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

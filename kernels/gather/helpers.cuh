@@ -14,14 +14,15 @@ FOVEATE_INLINE void write_row_terms(const GatherParams& params) {
   const u32 queries = row / params.schedule.heads();
   const int batch = queries / params.schedule.queries, query = queries % params.schedule.queries;
   const int head = row - i64{queries} * params.schedule.heads();
-  const OutputSums output = sum_output<kWarpSize, kShape.value_columns>(
-      params.out_rows.row<Element>(batch, query, head),
-      params.d_out_rows.row<Element>(batch, query, head),
-      params.out_rows.row<Element>(batch, neighbour_of(query, params.schedule.queries), head),
-      kShape.value_columns);
+  const int neighbour = neighbour_of(query, params.schedule.queries);
+  OutputSums output[1];
+  sum_outputs<kWarpSize, kShape.value_columns>(
+      {params.out_rows.row<Element>(batch, query, head),
+       params.out_rows.row<Element>(batch, neighbour, head)},
+      {params.d_out_rows.row<Element>(batch, query, head)}, kShape.value_columns, output);
   if (lane_index() != 0) return;
-  params.row_terms[row] = params.row_inputs.terms(row, head, output.dot);
-  params.row_doubts[row] = (output.is_like_neighbour(sizeof(Element)) ? kLikeNeighbour : 0) |
+  params.row_terms[row] = params.row_inputs.terms(row, head, output->dot);
+  params.row_doubts[row] = (output->is_like_neighbour(sizeof(Element)) ? kLikeNeighbour : 0) |
                            (is_far(params.row_inputs.lse[row]) ? kFar : 0);
 }
 

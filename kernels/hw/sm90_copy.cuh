@@ -42,6 +42,10 @@ FOVEATE_INLINE void tma_prefetch(const void* map, int column, Coordinates at) {
                "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));
 }
 
+FOVEATE_INLINE void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 // What lies outside the tensor is not written.
 FOVEATE_INLINE void tma_store(const void* from, const void* map, int column, Coordinates at) {
   asm volatile(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
+#include "kernels/params/query_sums.h"
 #include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
 #include "kernels/params/walk.h"
@@ -170,13 +171,13 @@ struct RowTermsParams {
   PartialKeys partial_keys;
   StridedRows out, d_out;  // Rows start at multiples of 16 bytes.
   RowTermsTable terms;
-  int heads, queries;
+  int batches, heads, queries;
   float score_factor;
   // To be cleared. It costs less here than in a launch of its own.
-  float* query_sums;
-  i64 query_sums_count;  // A multiple of 4.
+  float* zeros;
+  i64 zeros_count;  // A multiple of 4.
 };
-constexpr int kLanesPerRow = 8, kRowTermsThreads = kVotingRows * kLanesPerRow, kMergeThreads = 1024;
+constexpr int kHelperWarps = 4, kMergeThreads = 1024;
 
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
@@ -188,8 +189,8 @@ struct BackwardParams {
   int query_heads;
   int first_slab;  // Of the columns that this launch makes. Its gradients start there.
   StridedRows d_query, d_key, d_value;
-  float* query_sums;  // [batch][head][strip of queries][column], in patches of a slab at most.
-  float* parts;       // [stream][part][row][gradient column], for split tiles.
+  QuerySumsTable query_sums;
+  float* parts;  // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).

@@ -7,32 +7,53 @@
 
 namespace foveate {
 
-// kLanes lanes share a row of at most kColumns. Rows start at multiples of 16 bytes.
-template <int kLanes, int kColumns, class Element>
-FOVEATE_INLINE OutputSums sum_output(const Element* out, const Element* d_out,
-                                     const Element* neighbour, int columns) {
+// For the first kRows of two rows that are each other's neighbours. kLanes lanes share their
+// columns, which are at most kColumns. Rows start at multiples of 16 bytes.
+template <int kLanes, int kColumns, int kRows, class Element>
+FOVEATE_INLINE void sum_outputs(Element* const (&out)[2], Element* const (&d_out)[kRows],
+                                int columns, OutputSums (&sums)[kRows]) {
+  constexpr int kChunk = 16 / sizeof(Element), kChunksAtOnce = 4;
   struct alignas(16) Chunk {
-    Element values[8];
+    Element values[kChunk];
   };
-  OutputSums sums;
-  const auto add = [&](const Element* a, const Element* b, const Element* c, int i) {
-    const OutputSums one = OutputSums::of(decode(a[i]), decode(b[i]), decode(c[i]));
-    sums = {sums.dot + one.dot, sums.size + one.size, sums.distance + one.distance};
+  const auto add = [&](int row, Element own, Element gradient, Element neighbour) {
+    const OutputSums one = OutputSums::of(decode(own), decode(gradient), decode(neighbour));
+    sums[row] = {sums[row].dot + one.dot, sums[row].size + one.size,
+                 sums[row].distance + one.distance};
   };
-  FOVEATE_UNROLL for (int first = 0; first < kColumns; first += 8 * kLanes) {
-    const int column = first + threadIdx.x % kLanes * 8;
-    if (column + 8 <= columns) {
-      const auto at = [&](const Element* row) {
-        return *reinterpret_cast<const Chunk*>(row + column);
+  const int lane = threadIdx.x % kLanes, whole = columns / kChunk * kChunk;
+#pragma unroll 1
+  for (int first = 0; first < kColumns; first += kChunksAtOnce * kChunk * kLanes) {
+    Chunk values[kChunksAtOnce][2] = {}, gradients[kChunksAtOnce][kRows] = {};
+    const auto each_chunk = [](auto visit) {
+      constexpr int kChunks = lesser(kChunksAtOnce, ceil_div(kColumns, kChunk * kLanes));
+      FOVEATE_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) visit(chunk);
+    };
+    each_chunk([&](int chunk) {
+      const int column = first + (chunk * kLanes + lane) * kChunk;
+      const auto load = [&](Chunk& to, const Element* row) {
+        if (column < whole) to = *reinterpret_cast<const Chunk*>(row + column);
       };
-      const Chunk a = at(out), b = at(d_out), c = at(neighbour);
-      FOVEATE_UNROLL for (int i = 0; i < 8; ++i) add(a.values, b.values, c.values, i);
-    } else {
-      for (int i = column; i < columns; ++i) add(out, d_out, neighbour, i);
-    }
+      FOVEATE_UNROLL for (int row = 0; row < 2; ++row) load(values[chunk][row], out[row]);
+      FOVEATE_UNROLL for (int row = 0; row < kRows; ++row) load(gradients[chunk][row], d_out[row]);
+    });
+    each_chunk([&](int chunk) {
+      FOVEATE_UNROLL for (int row = 0; row < kRows; ++row) {
+        FOVEATE_UNROLL for (int i = 0; i < kChunk; ++i) {
+          add(row, values[chunk][row].values[i], gradients[chunk][row].values[i],
+              values[chunk][1 - row].values[i]);
+        }
+      }
+    });
   }
-  return {sum_lanes<kLanes>(sums.dot), sum_lanes<kLanes>(sums.size),
-          sum_lanes<kLanes>(sums.distance)};
+  FOVEATE_UNROLL for (int row = 0; row < kRows; ++row) {
+#pragma unroll 1
+    for (int i = whole + lane; i < columns; i += kLanes) {
+      add(row, out[row][i], d_out[row][i], out[1 - row][i]);
+    }
+    sums[row] = {sum_lanes<kLanes>(sums[row].dot), sum_lanes<kLanes>(sums[row].size),
+                 sum_lanes<kLanes>(sums[row].distance)};
+  }
 }
 
 // A thread's share of the sums of its two rows.

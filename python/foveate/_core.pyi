@@ -49,13 +49,16 @@ def attend_paged(
     context: _Fields, call: _Call, outputs: _Fields, deterministic: bool, /
 ) -> None: ...
 def explain_paged(context: _Fields, call: _Call, arch: str, /) -> dict[str, Any]: ...
+def are_packed_alike(query: Tensor, value: Tensor, /) -> bool: ...
 def differentiate(
     context: _Fields,
     call: _Call,
     trainable: Sequence[int],
-    out: View,
-    lse: int,
-    gradients: _Fields,
+    given: _Fields,
+    outputs: _Fields,
+    deterministic: bool,
+    row_sums: Tensor | None,
+    only_row_sums: bool,
     /,
 ) -> None: ...
 def check(context: _Fields, call: _Call, /) -> None: ...

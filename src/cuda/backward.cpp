@@ -65,18 +65,21 @@ class Runner {
   }
 
   void write_terms() const {
+    const Room<float> zeros = launch_.query_sums.zeros();
     const RowTermsParams params{backward_.rows,
                                 backward_.partial_keys,
                                 rows_of(ready(call_.results.out)),
                                 rows_of(queries_[1]),
                                 terms_,
+                                static_cast<int>(call_.shape.batches),
                                 static_cast<int>(call_.shape.heads),
                                 static_cast<int>(call_.shape.queries),
                                 backward_.score_factor(),
-                                scratch_[launch_.query_sums],
-                                static_cast<i64>(launch_.query_sums.count)};
-    queue_.stream.launch(launch_.sums.module->row_terms,
-                         call_.shape.batches * call_.shape.heads * terms_.voting_groups(), &params);
+                                scratch_[zeros],
+                                static_cast<i64>(zeros.count)};
+    const i64 groups = call_.shape.batches * call_.shape.heads * terms_.voting_groups();
+    queue_.stream.launch(launch_.sums.module->row_terms, ceil_div<i64>(groups, kHelperWarps),
+                         &params);
     if (!backward_.partial_keys.has_sums()) run_pass(launch_.sums, {});
   }
 
@@ -104,7 +107,7 @@ class Runner {
     params.terms = terms_;
     params.query_heads = static_cast<int>(call_.shape.heads);
     params.d_query = rows_of(backward_.d_query);
-    params.query_sums = scratch_[launch_.query_sums];
+    params.query_sums = launch_.query_sums.table_in(scratch_);
     params.parts = scratch_[pass.parts];
     params.captured = captured;
     params.factor = side.score.factor, params.kept_scale = call_.kept_scale;
@@ -121,11 +124,9 @@ class Runner {
         queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
       }
     }
-    if (tile.sums_queries() && params.query_sums != nullptr) {
-      const auto patches =
-          static_cast<i64>(launch_.query_sums.count) / kWarpRows / tile.head_size * tile.slabs();
+    if (tile.sums_queries()) {
       queue_.stream.launch(module.finish_query,
-                           ceil_div<i64>(patches, module.finish_query.threads / 32), &params);
+                           ceil_div<i64>(params.query_sums.strips, kHelperWarps), &params);
     }
   }
 

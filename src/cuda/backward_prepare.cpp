@@ -105,11 +105,12 @@ void lay_out(PassLaunch& launch, const BackwardProblem& problem, const tune::Con
                        : schedule_pass(problem, tile, workers, problem.target.cache_bytes,
                                        {config.splits, config.group});
   launch.why_unsplit = why_unsplit;
-  launch.walk = lay_out_walk(
-      {problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule, tile.order(),
-       tile.tile_columns, tile.run_columns, workers, problem.family->tiles_per_block(config.tiles),
-       problem.has_mask_bits, tile.by_key(), !tile.makes_rows(), tile.owns_queries != 0},
-      scratch);
+  launch.walk =
+      lay_out_walk({problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule,
+                    tile.order(), tile.tile_columns, tile.run_columns, workers,
+                    problem.family->tiles_per_block(config.tiles), problem.has_mask_bits,
+                    problem.band, tile.by_key(), !tile.makes_rows(), tile.owns_queries != 0},
+                   scratch);
   launch.parts =
       scratch.reserve<float>(count_parts(schedule) * tile.tile_rows() * tile.gradient_columns());
 }
@@ -158,16 +159,15 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   }
   if (problem.adds_row_sums) return launch;
 
-  if (const BackwardShape& first = passes.front().front(); first.sums_queries()) {
-    launch.query_sums = scratch.reserve<float>(
-        streams * round_up<i64>(problem.shape.queries, kWarpRows) * first.head_size);
-  }
   if (problem.deterministic) launch.exact_sums = scratch.reserve<ExactSum>(problem.captured_count);
   for (const auto& module : modules->passes) {
     PassLaunch& pass =
         module->shape.sums_bias() ? launch.bias.emplace() : launch.passes.emplace_back();
     pass.module = module;
     lay_out(pass, problem, config, scratch);
+    if (module->shape.sums_queries()) {
+      launch.query_sums = QuerySumsLayout(module->shape, pass.walk, scratch);
+    }
   }
   return launch;
 }

@@ -109,8 +109,8 @@ std::shared_ptr<const BackwardModule> build_backward(const BackwardProblem& prob
   if (target.device != kCpu) scope.emplace(target.device);
   module->kernel = kernel_of(target, binary, "foveate_backward", module->shape.threads(),
                              module->shape.shared_bytes());
-  module->row_terms = kernel_of(target, binary, "foveate_row_terms", kRowTermsThreads);
-  module->finish_query = kernel_of(target, binary, "foveate_finish_query", 128);
+  module->row_terms = kernel_of(target, binary, "foveate_row_terms", kHelperWarps * 32);
+  module->finish_query = kernel_of(target, binary, "foveate_finish_query", kHelperWarps * 32);
   module->merge = kernel_of(target, binary, "foveate_merge", kMergeThreads);
   return module;
 }

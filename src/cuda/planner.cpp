@@ -49,8 +49,10 @@ std::string Planner::key(const BoundFunction& mask) const {
   return key;
 }
 
-Plan Planner::plan_in(std::byte* memory) const {
-  return {tiling_, reinterpret_cast<TileWord*>(memory), nullptr, false,
+Plan Planner::plan_in(std::byte* memory, StoredBits stored) const {
+  u32* order =
+      stored.words == nullptr ? nullptr : stored.words + stored.tiles_per_row * words_per_slot();
+  return {tiling_, reinterpret_cast<TileWord*>(memory), reinterpret_cast<int*>(order), false,
           reinterpret_cast<int*>(memory + kept_tiles_at_)};
 }
 
@@ -107,15 +109,14 @@ int Planner::slots_for_bits(int runs_per_step) const {
       std::min<i64>(ceil_div(tiling_.key_tiles, runs_per_step), kMostWords / words_per_slot()));
 }
 
-Plan Planner::refine(const Queue& queue, const PlannerInputs& inputs, std::byte* memory,
+void Planner::refine(const Queue& queue, const PlannerInputs& inputs, std::byte* memory,
                      StoredBits stored, int runs_per_step) const {
   constexpr i64 kBlocksPerMultiprocessor = 8;
   PlannerParams params = params_in(memory, inputs);
   const i64 rows = tiling_.rows();
   params.stored_bits = stored;
   params.runs_per_step = runs_per_step;
-  params.plan.order =
-      reinterpret_cast<int*>(stored.words + stored.tiles_per_row * words_per_slot());
+  params.plan = plan_in(memory, stored);
   params.ordering_blocks =
       static_cast<int>(tiling_.slices() * ceil_div(tiling_.query_tiles, kPlannerThreads));
   params.blocks_per_row = static_cast<int>(
@@ -124,7 +125,6 @@ Plan Planner::refine(const Queue& queue, const PlannerInputs& inputs, std::byte*
   queue.stream.launch(planner_module(queue.target, *inputs.mask.program)->refine,
                       params.ordering_blocks + rows * params.blocks_per_row, &params,
                       inputs.mask.words.data());
-  return params.plan;
 }
 
 }  // namespace foveate::cuda

@@ -25,7 +25,8 @@ class Planner {
   // Equal for equal plans, if the mask reads no tensor.
   std::string key(const BoundFunction& mask) const;
 
-  Plan plan_in(std::byte* memory) const;
+  // With `stored`, as `refine` leaves it.
+  Plan plan_in(std::byte* memory, StoredBits stored = {}) const;
   void build(const Queue& queue, const PlannerInputs& inputs, std::byte* memory) const;
 
   // The planner's tiling must be that of `bits`.
@@ -33,7 +34,7 @@ class Planner {
 
   // For a long launch: evaluates a built plan's partial tiles into the slots of `stored`, and ranks
   // its rows by their work, right behind those.
-  Plan refine(const Queue& queue, const PlannerInputs& inputs, std::byte* memory, StoredBits stored,
+  void refine(const Queue& queue, const PlannerInputs& inputs, std::byte* memory, StoredBits stored,
               int runs_per_step) const;
   int slots_for_bits(int runs_per_step) const;
   i64 words_to_refine(int slots) const { return slots * words_per_slot() + tiling_.rows(); }

@@ -15,7 +15,7 @@ namespace foveate::cuda {
 
 class StreamMemory {
  public:
-  static constexpr std::size_t kLargestPlan = 256 << 10, kScratchBytes = 1 << 20;
+  static constexpr std::size_t kLargestPlan = 2304 << 10, kScratchBytes = 1 << 20;
 
   struct Release {
     void operator()(StreamMemory* memory) const;
@@ -44,7 +44,7 @@ class StreamMemory {
   }
 
  private:
-  static constexpr std::size_t kPlanBytes = 1 << 20, kAlignment = 256;
+  static constexpr std::size_t kPlanBytes = 7 << 20, kAlignment = 256;
 
   std::byte* room_for_plan(std::size_t bytes);
 

@@ -4,6 +4,7 @@
 
 #include "src/codegen/functor.h"
 #include "src/common/dtype.h"
+#include "src/common/text.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/plan/tiling.h"
 
@@ -23,37 +24,68 @@ TensorView zero_row_like(const Queue& queue, TensorView tensor) {
   return tensor;
 }
 
-void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& layout,
-                  ScratchLayout& scratch) {
-  const Program& mask = *request.programs.mask.program;
-  const Planner& planner = layout.planner.emplace(mask, layout.tiling, request.transposed);
-  if ((request.programs.mask_varies & kOnMemory) != 0 ||
-      planner.bytes() > StreamMemory::kLargestPlan) {
-    layout.plan = scratch.reserve<std::byte>(planner.bytes());
-  }
-  if (!(several_waves || request.has_mask_bits) || request.schedule.packed_heads > 1 ||
-      request.unrefined) {
-    return;
-  }
+int count_slots(const WalkRequest& request, const Planner& planner, const WalkLayout& layout) {
   const i64 users = request.shape.batches * request.shape.heads / layout.tiling.slices();
-  if ((users >= kUsersWorthStoring || !is_short(mask)) &&
-      request.tile_keys <= StoredBits::kMostKeys) {
-    layout.stored_slots = planner.slots_for_bits(layout.runs_per_step);
+  if ((users < kUsersWorthStoring && is_short(*request.programs.mask.program)) ||
+      request.tile_keys > StoredBits::kMostKeys) {
+    return 0;
   }
-  layout.refinement = scratch.reserve<u32>(planner.words_to_refine(layout.stored_slots));
+  const int slots = planner.slots_for_bits(layout.runs_per_step);
+  if (!request.band || request.rows.line > 0) return slots;
+  // A sample shows a band somewhat too narrow.
+  const i64 steps = ceil_div<i64>(*request.band + request.rows.tile_rows, request.tile_keys) + 2;
+  return static_cast<int>(std::min<i64>(slots, steps));
 }
 
-// Builds the plan, unless the stream has it already.
-std::byte* plan_memory(const Queue& queue, const Planner& planner, const PlannerInputs& inputs,
-                       std::byte* scratch) {
-  if (StreamMemory* shared = scratch == nullptr ? queue.stream_memory() : nullptr) {
-    return shared->plan(planner.key(inputs.mask), planner.bytes(), [&](std::byte* room) {
-      planner.build(queue, {inputs.mask, inputs.bits}, room);  // Later calls may need it.
-    });
+void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& layout,
+                  ScratchLayout& scratch) {
+  const Planner& planner =
+      layout.planner.emplace(*request.programs.mask.program, layout.tiling, request.transposed);
+  const auto stream_keeps = [&](std::size_t bytes) {
+    return (request.programs.mask_varies & kOnMemory) == 0 && bytes <= StreamMemory::kLargestPlan;
+  };
+  if (!stream_keeps(planner.bytes())) layout.plan = scratch.reserve<std::byte>(planner.bytes());
+  layout.refines = (several_waves || request.has_mask_bits) && request.schedule.packed_heads == 1 &&
+                   !request.unrefined;
+  if (!layout.refines) return;
+  layout.stored_slots = count_slots(request, planner, layout);
+  const i64 words = planner.words_to_refine(layout.stored_slots);
+  if (!stream_keeps(planner.bytes() + words * sizeof(u32))) {
+    layout.refinement = scratch.reserve<u32>(words);
   }
-  std::byte* memory = scratch != nullptr ? scratch : queue.allocate<std::byte>(planner.bytes());
-  planner.build(queue, inputs, memory);
-  return memory;
+}
+
+// Builds and refines the plan, as far as the stream does not have it already.
+void add_plan(const Queue& queue, const WalkLayout& layout, const Planner& planner,
+              const Scratch& scratch, PlannerInputs inputs, Walk& walk) {
+  std::byte* memory = scratch[layout.plan];
+  u32* own_refinement = scratch[layout.refinement];
+  const bool refined_behind = layout.refines && own_refinement == nullptr;
+  const std::size_t bytes =
+      planner.bytes() +
+      (refined_behind ? planner.words_to_refine(layout.stored_slots) * sizeof(u32) : 0);
+  const auto stored_in = [&](std::byte* room) -> StoredBits {
+    return {refined_behind ? reinterpret_cast<u32*>(room + planner.bytes()) : own_refinement,
+            layout.stored_slots};
+  };
+  const auto fill = [&](std::byte* room) {
+    planner.build(queue, inputs, room);
+    if (refined_behind) planner.refine(queue, inputs, room, stored_in(room), layout.runs_per_step);
+  };
+  if (StreamMemory* shared = memory == nullptr ? queue.stream_memory() : nullptr) {
+    inputs.needed = nullptr;  // Later calls may need it.
+    std::string key = planner.key(inputs.mask);
+    append_bytes(key, &bytes), append_bytes(key, &layout.runs_per_step);
+    memory = shared->plan(key, bytes, fill);
+  } else {
+    if (memory == nullptr) memory = queue.allocate<std::byte>(bytes);
+    fill(memory);
+  }
+  walk.stored_bits = stored_in(memory);
+  if (own_refinement != nullptr) {
+    planner.refine(queue, inputs, memory, walk.stored_bits, layout.runs_per_step);
+  }
+  walk.plan = planner.plan_in(memory, walk.stored_bits);
 }
 
 }  // namespace
@@ -85,7 +117,7 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   const bool several_waves = std::cmp_less(request.workers, schedule.tasks);
   layout.draws_tickets = several_waves && request.tiles_per_block == 0;
   const bool brief =
-      !several_waves &&
+      !several_waves && !request.has_mask_bits &&
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
   if (request.programs.masked && !brief && !request.unplanned && tiling.key_tiles > 0) {
     lay_out_plan(request, several_waves, layout, scratch);
@@ -107,14 +139,7 @@ Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scr
     const StreamMemory* shared = queue.stream_memory();
     walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);
   }
-  if (const auto& planner = layout.planner) {
-    std::byte* memory = plan_memory(queue, *planner, inputs, scratch[layout.plan]);
-    walk.plan = planner->plan_in(memory);
-    if (u32* refinement = scratch[layout.refinement]) {
-      walk.stored_bits = {refinement, layout.stored_slots};
-      walk.plan = planner->refine(queue, inputs, memory, walk.stored_bits, layout.runs_per_step);
-    }
-  }
+  if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, walk);
   if (walk.pieces != nullptr) {
     const BalanceParams params{walk, workers_per_stream(layout.schedule, layout.workers),
                                layout.runs_per_step};

@@ -23,6 +23,7 @@ struct WalkRequest {
   int tile_keys, run_keys, workers;
   int tiles_per_block;  // Or 0, for one block to each worker.
   bool has_mask_bits;
+  std::optional<i64> band;
   bool transposed = false;
   bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
   bool unplanned = false;  // Whether it must take every step.
@@ -36,9 +37,10 @@ struct WalkLayout {
   int workers = 0, runs_per_step = 0;
   bool draws_tickets = false;
   std::optional<Planner> planner;  // If the mask is worth planning.
-  Room<std::byte> plan;            // Empty if the stream is to keep the plan.
-  Room<u32> refinement;
+  bool refines = false;
   int stored_slots = 0;
+  Room<std::byte> plan;  // Each of these two is empty if the stream is to keep it.
+  Room<u32> refinement;
   Room<Piece> pieces;
 };
 WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);

@@ -32,7 +32,7 @@ struct AttentionProblem {
   MaskShape shape;
   Programs programs;
   Grain grain;
-  std::optional<i64> band;  // The mask's, if it shows one and there are kManyRows.
+  std::optional<i64> band;  // The mask's, if it shows one and there are kManyRows or kManyPairs.
   DType dtype;
   int head_size, value_size;
   int page_size;  // Or 0.
@@ -55,8 +55,8 @@ struct AttentionProblem {
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key_heads); }
 };
 
-// Below this, a launch is so short that fewer compilations matter more than its best kernel.
-constexpr i64 kManyRows = 1 << 16;
+// Below these, a launch is so short that fewer compilations matter more than its best kernel.
+constexpr i64 kManyRows = 1 << 16, kManyPairs = 1 << 28;
 
 struct GradientProblem : AttentionProblem {
   Programs by_query, by_key;

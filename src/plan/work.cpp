@@ -24,10 +24,11 @@ Programs programs_of(const Functions& functions) {
 }  // namespace
 
 AttentionProblem Attention::problem() const {
+  const bool is_long = rows() >= kManyRows || shape.keys >= kManyPairs / rows();
   return {.shape = shape,
           .programs = programs_of(*this),
           .grain = grain,
-          .band = rows() >= kManyRows && !is_varlen() ? sample_mask().band : std::nullopt,
+          .band = is_long && !is_varlen() ? sample_mask().band : std::nullopt,
           .dtype = query.dtype,
           .head_size = head_size(),
           .value_size = value_size(),

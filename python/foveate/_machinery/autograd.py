@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from foveate._machinery.calls import fields_of, replaced, written
+from foveate._machinery.calls import field_of, replaced, written
 from foveate._machinery.dispatch import is_transformed
 
 SECOND_DERIVATIVE = "Foveate's attention has no second derivative"
@@ -16,6 +16,8 @@ SECOND_DERIVATIVE = "Foveate's attention has no second derivative"
 
 class _Place:
     """Of a tensor, among the node's inputs."""
+
+    __slots__ = ("index",)
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -32,7 +34,7 @@ def differentiably(operator: Any, call: Any, run: Callable[[Any], Any]) -> Any:
     # Saving the functions' tensors too makes autograd refuse a change between the two passes.
     places = replaced(operator.saved(call), take)
     if not is_transformed():
-        return FoveateCall.apply(operator, places, lambda: run(call), *tensors)
+        return _apply(operator, places, lambda: run(call), *tensors)
 
     # This runs once for each level of torch.func, and the levels below must still record.
     def run_below() -> Any:
@@ -53,7 +55,7 @@ class FoveateCall(torch.autograd.Function):
             return results
         every = results if isinstance(results, tuple) else (results,)
         ctx.operator, ctx.places, ctx.count = operator, places, len(inputs)
-        score = fields_of(places).get("score")
+        score = field_of(places, "score")
         captured = [] if score is None else score.tensors
         ctx.trainable = [slot for slot, at in enumerate(captured) if inputs[at.index].requires_grad]
         ctx.save_for_backward(*inputs, *every[: operator.saved_results])
@@ -75,6 +77,10 @@ class FoveateCall(torch.autograd.Function):
         return torch.autograd.Function._compiled_autograd_key(ctx)
 
 
+# `Function.apply` only adds checks for torch.func, which take as long as all the rest.
+_apply: Callable[..., Any] = super(torch.autograd.Function, FoveateCall).apply  # type: ignore[misc]
+
+
 class _CallInLevel(torch.autograd.function._SingleLevelFunction):
     forward, backward = staticmethod(FoveateCall.forward), staticmethod(FoveateCall.backward)
 
@@ -90,13 +96,12 @@ def _gradients(ctx: Any, d_results: Sequence[Tensor | None]) -> list[Tensor | No
     d_results = [None if gradient is None else _dense(gradient) for gradient in d_results]
     if d_results[0] is None:
         d_results[0] = torch.zeros_like(results[0])
-    places = fields_of(with_places)
     for name, found in ctx.operator.gradients(call, results, d_results, ctx.trainable).items():
         if name == "score":
             for slot, gradient in zip(ctx.trainable, found, strict=True):
-                gradients[places[name].tensors[slot].index] = gradient
+                gradients[field_of(with_places, name).tensors[slot].index] = gradient
         elif found is not None:
-            gradients[places[name].index] = found
+            gradients[field_of(with_places, name).index] = found
     return gradients
 
 

@@ -47,16 +47,22 @@ tensors_in = _core.tensors_in
 def replaced(value: Value, new: Callable[[Any], Any], kind: type = Tensor) -> Value:
     """With `new(old)` for each instance of `kind` in it."""
     result: Any = value
-    if isinstance(value, kind):
+    if isinstance(value, (tuple, list)):
+        # Every call that trains comes here twice, so the usual items skip the recursion.
+        items = [
+            old
+            if (own := type(old)) in _SCALARS or (own is tuple and not old)
+            else (new(old) if own is kind else replaced(old, new, kind))
+            for old in value
+        ]
+        result = value._make(items) if hasattr(value, "_make") else items
+    elif isinstance(value, kind):
         result = new(value)
     elif isinstance(value, Tape):
         held = value.tensors, value.numbers, value.bits
-        if any(isinstance(old, kind) for old in (*value.tensors, *value.numbers, value.bits)):
+        if value.tensors or value.bits is not None or not _SCALARS.issuperset(map(type, held[1])):
             result = copy.copy(value)
             result.tensors, result.numbers, result.bits = replaced(held, new, kind)
-    elif isinstance(value, (tuple, list)):
-        items = [old if type(old) in _SCALARS else replaced(old, new, kind) for old in value]
-        result = type(value)(*items) if hasattr(value, "_fields") else items
     return result  # type: ignore[no-any-return]
 
 
@@ -66,6 +72,13 @@ def fields_of(call: Any) -> dict[str, Any]:
     if "call" in fields:
         fields.update(fields_of(fields.pop("call")))
     return fields
+
+
+def field_of(call: Any, name: str) -> Any:
+    """`fields_of(call).get(name)`, but quicker."""
+    if name in call._fields:
+        return getattr(call, name)
+    return field_of(call.call, name) if "call" in call._fields else None
 
 
 def call_from(kind: Any, fields: dict[str, Any]) -> Any:

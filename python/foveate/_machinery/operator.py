@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
 from foveate._machinery.autograd import SECOND_DERIVATIVE, differentiably, refuse_tangents
-from foveate._machinery.calls import Unrecorded, arguments_of, call_of, fields_of, tensors_in
+from foveate._machinery.calls import Unrecorded, arguments_of, call_of, field_of, tensors_in
 from foveate._machinery.dispatch import OPERATORS, is_traced, needs_gradients
 from foveate._machinery.vmap import CannotFold, Samples
 
@@ -147,7 +147,7 @@ class Operator(Generic[Call, Results]):
         return results, tree_map(lambda _: 0, results)
 
     def _under_dynamo(self, call: Call) -> Any:
-        if not isinstance(fields_of(call).get("mask"), Unrecorded):
+        if not isinstance(field_of(call, "mask"), Unrecorded):
             return self._operator(*arguments_of(call, self._names))
         from foveate._machinery.dynamo import trace  # PyTorch takes long to import Dynamo.
 

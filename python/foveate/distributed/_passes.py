@@ -120,11 +120,12 @@ def differentiate(shards: Shards, backward: BackwardCall) -> Gradients:
             (_Transfer(shards, -step, part[1:3], len(keys), _GRADIENTS), keys),
         )
         d_query += part[0]
-        own[4].add_(part[4])
+        if own[4] is not None and part[4] is not None:
+            own[4].add_(part[4])
         if earlier is not None:
             add_returned(*earlier)
     if returning is not None:
         add_returned(*returning)
-    for gradient, total in zip(own, (d_query, d_key, d_value), strict=False):
+    for gradient, total in zip(own[:3], (d_query, d_key, d_value), strict=True):
         gradient.copy_(total)
     return own

@@ -68,7 +68,8 @@ bool meets_at_most(const BackwardProblem& problem, Pass pass, i64 most) {
 bool has_few_keys(const BackwardProblem& problem) {
   const i64 few =
       std::ranges::lower_bound(kTooFewKeys, problem.head_size, {}, &FewKeys::widest_head)->keys;
-  return meets_at_most(problem, Pass::kQuery, few) || (problem.band && *problem.band <= few);
+  return meets_at_most(problem, Pass::kQuery, few) ||
+         (problem.rows() >= kManyRows && problem.band && *problem.band <= few);
 }
 
 class Backwards final : public BackwardKernels {

@@ -21,6 +21,10 @@ constexpr Layout kForLongQueries[] = {{3, 128, 2, kShared}, {2, 128, 2, kRegiste
 constexpr auto kForWideHeads = std::span(kForLongQueries).subspan(1);
 // A narrow query gains less from registers than its copy costs.
 constexpr auto kForNarrowHeads = std::span(kForLongQueries).subspan(2);
+// For heads that only just leave the tallest tile no room for kUsualKeys.
+constexpr Layout kForMiddlingHeads[] = {
+    {3, 80, 2, kRegisters}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
+constexpr int kMiddlingHead = 96;
 constexpr Layout kForManyKeys[] = {
     {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr Layout kForWidestHeads[] = {
@@ -37,28 +41,43 @@ constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
 // keys, and only for heads of kUsualHead.
 constexpr int kUsualKeys = 128, kUsualHead = 128;
 constexpr i64 kManyKeys = 8192;
-// With fewer queries, the tallest tile wastes too much on padding or, under a mask, on its edges.
-constexpr i64 kLongQueries = 384, kLongMaskedQueries = 2048;
+// With fewer queries, the tallest tile wastes too much on a mask's edges.
+constexpr i64 kLongMaskedQueries = 2048;
 // Narrower tiles spend most of a step on its fixed costs, and leave a cluster little to share.
 constexpr int kFewKeys = 64;
+
+// Under a band, a row meets half of it or more.
+bool has_many_keys(const ForwardProblem& problem) {
+  return problem.masked() ? problem.band.value_or(0) >= 2 * kManyKeys && problem.grain == Grain{}
+                          : problem.shape.keys >= kManyKeys;
+}
+
+bool suits_tallest_tile(const ForwardProblem& problem) {
+  const i64 queries = problem.shape.queries;
+  if (problem.masked()) {
+    // It does not line up with a mask's blocks, nor with a narrow band.
+    return queries >= kLongMaskedQueries && problem.grain.queries == 0 &&
+           problem.band.value_or(kLongMaskedQueries) >= kLongMaskedQueries / 2;
+  }
+  // It makes up for an eighth more padding.
+  return 8 * round_up<i64>(queries, 3 * kWarpgroupRows) <=
+         9 * round_up<i64>(queries, 2 * kWarpgroupRows);
+}
 
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
-  const i64 queries = problem.shape.queries;
-  if (line_for(problem.grain, queries) > 0) return kForPatches;
-  const bool plain = shares_all_tiles(problem) && problem.plain_score && !problem.drops();
-  if (plain && std::min(queries, problem.shape.keys) >= kManyKeys &&
-      problem.head_size == kUsualHead && problem.value_size == kUsualHead) {
+  if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
+  const bool plain = reads_in_place(problem) && problem.plain_score && !problem.drops();
+  if (plain && has_many_keys(problem) && problem.head_size == kUsualHead &&
+      problem.value_size == kUsualHead) {
     return kForManyKeys;
   }
-  // The tallest tile does not line up with a mask's blocks, nor with a narrow band.
-  if (queries >= (problem.masked() ? kLongMaskedQueries : kLongQueries) &&
-      problem.grain.queries == 0 &&
-      problem.band.value_or(kLongMaskedQueries) >= kLongMaskedQueries / 2) {
-    return kForLongQueries;
-  }
-  return problem.head_size <= kSlabColumns ? kForNarrowHeads : kForWideHeads;
+  const bool narrow = problem.head_size <= kSlabColumns;
+  if (!suits_tallest_tile(problem)) return narrow ? kForNarrowHeads : kForWideHeads;
+  const bool middling = !narrow && std::max(problem.head_size, problem.value_size) <= kMiddlingHead;
+  if (middling && reads_in_place(problem)) return kForMiddlingHeads;
+  return kForLongQueries;
 }
 
 std::vector<Layout> all_layouts() {

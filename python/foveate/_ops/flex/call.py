@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate import _core
-from foveate._binding.tensors import context_of, describe, describe_own, readable
+from foveate._binding.tensors import context_of, readable
 from foveate._functions.record.tape import Tape
 from foveate._tune import launch, steered_context
 
@@ -40,7 +40,9 @@ class BackwardCall(NamedTuple):
 
 
 def empty_output(query: Tensor, value: Tensor) -> Tensor:
-    if query.is_contiguous() and query.shape[3] == value.shape[3]:
+    if _core.are_packed_alike(query, value) or (
+        query.is_contiguous() and query.shape[3] == value.shape[3]
+    ):
         return torch.empty_like(query)  # The quickest to call.
     shape = (*query.shape[:3], value.shape[3])
     strides = query.stride()
@@ -71,17 +73,19 @@ def attend(call: Call, block_maxima: Tensor | None = None, pooled_block: int = 0
     return out, lse, max_scores
 
 
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def empty_gradients(backward: BackwardCall) -> Gradients:
     """Of query, key and value; each row's share of the sinks'; and those of `trainable`, flat."""
-    call, query = backward.call, backward.call.query
-    d_query, d_key, d_value = (empty_output(tensor, tensor) for tensor in call[:3])
-    d_sinks = query.new_empty(0 if call.sinks is None else query.shape[:3], dtype=torch.float32)
-    captured = [] if call.score is None else call.score.tensors
-    d_captured = d_sinks.new_empty(sum(captured[slot].numel() for slot in backward.trainable))
-    return d_query, d_key, d_value, d_sinks, d_captured
+    call = backward.call
+    query, key, value = call[:3]
+    d_sinks, d_captured = None if call.sinks is None else empty_statistic(query), None
+    if call.score is not None and backward.trainable:
+        entries = sum(call.score.tensors[slot].numel() for slot in backward.trainable)
+        d_captured = query.new_empty(entries, dtype=torch.float32)
+    d_inputs = empty_output(query, query), empty_output(key, key), empty_output(value, value)
+    return *d_inputs, d_sinks, d_captured
 
 
 def _checked_statistic(tensor: Tensor, out: Tensor) -> Tensor:
@@ -103,22 +107,13 @@ def differentiate(
     gradients = empty_gradients(backward)
     if call.query.numel() == 0 or call.key.numel() == 0:
         for gradient in gradients:
-            gradient.zero_()
+            if gradient is not None:
+                gradient.zero_()
         return gradients
-    d_query, d_key, d_value, d_sinks, d_captured = gradients
     lse = _checked_statistic(lse, out)
     d_lse = None if d_lse is None else _checked_statistic(d_lse, out)
-    fields = (
-        describe(d_out, "out's gradient"),
-        0 if d_lse is None else d_lse.data_ptr(),
-        *[describe_own(gradient, "a gradient") for gradient in (d_query, d_key, d_value)],
-        0 if call.sinks is None else d_sinks.data_ptr(),
-        d_captured.data_ptr(),
-        deterministic or torch.are_deterministic_algorithms_enabled(),
-        0 if row_sums is None else row_sums.data_ptr(),
-        only_row_sums,
-    )
-    arguments = call, trainable, describe(out, "out"), lse.data_ptr(), fields
+    given = out, lse, d_out, d_lse
+    arguments = call, trainable, given, gradients, deterministic, row_sums, only_row_sums
     if only_row_sums:  # Each of the tuner's trials would add to them.
         _core.differentiate(steered_context(call.query), *arguments)
     else:

@@ -39,13 +39,16 @@ def gradients_by(
     d_query, d_key, d_value, d_sinks, flat = differentiate(backward)
     d_captured, start = [], 0
     for tensor in _trained(backward):
+        assert flat is not None
         d_captured.append(flat.narrow(0, start, tensor.numel()).view(tensor.shape).to(tensor.dtype))
         start += tensor.numel()
     return {
         "query": d_query,
         "key": d_key,
         "value": d_value,
-        "sinks": None if call.sinks is None else d_sinks.sum((0, 2)).to(call.sinks.dtype),
+        "sinks": None
+        if call.sinks is None or d_sinks is None
+        else d_sinks.sum((0, 2)).to(call.sinks.dtype),
         "score": d_captured,
     }
 
@@ -122,6 +125,7 @@ class _Differentiate(BackwardOperator[BackwardCall, Gradients]):
         )
         *by_batch, flat = self.traced(call)
         sizes = [math.prod(tensor.shape[1:]) for tensor in _trained(call)]
+        assert flat is not None  # An operator's results are tensors.
         parts = flat.split([samples.count * size for size in sizes] or [0])
         rows = [part.view(samples.count, n) for part, n in zip(parts, sizes or [0], strict=True)]
         return *samples.unfold(by_batch), torch.cat(rows, 1)
