@@ -123,7 +123,8 @@ struct PairedConsumer {
       const Coordinates at =
           coordinates_of<kShape.by_key()>(params, task, rows.position(task, row).query);
       const u16* line = as_base(from.row<u16>(at.batch, at.head, at.row) + first_column);
-      const int left = rows.is_real(at.row) ? from.columns - first_column : 0;
+      const bool real = at.row < params.walk.real_queries<kShape.has_ends>();
+      const int left = real ? from.columns - first_column : 0;
       FOVEATE_UNROLL for (int column = 0; column < kHeld; column += 8) {
         held.steps[column / 16][column / 8 % 2 * 2 + row] = load_pair(line + column, left - column);
       }

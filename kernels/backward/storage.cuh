@@ -8,6 +8,7 @@
 #include "kernels/backward/handover.cuh"
 #include "kernels/backward/keeper.cuh"
 #include "kernels/tile/bias_tile.cuh"
+#include "kernels/tile/ended_map.cuh"
 #include "kernels/walk/scheduler.cuh"
 
 namespace foveate {
@@ -89,6 +90,13 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
   typename StepQueue<TileColumns>::At queue_at;
   typename Storage::KeptAt kept_at;
   const int far_rows = far_rows_flag(params);
+  const Walk& walk = params.walk;
+  const int real_rows = walk.real_queries<kShape.has_ends>(),
+            real_columns = walk.real_keys<kShape.has_ends>();
+  const EndedMap<kShape.has_ends> row_products(params.row_products, real_rows, walk, 0),
+      row_values(params.row_values, real_rows, walk, 1),
+      column_products(params.column_products, real_columns, walk, 2),
+      column_values(params.column_values, real_columns, walk, 3);
   for (Cursor<kShape.stages> at;; at.advance()) {
     Task task;
     TileStep<TileColumns> step;
@@ -119,12 +127,12 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
       }
     }
     const auto join_rows = [&](u32 stage, Barrier& done) {
-      const Coordinates own = coordinates_of<kShape.by_key()>(params, task, 0);
+      const Coordinates own = row_products.place(coordinates_of<kShape.by_key()>(params, task, 0));
       const auto rows = runs_of_rows<kShape.order()>(task.first_query);
       if constexpr (kShape.needs_d_scores()) {
-        storage.row_values[stage].join_load(params.row_values, own, done, rows);
+        storage.row_values[stage].join_load(row_values.map(), own, done, rows);
       }
-      storage.row_products[stage].join_load(params.row_products, own, done, rows);
+      storage.row_products[stage].join_load(row_products.map(), own, done, rows);
     };
     const auto join_bias = [&](u32 stage, Barrier& done) {
       storage.bias.join_load(stage, params.bias, score,
@@ -132,9 +140,10 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
                              step.columns.starts[0], done);
     };
     kShape.sums_bias() ? join_rows(at.stage, loaded) : join_bias(at.stage, loaded);
-    const Coordinates stream = coordinates_of<!kShape.by_key()>(params, task, 0);
-    storage.column_values[at.stage].join_load(params.column_values, stream, loaded, step.columns);
-    storage.column_products[at.stage].load(params.column_products, stream, loaded, step.columns);
+    const Coordinates stream =
+        column_products.place(coordinates_of<!kShape.by_key()>(params, task, 0));
+    storage.column_values[at.stage].join_load(column_values.map(), stream, loaded, step.columns);
+    storage.column_products[at.stage].load(column_products.map(), stream, loaded, step.columns);
 
     if (step.is(Step::kFirstOfTask)) {
       Barrier& kept = storage.kept_ring.claim(kept_at);

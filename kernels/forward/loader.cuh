@@ -30,7 +30,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
   const Schedule& schedule = params.walk.schedule;
   typename decltype(storage.queue)::At queue_at;
   Cursor<kShape.query_stages()> query_at;
-  StepSource<kShape> source;
+  StepSource<kShape> source(params);
   u32 tasks = 0;
   Task next_task;
   decltype(storage.first_step) next_step;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/params/forward.h"
+#include "kernels/tile/ended_map.cuh"
 #include "kernels/tile/shared_tile.cuh"
 #include "kernels/walk/steps.cuh"
 
@@ -12,6 +13,10 @@ class DenseSource {
  public:
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
 
+  // Keys past an end reach only masked scores.
+  FOVEATE_INLINE explicit DenseSource(const ForwardParams& params)
+      : values_(params.value, params.walk.real_keys<kShape.has_ends>(), params.walk, 0) {}
+
   FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
     at_.batch = params.segment<kShape.varlen>(batch).request, at_.head = key_head;
   }
@@ -19,16 +24,17 @@ class DenseSource {
 
   template <bool kOfValues>
   FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
-    const TensorMap& map = kOfValues ? params.value : params.key;
+    const TensorMap& map = kOfValues ? values_.map() : params.key;
     if constexpr (kShape.cluster > 1) {
       tile.template load_together<kShape.cluster>(map, {keys_.starts[0], at_.head, at_.batch}, done,
                                                   rank_in_cluster() + kOfValues);
     } else {
-      tile.load(map, at_, done, keys_);
+      tile.load(map, kOfValues ? values_.place(at_) : at_, done, keys_);
     }
   }
 
  private:
+  EndedMap<kShape.has_ends> values_;
   Coordinates at_{};
   TileColumns keys_{};
 };
@@ -37,6 +43,8 @@ class DenseSource {
 template <ForwardShape kShape>
 class PagedSource {
  public:
+  FOVEATE_INLINE explicit PagedSource(const ForwardParams&) {}
+
   FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
     const Segment own = params.segment<kShape.varlen>(batch);
     request_ = own.request, length_ = own.keys, head_ = key_head;

@@ -46,6 +46,16 @@ FOVEATE_INLINE void prefetch_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
+// Of a map in global memory that this thread has written and will use.
+FOVEATE_INLINE void set_rows_of_map(void* map, int rows) {
+  asm volatile(
+      "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 1, %1;"
+      "fence.proxy.tensormap::generic.release.gpu;"
+      "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map),
+      "r"(rows)
+      : "memory");
+}
+
 // What lies outside the tensor is not written.
 FOVEATE_INLINE void tma_store(const void* from, const void* map, int column, Coordinates at) {
   asm volatile(

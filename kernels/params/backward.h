@@ -37,6 +37,7 @@ struct BackwardShape {
                      // whole.
   int leaves_bias;   // Its gradient to a launch of kBias.
   int bias_bytes;    // Of an entry, if it arrives as tiles.
+  bool has_ends;
 
   constexpr int tile_rows() const {
     return warps.rows() + (paired ? 1 : warpgroups) * kWarpgroupRows;

@@ -27,6 +27,7 @@ struct ForwardShape {
   // Thread blocks with neighbouring queries, which each load part of a tile for all.
   int cluster = 1;
   int bias_bytes = 0;  // Of an entry, if the score's pair read arrives as tiles.
+  bool has_ends = false;
 
   constexpr int tile_queries() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr RowOrder order() const { return {tile_queries(), line}; }

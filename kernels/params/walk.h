@@ -2,6 +2,7 @@
 // queries. A pass over tiles of keys walks the transposed plan, where the two have swapped roles.
 #pragma once
 
+#include "kernels/params/ends.h"
 #include "kernels/params/plan.h"
 
 namespace foveate {
@@ -56,6 +57,8 @@ struct WalkShape {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+constexpr int kEndedMapsPerBlock = 4;
 
 struct Place {
   int batch, first_head;
@@ -122,6 +125,18 @@ struct Walk {
   StoredBits stored_bits;
   u32* tickets;   // Zero before and after a launch. If null, the blocks take the tasks in turn.
   Piece* pieces;  // [slice][rank], if the schedule has parts.
+  Ends ends;
+  TensorMap* ended_maps;  // With those, room for each block's.
+
+  // How many can be loaded.
+  template <bool kEnds>
+  FOVEATE_INLINE u32 real_queries() const {
+    return kEnds ? ends.queries.within(schedule.queries) : schedule.queries;
+  }
+  template <bool kEnds>
+  FOVEATE_INLINE u32 real_keys() const {
+    return kEnds ? ends.keys.within(schedule.keys) : schedule.keys;
+  }
 
   FOVEATE_INLINE int tile_at(Place place) const {
     return plan.ranked(plan.tiling.first_row(place.batch, place.first_head),

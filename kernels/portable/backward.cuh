@@ -44,7 +44,7 @@ FOVEATE_INLINE void load_tile(const BackwardParams& params, auto& tile, const St
 
 FOVEATE_INLINE void load_columns(const BackwardParams& params, ColumnTiles& tiles, const Task& task,
                                  const Rows::TileColumns& columns) {
-  const u32 end = params.walk.schedule.keys;
+  const u32 end = params.walk.real_keys<kShape.has_ends>();
   load_tile<!kShape.by_key()>(params, tiles.products, params.column_inputs[0], task, columns, end);
   load_tile<!kShape.by_key()>(params, tiles.values, params.column_inputs[1], task, columns, end);
   for (int column = threadIdx.x; kShape.by_key() && column < kColumns; column += kThreads) {
@@ -83,7 +83,7 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, int wa
   TaskWalk<kShape.walk()> walk(params.walk, ticket);
   if (!walk.exists() || !has_work<kShape>(params, walk.task())) return;
   const auto own = runs_of_rows<kShape.order()>(walk.task().first_query);
-  const u32 end = params.walk.schedule.queries;
+  const u32 end = params.walk.real_queries<kShape.has_ends>();
   load_tile<kShape.by_key()>(params, storage.row_products, params.row_inputs[0], walk.task(), own,
                              end);
   if constexpr (kShape.needs_d_scores()) {

@@ -29,7 +29,8 @@ class KeySource {
       : params_(params),
         batch_(params.segment<kShape.varlen>(task.batch).request),
         head_(static_cast<u32>(task.first_head) / params.walk.schedule.heads_per_key_head),
-        keys_(params.segment<kShape.varlen>(task.batch).keys) {}
+        keys_(kShape.has_ends ? params.walk.real_keys<true>()
+                              : params.segment<kShape.varlen>(task.batch).keys) {}
 
   FOVEATE_INLINE void load(auto& tile, const StridedRows& from, const auto& columns) const {
     tile.template load<kThreads>(from.columns, [&](int column) -> SourceRow {

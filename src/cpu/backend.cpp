@@ -8,6 +8,7 @@
 #include "foveate/error.h"
 #include "src/codegen/functor.h"
 #include "src/cpu/backward.h"
+#include "src/cpu/ends.h"
 #include "src/cpu/forward.h"
 #include "src/cpu/merge.h"
 #include "src/cpu/parallel.h"
@@ -66,8 +67,16 @@ class CpuCall final : public Prepared {
       : kernels_(kernels), threads_(threads), call_(call), backward_(backward) {}
 
   void run() const override {
-    if (backward_ == nullptr) return run_forward(kernels_, call_, threads_);
-    run_backward(kernels_, call_, *backward_, threads_);
+    if (!call_.ends.any()) return run_with(call_, backward_);
+    ClearedCopies copies;
+    Attention call = call_;
+    copies.replace(call.value, call.ends.keys);
+    if (backward_ == nullptr) return run_with(call, nullptr);
+    Backward backward = *backward_;
+    copies.replace(call.key, call.ends.keys);
+    copies.replace(call.query, call.ends.queries),
+        copies.replace(backward.d_out, call.ends.queries);
+    run_with(call, &backward);
   }
 
   Explanation describe() const override {
@@ -85,6 +94,11 @@ class CpuCall final : public Prepared {
   }
 
  private:
+  void run_with(const Attention& call, const Backward* backward) const {
+    if (backward == nullptr) return run_forward(kernels_, call, threads_);
+    run_backward(kernels_, call, *backward, threads_);
+  }
+
   const VectorKernels& kernels_;
   int threads_;
   const Attention& call_;

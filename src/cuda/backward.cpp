@@ -91,7 +91,8 @@ class Runner {
                &columns = tile.by_key() ? queries_ : keys_;
     const Walk walk =
         ready_walk(queue_, pass.walk, scratch_,
-                   {side.mask, call_.mask_bits, tile.sums_rows() ? terms_.doubts : nullptr});
+                   {side.mask, call_.mask_bits, tile.sums_rows() ? terms_.doubts : nullptr},
+                   tile.by_key() ? call_.ends.transposed() : call_.ends);
     const auto& read = side.score.program->pair_read;
     const ReadyBias bias{bias_, read && read->along_keys};
     BackwardParams params{};

@@ -105,12 +105,12 @@ void lay_out(PassLaunch& launch, const BackwardProblem& problem, const tune::Con
                        : schedule_pass(problem, tile, workers, problem.target.cache_bytes,
                                        {config.splits, config.group});
   launch.why_unsplit = why_unsplit;
-  launch.walk =
-      lay_out_walk({problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule,
-                    tile.order(), tile.tile_columns, tile.run_columns, workers,
-                    problem.family->tiles_per_block(config.tiles), problem.has_mask_bits,
-                    problem.band, tile.by_key(), !tile.makes_rows(), tile.owns_queries != 0},
-                   scratch);
+  launch.walk = lay_out_walk(
+      {problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule, tile.order(),
+       tile.tile_columns, tile.run_columns, workers, problem.family->tiles_per_block(config.tiles),
+       problem.has_mask_bits, tile.has_ends && !tile.warps.portable(), problem.band, tile.by_key(),
+       !tile.makes_rows(), tile.owns_queries != 0},
+      scratch);
   launch.parts =
       scratch.reserve<float>(count_parts(schedule) * tile.tile_rows() * tile.gradient_columns());
 }

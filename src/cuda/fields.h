@@ -47,13 +47,15 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1, .with_warpgroups = true),
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
-  FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes))
+  FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
+  FIELD(has_ends))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
   FIELD(head_size), FIELD(value_size),
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
-  FIELD(owns_queries), FIELD(leaves_bias), FIELD(bias_bytes))
+  FIELD(owns_queries), FIELD(leaves_bias), FIELD(bias_bytes),
+  FIELD(has_ends))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(warps), FIELD(portable_stages))

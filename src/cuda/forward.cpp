@@ -34,7 +34,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
                    value = addressable(queue, call.value, family);
 
   ForwardParams params{};
-  params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits});
+  params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits}, call.ends);
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
   params.exponent_scale = call.score.factor * kLog2E;
   params.varlen = call.varlen.value_or(Varlen{}), params.pages = call.paged_keys.pages;

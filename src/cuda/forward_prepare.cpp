@@ -54,7 +54,8 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
   ScratchLayout& scratch = launch.scratch;
   launch.walk =
       lay_out_walk({problem.programs, problem.shape, schedule, shape.order(), shape.tile_keys,
-                    shape.run_keys, workers, tiles, problem.has_mask_bits, problem.band},
+                    shape.run_keys, workers, tiles, problem.has_mask_bits,
+                    shape.has_ends && !shape.warps.portable(), problem.band},
                    scratch);
   launch.splits = reserve_splits(scratch, problem.rows(), schedule.splits, problem.value_size);
   if (problem.may_hide_pages) {

@@ -29,6 +29,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.aligned_output = problem.aligned_output;
   shape.drops = problem.drops();
   shape.varlen = problem.varlen;
+  shape.has_ends = problem.has_ends;
   shape.page_size = problem.page_size;
   if (problem.pools()) {
     shape.run_keys = shape.tile_keys;
@@ -59,6 +60,7 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
   }
   shape.plain_score = int{!problem.derives_score};
   shape.drops = int{problem.drops()};
+  shape.has_ends = problem.has_ends;
   shape.exact_sums = int{sums && problem.deterministic};
   shape.aligned_output = int{problem.aligned_gradients};
   return shape;

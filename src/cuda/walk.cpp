@@ -125,16 +125,21 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   if (schedule.parts > 0) {
     layout.pieces = scratch.reserve<Piece>(tiling.slices() * schedule.ranks());
   }
+  if (request.ends_maps) {
+    layout.ended_maps = scratch.reserve<TensorMap>(i64{layout.blocks} * kEndedMapsPerBlock);
+  }
   return layout;
 }
 
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                const PlannerInputs& inputs) {
+                const PlannerInputs& inputs, Ends ends) {
   Walk walk{layout.schedule,
             {layout.tiling, nullptr, nullptr, !inputs.mask.always_true},
             {},
             nullptr,
-            scratch[layout.pieces]};
+            scratch[layout.pieces],
+            ends,
+            scratch[layout.ended_maps]};
   if (layout.draws_tickets) {
     const StreamMemory* shared = queue.stream_memory();
     walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);

@@ -22,7 +22,7 @@ struct WalkRequest {
   RowOrder rows;
   int tile_keys, run_keys, workers;
   int tiles_per_block;  // Or 0, for one block to each worker.
-  bool has_mask_bits;
+  bool has_mask_bits, ends_maps;
   std::optional<i64> band;
   bool transposed = false;
   bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
@@ -42,11 +42,12 @@ struct WalkLayout {
   Room<std::byte> plan;  // Each of these two is empty if the stream is to keep it.
   Room<u32> refinement;
   Room<Piece> pieces;
+  Room<TensorMap> ended_maps;
 };
 WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);
 
 // Launch its kernel before the next walk is made: their plans may share the stream's memory.
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                const PlannerInputs& inputs);
+                const PlannerInputs& inputs, Ends ends);
 
 }  // namespace foveate::cuda

@@ -4,6 +4,7 @@
 
 #include "src/expr/dropout.h"
 #include "src/ops/bias.h"
+#include "src/ops/ends.h"
 #include "src/ops/index_faults.h"
 #include "src/ops/mask_sample.h"
 #include "src/ops/tensor_checks.h"
@@ -81,6 +82,7 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
   if (segments == nullptr) {
     call_.grain = grain_of(arguments, call_);
     call_.bias = bias_of(*score_, *call_.score.program, shape);
+    call_.ends = ends_of(*mask_);
   } else {
     call_.key = arguments.key, call_.value = arguments.value;
     call_.varlen = segments->varlen, call_.paged_keys = segments->paged_keys;

@@ -40,7 +40,7 @@ struct AttentionProblem {
   i64 requests;      // Of a varlen call. Otherwise the batches.
   i64 pooled_block;  // Or 0.
   int bias_bytes;    // Of an entry of the call's bias, or 0.
-  bool varlen, plain_score, has_mask_bits, may_hide_pages, batch_invariant;
+  bool varlen, plain_score, has_mask_bits, has_ends, may_hide_pages, batch_invariant;
   std::string config;
 
   bool operator==(const AttentionProblem&) const = default;

@@ -40,6 +40,7 @@ AttentionProblem Attention::problem() const {
           .varlen = is_varlen(),
           .plain_score = score.is_plain_score(),
           .has_mask_bits = mask_bits.given(),
+          .has_ends = ends.any(),
           .may_hide_pages = paged_keys.may_be_hidden,
           .batch_invariant = batch_invariant,
           .config = config};

@@ -49,6 +49,7 @@ struct Attention {
   bool worth_tuning = true;
   // What the score's pair read can reach, with four axes, if that is worth loading as tiles.
   std::optional<TensorView> bias{};
+  Ends ends{};
 
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }

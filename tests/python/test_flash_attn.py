@@ -130,7 +130,7 @@ def test_deterministic_reaches_the_backward_kernel(compiled):
     for flag in (True,) if compiled else (False, True):
         with mock.patch.object(_core, "differentiate", wraps=_core.differentiate) as kernel:
             attend(x, flag).sum().backward()
-        assert [call.args[-1][7] for call in kernel.call_args_list] == [flag, flag]
+        assert [call.args[5] for call in kernel.call_args_list] == [flag, flag]
 
 
 @pytest.mark.gpu

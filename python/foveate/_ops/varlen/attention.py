@@ -11,7 +11,7 @@ from foveate._binding.arguments import check_axes, check_device, size_of
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.ready import check_function
 from foveate._machinery.autocast import copyable
-from foveate._machinery.dispatch import is_observed
+from foveate._machinery.dispatch import is_observed, is_transformed
 from foveate._machinery.requirements import unless_faulty
 from foveate._ops.flex.attention import flex_attention
 from foveate._ops.varlen.packing import Packing, tokens_of
@@ -151,21 +151,25 @@ def attend_packed(
     """`score` comes from `packing`, and the two masks are as `Packing.mask` takes them."""
     if packing.queries.starts.shape[0] == 1:  # There is no sequence for a function to see.
         band = score = mask_mod = None
-    real_queries, real_keys = packing.queries.is_real, packing.keys.is_real
+    # Under vmap, each sample may have ends of its own, and the kernels know only one.
+    copies = packing.has_gaps() or is_transformed()
     may_capture = score is not None or options.get("sinks") is not None
-    may_train = (torch.is_grad_enabled() or torch.compiler.is_exporting()) and (
-        may_capture or is_observed(query, key, value)
+    copies_all = (
+        copies
+        and (torch.is_grad_enabled() or torch.compiler.is_exporting())
+        and (may_capture or is_observed(query, key, value))
     )
-    if may_train:
+    if copies_all:
+        real_queries, real_keys = packing.queries.real(), packing.keys.real()
         query = cleared_input(query, real_queries)
         key, value = cleared_input(key, real_keys), cleared_input(value, real_keys)
-    else:  # Queries and keys then reach only masked scores.
-        value = cleared(value, real_keys)
+    elif copies:  # Queries and keys then reach only masked scores.
+        value = cleared(value, packing.keys.real())
     results = attend(
         *[rows.transpose(0, 1).unsqueeze(0) for rows in (query, key, value)], score,
         enable_gqa=True, return_lse=return_lse, mask_mod=packing.mask(band, mask_mod), **options,
     )  # fmt: skip
     out = (results[0] if return_lse else results).squeeze(0).transpose(0, 1)
-    if may_train:
+    if copies_all:
         out = with_cleared_gradient(out, real_queries)
     return (out, results[1].squeeze(0).transpose(0, 1)) if return_lse else out

@@ -17,7 +17,10 @@ class Tokens(NamedTuple):
 
     starts: Tensor  # [B + 1]
     ids: Tensor  # Each token's sequence, from 1. Padding has B + 1.
-    is_real: Tensor
+    is_real: Tensor | None  # None if all padding is at the end.
+
+    def real(self) -> Tensor:
+        return self.ids < self.starts.shape[0] if self.is_real is None else self.is_real
 
     def start(self, b: Tensor) -> Tensor:
         """The clamp shows that 32 bits suffice."""
@@ -32,7 +35,7 @@ def tokens_of(starts: Tensor, positions: Tensor, lengths: Tensor | None = None) 
     """Any values are safe. The first start is 0, unless `lengths` leave gaps after sequences."""
     ids = torch.searchsorted(starts.contiguous(), positions, right=True, out_int32=True)
     if lengths is None:
-        return Tokens(starts, ids, ids < starts.shape[0])
+        return Tokens(starts, ids, None)
     ends = torch.nn.functional.pad(starts[:-1] + lengths, (1, 1))
     is_real = positions < ends[ids]
     return Tokens(starts, torch.where(is_real, ids, starts.shape[0]), is_real)
@@ -44,6 +47,9 @@ class Packing(NamedTuple):
     queries: Tokens
     keys: Tokens
     aligns_ends: bool = True  # Or else a sequence's first query is aligned with its first key.
+
+    def has_gaps(self) -> bool:
+        return self.queries.is_real is not None or self.keys.is_real is not None
 
     def diagonal(self, b: Tensor, q: Tensor) -> Tensor:
         """The key that this query of sequence `b` is aligned with."""
@@ -68,10 +74,16 @@ class Packing(NamedTuple):
         if band is not None and queries is not keys:
             band = self.relative(band)
         own = None if mask_mod is None else self._at_real_pairs(mask_mod)
+        has_gaps, query_end = self.has_gaps(), queries.starts[-1]
+        key_end = query_end if queries is keys else keys.starts[-1]
 
         def kept(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
             sequence = queries.ids[q]
-            keep = (sequence == keys.ids[kv]) & (sequence < queries.starts.shape[0])
+            # The kernels know the second form, and load nothing past those ends.
+            real = (
+                sequence < queries.starts.shape[0] if has_gaps else (q < query_end) & (kv < key_end)
+            )
+            keep = (sequence == keys.ids[kv]) & real
             if band is not None:
                 keep = keep & band(b, h, q, kv)
             return keep if own is None else keep & own(b, h, q, kv)

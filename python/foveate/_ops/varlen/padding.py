@@ -1,4 +1,4 @@
-"""Padding may hold NaN, but the kernels multiply masked rows by 0. So they get zeros there."""
+"""Gaps between sequences may hold NaN, but the kernels multiply masked rows by 0. So copy them."""
 
 from typing import Any
 
