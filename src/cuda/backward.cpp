@@ -21,7 +21,7 @@ class Runner {
         scratch_(queue.take(launch.scratch)),
         queries_{ready(call.query), ready(backward.d_out)},
         keys_{ready(call.key), ready(call.value)},
-        bias_(takes_bias_tiles() ? ready(call.bias.value()) : TensorView{}),
+        bias_(call.bias && takes_bias_tiles() ? ready(*call.bias) : TensorView{}),
         terms_(begin_terms()) {}
 
   void run() const {

@@ -46,9 +46,9 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
     params.pooling = {call.block_maxima(), scratch[launch.pooled_cells], launch.cells_per_warp};
   }
   ReadyBias bias;
-  if (module.shape.bias_bytes > 0) {
-    bias = {addressable(queue, call.bias.value(), family),
-            call.score.program->pair_read.value().along_keys};
+  if (const auto& read = call.score.program->pair_read;
+      call.bias && read && module.shape.bias_bytes > 0) {
+    bias = {addressable(queue, *call.bias, family), read->along_keys};
   }
 
   const auto launch_for = [&](i64 first_column) {

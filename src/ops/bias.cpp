@@ -26,8 +26,9 @@ bool is_cheap_to_copy(const TensorView& tensor, MaskShape shape) {
 }  // namespace
 
 std::optional<TensorView> bias_of(const Function& score, const Program& program, MaskShape shape) {
-  if (!program.pair_read || shape.queries < kFewestQueries || !is_short(program))
+  if (!program.pair_read || shape.queries < kFewestQueries || !is_short(program)) {
     return std::nullopt;
+  }
   const TensorView& tensor = score.tensors[program.graph[program.pair_read->load].value];
   TensorView bias{tensor.data, tensor.dtype, tensor.device, 4, {1, 1}};
   std::copy_n(tensor.sizes.begin(), tensor.rank, bias.sizes.begin() + 4 - tensor.rank);

@@ -37,9 +37,10 @@ struct AttentionProblem {
   int head_size, value_size;
   int page_size;  // Or 0.
   i64 key_heads;
-  i64 requests;      // Of a varlen call. Otherwise the batches.
-  i64 pooled_block;  // Or 0.
-  int bias_bytes;    // Of an entry of the call's bias, or 0.
+  i64 requests;            // Of a varlen call. Otherwise the batches.
+  i64 pooled_block;        // Or 0.
+  int bias_bytes;          // Of an entry of the call's bias, or 0.
+  Dependence bias_varies;  // What its slice follows from.
   bool varlen, plain_score, has_mask_bits, has_ends, may_hide_pages, batch_invariant;
   std::string config;
 
@@ -49,8 +50,6 @@ struct AttentionProblem {
   bool drops() const { return programs.dropout.program != nullptr; }
   bool paged() const { return page_size > 0; }
   bool pools() const { return pooled_block > 0; }
-  // Only with a bias.
-  const PairRead& bias_read() const { return programs.score.program->pair_read.value(); }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key_heads); }
 };
@@ -63,12 +62,10 @@ struct GradientProblem : AttentionProblem {
   i64 key_batches, captured_count;
   bool derives_score, deterministic;
   bool adds_row_sums, has_row_sums;  // See PartialKeys.
+  bool trains_bias;
 
   bool operator==(const GradientProblem&) const = default;
 
-  bool trains_bias() const {
-    return bias_bytes > 0 && by_key.score.program->pair_read.value().derivative >= 0;
-  }
   // For tiles whose rows are queries or, transposed, keys.
   const Programs& programs_by(bool key) const { return key ? by_key : by_query; }
   MaskShape shape_by(bool key) const {

@@ -24,6 +24,7 @@ Programs programs_of(const Functions& functions) {
 }  // namespace
 
 AttentionProblem Attention::problem() const {
+  const auto& read = score.program->pair_read;
   const bool is_long = rows() >= kManyRows || shape.keys >= kManyPairs / rows();
   return {.shape = shape,
           .programs = programs_of(*this),
@@ -37,6 +38,7 @@ AttentionProblem Attention::problem() const {
           .requests = query.sizes[0],
           .pooled_block = pools() ? results.pooled_block : 0,
           .bias_bytes = bias ? size_of(bias->dtype) : 0,
+          .bias_varies = bias && read ? read->slice_varies : Dependence{},
           .varlen = is_varlen(),
           .plain_score = score.is_plain_score(),
           .has_mask_bits = mask_bits.given(),
@@ -47,9 +49,12 @@ AttentionProblem Attention::problem() const {
 }
 
 GradientProblem Backward::problem(const Attention& call) const {
-  return {call.problem(), programs_of(by_query), programs_of(by_key),
-          d_key.sizes[0], captured_count,        !plain_score,
-          deterministic,  partial_keys.adds,     partial_keys.has_sums()};
+  const auto& read = by_key.score.program->pair_read;
+  return {call.problem(),          programs_of(by_query),
+          programs_of(by_key),     d_key.sizes[0],
+          captured_count,          !plain_score,
+          deterministic,           partial_keys.adds,
+          partial_keys.has_sums(), call.bias && read && read->derivative >= 0};
 }
 
 BlockMaxima Attention::block_maxima() const {
@@ -103,7 +108,7 @@ void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_e
   schedule.streams_per_group = static_cast<int>(
       (wished > 0 ? std::min(wished, key_heads) : fitting(room_for_group)) * streams_each);
   schedule.last_group = static_cast<int>((key_heads - last) * streams_each);
-  if (problem.bias_bytes > 0 && (problem.bias_read().slice_varies & kOnBatch) == 0) {
+  if (problem.bias_bytes > 0 && (problem.bias_varies & kOnBatch) == 0) {
     const double bias_bytes = static_cast<double>(problem.shape.heads * problem.shape.queries) *
                               static_cast<double>(problem.shape.keys * problem.bias_bytes);
     schedule.by_head = bias_bytes > static_cast<double>(room_for_group);
@@ -169,7 +174,7 @@ Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& til
 
 Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile, int workers) {
   Schedule schedule = numbered(problem, problem.shape_by(true), tile.order());
-  const Dependence varies = problem.bias_read().slice_varies;
+  const Dependence varies = problem.bias_varies;
   if ((varies & kOnBatch) == 0) std::swap(schedule.batches, schedule.member_batches);
   if ((varies & kOnHead) == 0) schedule.member_heads = schedule.heads;
   const int column_tiles = ceil_div(schedule.keys, tile.tile_columns);

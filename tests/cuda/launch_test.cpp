@@ -157,7 +157,7 @@ TEST_F(Launches, SmallScratchIsTheStreamsWhereNoOtherCallCouldOverwriteIt) {
 TEST_F(Launches, AStreamKeepsPlansExceptInACapture) {
   const Names planned{"bound", "classify", "refine", "forward"};
   EXPECT_EQ(forward(window(4096, 300)), planned);
-  EXPECT_EQ(forward(window(4096, 300)), (Names{"refine", "forward"}));
+  EXPECT_EQ(forward(window(4096, 300)), Names{"forward"});
   EXPECT_EQ(forward(window(4096, 301)), planned);
   mock::device().capturing = true;
   EXPECT_EQ(forward(window(4096, 300)), planned);

@@ -78,7 +78,7 @@ class FoveateCall(torch.autograd.Function):
 
 
 # `Function.apply` only adds checks for torch.func, which take as long as all the rest.
-_apply: Callable[..., Any] = super(torch.autograd.Function, FoveateCall).apply  # type: ignore[misc]
+_apply: Callable[..., Any] = super(torch.autograd.Function, FoveateCall).apply
 
 
 class _CallInLevel(torch.autograd.function._SingleLevelFunction):

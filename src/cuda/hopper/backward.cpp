@@ -40,10 +40,10 @@ bool fits(const BackwardShape& shape) {
 // Of each width, those that take the bias as tiles come first.
 void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
                         std::vector<BackwardShape>& shapes) {
-  shape.leaves_bias = int{problem.trains_bias() &&
+  shape.leaves_bias = int{problem.trains_bias &&
                           std::max(problem.head_size, problem.value_size) <= kWidestToSumBias};
   for (const int columns : {128, 64, 48, 32}) {
-    const auto first = std::ssize(shapes);
+    std::vector<BackwardShape> untiled;
     for (const int stages : {4, 3, 2}) {
       shape.tile_columns = columns, shape.stages = stages;
       shape = completed(shape, problem);
@@ -52,10 +52,9 @@ void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
       const bool is_box = shape.run_columns == columns && shape.line == 0 && !shape.paired;
       shape.bias_bytes = is_box ? problem.bias_bytes : 0;
       if (!fits(shape)) shape.bias_bytes = 0;
-      if (fits(shape)) shapes.push_back(shape);
+      if (fits(shape)) (shape.bias_bytes > 0 ? shapes : untiled).push_back(shape);
     }
-    std::stable_partition(shapes.begin() + first, shapes.end(),
-                          [](const BackwardShape& one) { return one.bias_bytes > 0; });
+    shapes.insert(shapes.end(), untiled.begin(), untiled.end());
   }
 }
 
@@ -115,8 +114,9 @@ class Backwards final : public BackwardKernels {
       if (!low.empty() && low.front().tile_columns == kLow) return low;
     }
     if (problem.shape_by(is_by_key(pass)).queries <= kLow && !low.empty() &&
-        low.front().tile_columns == kLow)
+        low.front().tile_columns == kLow) {
       return low;
+    }
     if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
@@ -130,8 +130,9 @@ class Backwards final : public BackwardKernels {
     params.row_values = tensor_map(tensors.rows[1], shape.order().run_rows());
     params.column_products = tensor_map(tensors.columns[0], shape.run_columns);
     params.column_values = tensor_map(tensors.columns[1], shape.run_columns);
-    if (shape.bias_bytes > 0)
+    if (shape.bias_bytes > 0) {
       params.bias = bias_map(tensors.bias, shape.tile_rows(), shape.tile_columns);
+    }
     if (!shape.stages_output()) return;
     params.d_products_map = tensor_map(tensors.d_products, kWarpRows);
     params.d_value_map = tensor_map(tensors.d_value, kWarpRows);

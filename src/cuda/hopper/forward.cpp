@@ -109,8 +109,9 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
     if (layout.cluster > 1 && !shares_all_tiles(problem)) continue;
-    if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain == Grain{}))
+    if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain == Grain{})) {
       continue;
+    }
     ForwardShape shape{};
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
@@ -153,8 +154,9 @@ class Forwards final : public ForwardKernels {
       params.least_values = tensor_map(tensors.value, kLeastPieceRows);
       params.value_row = tensor_map(tensors.value, 1);
     }
-    if (shape.bias_bytes > 0)
+    if (shape.bias_bytes > 0) {
       params.bias = bias_map(tensors.bias, shape.tile_queries(), shape.tile_keys);
+    }
     if (shape.stages_output()) params.out = tensor_map(tensors.out, kWarpRows);
   }
 };
