@@ -11,13 +11,8 @@ constexpr int kLow = kWarpgroupRows, kTall = 2 * kWarpgroupRows, kHeights[] = {k
 // Where a row meets no more columns than this, wide tiles would be mostly padding or masked.
 constexpr i64 kOneWideTile = 128;
 
-// Clearing and rounding the query's sums must be paid for by more keys than this. The sums take
-// whole slabs, so a head that only just needs a second one pays most.
-struct FewKeys {
-  int widest_head;
-  i64 keys;
-};
-constexpr FewKeys kTooFewKeys[] = {{kSlabColumns, 384}, {80, 2048}, {96, 1024}, {512, 640}};
+// Clearing and rounding the query's sums must be paid for by more keys than this.
+constexpr i64 kTooFewKeys = 256;
 
 // Past this head size, the launch that sums a bias's gradient has no room for two stages.
 constexpr int kWidestToSumBias = 128;
@@ -64,11 +59,12 @@ bool meets_at_most(const BackwardProblem& problem, Pass pass, i64 most) {
   return problem.rows() >= kManyRows && columns <= (problem.masked() ? 2 * most : most);
 }
 
+bool has_narrow_band(const BackwardProblem& problem) {
+  return problem.rows() >= kManyRows && problem.band && *problem.band <= kTooFewKeys;
+}
+
 bool has_few_keys(const BackwardProblem& problem) {
-  const i64 few =
-      std::ranges::lower_bound(kTooFewKeys, problem.head_size, {}, &FewKeys::widest_head)->keys;
-  return meets_at_most(problem, Pass::kQuery, few) ||
-         (problem.rows() >= kManyRows && problem.band && *problem.band <= few);
+  return meets_at_most(problem, Pass::kQuery, kTooFewKeys) || has_narrow_band(problem);
 }
 
 class Backwards final : public BackwardKernels {
@@ -120,7 +116,8 @@ class Backwards final : public BackwardKernels {
     if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
-    const bool skip_more = problem.masked() ? problem.grain.line == 0 : half_empty;
+    const bool skip_more =
+        problem.masked() ? has_narrow_band(problem) && problem.grain.line == 0 : half_empty;
     return few_keys && problem.head_size <= kSlabColumns && skip_more && !low.empty() ? low : tall;
   }
 

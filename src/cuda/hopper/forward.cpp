@@ -68,6 +68,9 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
+  // A band's edges lie on a grid of 64 keys more often than on one of 80.
+  const bool has_band = problem.band.value_or(kLongMaskedQueries) < kLongMaskedQueries;
+  if (has_band && problem.value_size == kWidestResult) return kForWidestHeads;
   const bool plain = reads_in_place(problem) && problem.plain_score && !problem.drops();
   if (plain && has_many_keys(problem) && problem.head_size == kUsualHead &&
       problem.value_size == kUsualHead) {
