@@ -59,8 +59,8 @@ class SumsKeeper {
 
  private:
   using Sums = QuerySums<Element, kShape>;
-  static constexpr u32 kLot =
-      kShape.slabs() == 1 ? 8 : 4;  // Strips that one keeper clears at once.
+  // The strips that one keeper clears at once.
+  static constexpr u32 kLot = kShape.slabs() == 1 ? 8 : 4;
   static constexpr u32 kNap = 800;  // Nanoseconds.
 
   // All lanes write the same values. There are no registers for them.

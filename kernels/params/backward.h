@@ -116,7 +116,7 @@ struct BackwardShape {
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
   constexpr int bytes_with(int row_stages, bool staging) const {
-    constexpr int kBarriersAndQueues = 512;
+    const int barriers_and_queues = sums_queries() ? 768 : 512;  // With the keepers' words.
     const int kept = row_stages * tile_rows(), streamed = stages * tile_columns;
     return tile_bytes(kept, head_size - held_columns()) + tile_bytes(streamed, head_size) +
            tile_bytes(needs_d_scores() ? kept : 0, value_size - held_columns()) +
@@ -124,7 +124,7 @@ struct BackwardShape {
            bias_stages() * bias_tile_bytes(tile_rows(), tile_columns, bias_bytes) +
            (staging ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
-           round_up(stages * tile_columns * kColumnTermsBytes + kBarriersAndQueues, 1024);
+           round_up(stages * tile_columns * kColumnTermsBytes + barriers_and_queues, 1024);
   }
 };
 
