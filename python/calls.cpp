@@ -66,6 +66,7 @@ AttentionArguments CallReader::attention(nb::handle call) {
     arguments.dropout = Dropout{nb::cast<double>(call.attr("dropout_p"_name)), *seed};
   }
   if (!mask.is_none()) {
+    arguments.mask_snapshot = integer(mask.attr("snapshot"_name));
     const nb::object bits = mask.attr("bits"_name);
     if (!bits.is_none()) arguments.mask_bits = tensor(bits, "the mask's bits"_name);
   }

@@ -27,6 +27,9 @@ struct AttentionArguments {
   std::string config;  // As `explain` reports it, or empty for the default.
   std::optional<Dropout> dropout{};
   std::optional<TensorView> mask_bits{};  // That `write_mask_bits` has filled for these arguments.
+  // Calls that give the same number, other than 0, promise that the mask's tensors have not changed
+  // between them. On a GPU they share one plan.
+  std::uint64_t mask_snapshot = 0;
 };
 
 struct AttentionResults {

@@ -42,8 +42,9 @@ Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed)
 
 std::string Planner::key(const BoundFunction& mask) const {
   std::string key;
-  key.reserve(sizeof(u64) + sizeof tiling_ + mask.words.size() * sizeof(Word));
+  key.reserve(4 * sizeof(u64) + sizeof tiling_ + mask.words.size() * sizeof(Word));
   append_bytes(key, &mask.program->id);
+  append_bytes(key, &mask.snapshot);
   append_bytes(key, &tiling_);
   append_bytes(key, mask.words.data(), mask.words.size());
   return key;

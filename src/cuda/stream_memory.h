@@ -1,6 +1,6 @@
-// Memory that the calls on one stream share: a zeroed ticket counter, the plans of masks that read
-// no tensor, and a little scratch, since a trip to an allocator costs the host as much as a launch.
-// The stream's own order keeps one call from overwriting what another reads.
+// Memory that the calls on one stream share: a zeroed ticket counter, the plans of masks that
+// cannot change, and a little scratch, since a trip to an allocator costs the host as much as a
+// launch. The stream's own order keeps one call from overwriting what another reads.
 #pragma once
 
 #include <atomic>

@@ -42,7 +42,7 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
   const Planner& planner =
       layout.planner.emplace(*request.programs.mask.program, layout.tiling, request.transposed);
   const auto stream_keeps = [&](std::size_t bytes) {
-    return (request.programs.mask_varies & kOnMemory) == 0 && bytes <= StreamMemory::kLargestPlan;
+    return !request.programs.mask_may_change && bytes <= StreamMemory::kLargestPlan;
   };
   if (!stream_keeps(planner.bytes())) layout.plan = scratch.reserve<std::byte>(planner.bytes());
   layout.refines = (several_waves || request.has_mask_bits) && request.schedule.packed_heads == 1 &&

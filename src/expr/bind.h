@@ -35,6 +35,7 @@ struct BoundFunction {
   float factor = 1;       // A score (then it is positive) or a slope is this times the program's.
   Dependence varies = 0;  // What the result can vary with, at these sizes.
   bool always_true = false;    // For a mask: these sizes and numbers leave nothing masked.
+  u64 snapshot = 0;            // See AttentionArguments.
   std::vector<Access> unsure;  // The indices that may be out of range.
 
   bool is_plain_score() const { return program->graph[program->result].op == Op::kScore; }

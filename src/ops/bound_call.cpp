@@ -83,6 +83,7 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
     call_.grain = grain_of(arguments, call_);
     call_.bias = bias_of(*score_, *call_.score.program, shape);
     call_.ends = ends_of(*mask_);
+    if (!arguments.block_mask) call_.mask.snapshot = arguments.mask_snapshot;
   } else {
     call_.key = arguments.key, call_.value = arguments.value;
     call_.varlen = segments->varlen, call_.paged_keys = segments->paged_keys;
@@ -165,6 +166,7 @@ Backward BoundCall::backward_of(const AttentionGradients& gradients, i64 capture
                         bind(transposed(*mask_), Role::kMask, swapped),
                         bind(transposed(*score_), role, swapped, scale_),
                         {}};
+  by_key.mask.snapshot = call_.mask.snapshot;
   if (call_.dropout) by_key.dropout = bind(transposed(dropout_), Role::kMask, swapped);
   return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout},
           by_key,

@@ -24,6 +24,7 @@ struct Programs {
   ProgramRef mask, score, dropout;
   Dependence mask_varies;
   bool masked;
+  bool mask_may_change;  // Between calls with the same numbers and addresses.
 
   bool operator==(const Programs&) const = default;
 };

@@ -16,9 +16,12 @@ Programs programs_of(const Functions& functions) {
   const auto of = [](const BoundFunction& bound) {
     return ProgramRef{bound.program, bound.program->id};
   };
-  return {of(functions.mask), of(functions.score),
-          functions.dropout ? of(*functions.dropout) : ProgramRef{}, functions.mask.varies,
-          !functions.mask.always_true};
+  return {of(functions.mask),
+          of(functions.score),
+          functions.dropout ? of(*functions.dropout) : ProgramRef{},
+          functions.mask.varies,
+          !functions.mask.always_true,
+          (functions.mask.varies & kOnMemory) != 0 && functions.mask.snapshot == 0};
 }
 
 }  // namespace

@@ -163,6 +163,19 @@ TEST_F(Launches, AStreamKeepsPlansExceptInACapture) {
   EXPECT_EQ(forward(window(4096, 300)), planned);
 }
 
+TEST_F(Launches, AMaskThatReadsATensorSharesItsPlanOnlyAsASnapshot) {
+  const Names planned{"bound", "classify", "refine", "forward"};
+  const TensorView ids = tensor({2048}, DType::kInt32);
+  AttentionArguments arguments = attention(2048, 2048);
+  arguments.mask_mod =
+      record_mask([&](Expr, Expr, Expr q, Expr kv) { return q >= kv && Expr(ids)[kv] > 0; });
+  for (const u64 snapshot : {0, 0, 1, 2}) {
+    arguments.mask_snapshot = snapshot;
+    EXPECT_EQ(forward(arguments), planned);
+  }
+  EXPECT_EQ(forward(arguments), Names{"forward"});
+}
+
 TEST_F(Launches, TheBackwardRouteFollowsTheMasksNumbers) {
   const auto passes = [&](int width, bool deterministic = false) {
     const Names names = backward(window(4096, width), deterministic);

@@ -11,6 +11,7 @@ from transformers.masking_utils import (
 )
 
 import foveate
+from foveate._functions.record import record_mask
 from foveate.hf._mask import LazyMask, Rule, make_mask
 from reference import make_qkv
 from tiny_models import assert_agree, attend
@@ -116,6 +117,29 @@ def test_a_decode_step_records_its_mask_at_most_once(padding, position, window, 
         q, k = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 10, 16)
         assert_agree(attend(q, k, k, ours), attend(q, k, k, eager))
     assert len(recordings) == (0 if (padding, position, window) == (0, 9, None) else 1)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_layers_share_a_snapshot_that_no_write_reaches(device, packed):
+    q, real = torch.randn(1, 4, 900, 16, device=device), torch.ones(1, 900, device=device) > 0
+    positions, snapshots = torch.arange(900, device=device)[None], set()
+    for cut in (300, 700):  # The second mask's tensors may lie where the first's did.
+        real[0] = positions[0] >= cut
+        kept = torch.ones_like(real) if packed else real
+        documents = lambda b, h, i, j, cut=cut: (i >= j) & ((i >= cut) == (j >= cut))
+        arguments = 1, 900, 900, 0, 0
+        ours = make_mask(
+            *arguments, causal_mask_function, None if packed else real, device=device,
+            allow_is_causal_skip=True,
+        )  # fmt: skip
+        function = documents if packed else causal_mask_function
+        eager = eager_mask(*arguments, function, kept, device=device)
+        real.fill_(True)
+        for _ in range(2):
+            found = attend(q, q, q, ours, position_ids=positions - cut * (positions >= cut))
+            assert_agree(found[:, cut:], attend(q, q, q, eager)[:, cut:])
+            snapshots.add(record_mask(ours.window.function(packed), q.device).snapshot)
+    assert len(snapshots - {0}) == 2
 
 
 def test_a_mask_of_another_size_is_an_error():

@@ -14,7 +14,7 @@ from foveate._ops.flex.attention import checked_call, output_by_token, seeded
 from foveate._ops.sdpa.broadcasting import entries_of
 from foveate.hf._code import may_skip_masks
 from foveate.hf._keywords import check_keywords
-from foveate.hf._mask import LazyMask, Rule, Window, build, placed
+from foveate.hf._mask import LazyMask, Rule, Window, build
 from foveate.hf._packing import (
     check_other_layers,
     has_lengths,
@@ -109,16 +109,14 @@ def _fits(window: Window, shape: Shape) -> bool:
 def _window_function(
     owner: type, window: Window, options: dict[str, Any], query: Tensor
 ) -> MaskMod | None:
-    rule, starts = window.rule, None
+    rule = window.rule
     if has_lengths(options):
-        starts = starts_from_lengths(owner, options, rule.shape, query.device)
-    elif rule.shape[1] != 1:
-        starts = _starts_that_the_rule_lacks(rule, options.get("position_ids"))
-    if starts is None:
-        return window.function()
-    # Chunks count from a document's start. Other functions may index tensors by the token.
-    restart = rule.is_chunked and rule.is_plain and rule.unpadded is None
-    return placed(within_documents(rule.keeps, starts, restart=restart), window)
+        return window.within(starts_from_lengths(owner, options, rule.shape, query.device))
+    positions = options.get("position_ids")
+    starts = None if rule.shape[1] == 1 else _starts_that_the_rule_lacks(rule, positions)
+    if starts is not None and torch.compiler.is_compiling():
+        return window.within(starts)
+    return window.function(packed=starts is not None)
 
 
 def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:

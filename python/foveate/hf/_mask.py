@@ -14,7 +14,7 @@ from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
 from foveate._functions.record.keeping import Fixed
 from foveate._machinery.dispatch import is_traced
-from foveate.hf._packing import check_compression
+from foveate.hf._packing import check_compression, within_documents
 
 # What the placeholder can answer. `__get__` and `__set__` stand for the properties.
 _METADATA = frozenset(
@@ -110,21 +110,33 @@ class Window:
         self.rule = rule
         self.row, self.column = row, column
         self.rows, self.columns = rows, columns
-        self._function: MaskMod | None = None
-        self._has_function = False
+        self._functions: dict[bool, MaskMod | None] = {}
 
-    def function(self) -> MaskMod | None:
-        """What it keeps, or None for everything. All layers get the same, and record it once."""
+    def function(self, packed: bool = False) -> MaskMod | None:
+        """What it keeps, or None for everything. All layers get the same, and record it once.
+
+        With `packed`, it also keeps the documents of the rule's `starts` apart.
+        """
+        starts = self.rule.starts if packed else None
         if torch.compiler.is_compiling():
-            return placed(self.rule.keeps, self)
-        if not self._has_function:
-            if not self.rule.keeps_all():
-                self._function = _Snapshot(placed(self.rule.keeps, self), self.rule)
-            self._has_function = True
-        return self._function
+            return self.within(starts)
+        if packed not in self._functions:
+            keeps_all = starts is None and self.rule.keeps_all()
+            self._functions[packed] = (
+                None if keeps_all else _Snapshot(self.within(starts), self.rule)
+            )
+        return self._functions[packed]
+
+    def within(self, starts: Tensor | None) -> MaskMod:
+        rule = self.rule
+        if starts is None:
+            return _placed(rule.keeps, self)
+        # Chunks count from a document's start. Other functions may index tensors by the token.
+        restart = rule.is_chunked and rule.is_plain and rule.unpadded is None
+        return _placed(within_documents(rule.keeps, starts, restart=restart), self)
 
 
-def placed(function: MaskMod, window: Window) -> MaskMod:
+def _placed(function: MaskMod, window: Window) -> MaskMod:
     """A function of the rule's positions, as one of the window's."""
     row, column = window.row, window.column
     if row == 0 and column == 0:
@@ -135,6 +147,8 @@ def placed(function: MaskMod, window: Window) -> MaskMod:
 class _Snapshot(Fixed):
     """Eager attention evaluates a rule once, so later changes to its numbers would not count."""
 
+    _owns_tensors = True
+
     def __init__(self, function: MaskMod, rule: Rule) -> None:
         self.function, self.rule = function, rule
 
@@ -142,7 +156,8 @@ class _Snapshot(Fixed):
         return self.function(b, h, q, kv)
 
     def _tensors(self) -> list[Tensor]:
-        return [t for t in (self.rule.q_offset, self.rule.unpadded) if isinstance(t, Tensor)]
+        own = self.rule.q_offset, self.rule.unpadded, self.rule.starts
+        return [tensor for tensor in own if isinstance(tensor, Tensor)]
 
 
 class LazyMask(Tensor):
@@ -306,17 +321,18 @@ def make_mask(
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # A static cache advances it in place, before the layers run.
     unpadded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    is_padded = _is_padded(unpadded, allow_is_causal_skip and q_length == 1)
     rule = Rule(
         mask_function,
         (batch_size, q_length, kv_length),
         q_offset,
         kv_offset,
-        None if unpadded is None else unpadded.bool(),
+        None if unpadded is None else unpadded.to(torch.bool, copy=is_padded),
         dtype=dtype,
         use_vmap=use_vmap,
         is_plain=allow_is_causal_skip,
         is_chunked=local_size is not None
         and local_size == getattr(config, "attention_chunk_size", None),
-        is_padded=_is_padded(unpadded, allow_is_causal_skip and q_length == 1),
+        is_padded=is_padded,
     )
     return _lazy(Window(rule, 0, 0, q_length, kv_length), device)

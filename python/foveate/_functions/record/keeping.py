@@ -1,5 +1,6 @@
 """The one exception to recording at every call: functions that cannot have changed."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from foveate._functions.record.tape import Tape
 
 NUMBERS = frozenset((bool, int, float))
 _TENSORS = (Tensor, torch.nn.Parameter)
+_snapshots = itertools.count(1)
 
 # Classes whose code is the library's. A user's subclass could read anything.
 FIXED_TYPES: set[type] = set()
@@ -19,6 +21,7 @@ class Fixed:
     """A function that depends on numbers that never change, and on the tensors that it names."""
 
     __slots__ = ("_kept",)
+    _owns_tensors = False  # Then nothing can write to them, and its calls share a plan.
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("foveate."):
@@ -52,4 +55,6 @@ def keep(function: Fixed, tape: Tape) -> None:
         return
     named = {id(tensor) for tensor in tensors if type(tensor) in _TENSORS}
     if named.issuperset(map(id, (*tensors, *tape.tensors))):
+        if function._owns_tensors and tape.tensors:
+            tape.snapshot = next(_snapshots)
         object.__setattr__(function, "_kept", (tape, tensors, _forms(tensors)))

@@ -33,7 +33,7 @@ class Tape:
 
     __slots__ = (
         "_captured", "_kinds", "_room",
-        "bits", "code", "device", "name", "numbers", "result", "tensors",
+        "bits", "code", "device", "name", "numbers", "result", "snapshot", "tensors",
     )  # fmt: skip
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -44,6 +44,7 @@ class Tape:
         self.numbers: list[Any] = []
         self.tensors: list[Tensor] = []
         self.bits: Tensor | None = None  # A costly mask's values, for the shapes of one call.
+        self.snapshot = 0  # If not 0, its tensors never change, and no other mask has this number.
         self._captured: dict[int, int] = {}
         self._kinds = _INPUT_KINDS.copy()  # As far as a dtype has been asked for.
         self._room = _core.MAX_OPERATIONS
