@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
 extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish_rest(params);
+  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)

@@ -11,31 +11,7 @@ namespace foveate::instance {
 using Storage = BackwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
-// These two are templates, so that only what runs is instantiated.
-template <BackwardShape kOwn>
-FOVEATE_INLINE void run_producer(const BackwardParams& params, const Score& score,
-                                 BackwardStorage<Element, kOwn, Score>& storage, int warp) {
-  if (warp == 0) {
-    if (elected()) run_loader(params, score, storage);
-  } else if (warp == 1) {
-    run_scheduler<kOwn.walk()>(params.walk, storage.queue, [&](const Task& task) {
-      if (!has_work<kOwn>(params, task)) return false;
-      if (!kOwn.sums_bias() && elected()) {
-        const Coordinates at = coordinates_of<kOwn.by_key()>(params, task, 0);
-        const auto rows = runs_of_rows<kOwn.order()>(task.first_query);
-        Storage::RowProducts::prefetch(params.row_products, at, rows);
-        if constexpr (kOwn.needs_d_scores()) {
-          Storage::RowValues::prefetch(params.row_values, at, rows);
-        }
-      }
-      if constexpr (kOwn.sums_queries()) storage.keeper.await_cleared(params, task);
-      return true;
-    });
-  } else if constexpr (kOwn.sums_queries()) {
-    storage.keeper.run(params, warp % kKeepersPerBlock);
-  }
-}
-
+// A template, so that only the consumer that runs is instantiated.
 template <BackwardShape kOwn>
 FOVEATE_INLINE void run_consumer(const BackwardParams& params, const Mask& mask, const Score& score,
                                  const Dropout& dropout, Storage& storage, int warp) {
@@ -77,7 +53,22 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   const int warp = warp_index();
   if (warp < 4) {
     shrink_registers<kShape.kProducerRegisters>();
-    run_producer<kShape>(params, score, storage, warp);
+    if (warp == 0) {
+      if (elected()) run_loader(params, score, storage);
+    } else if (warp == 1) {
+      run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
+        if (!has_work<kShape>(params, task)) return false;
+        if (!kShape.sums_bias() && elected()) {
+          const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
+          const auto rows = runs_of_rows<kShape.order()>(task.first_query);
+          Storage::RowProducts::prefetch(params.row_products, at, rows);
+          if constexpr (kShape.needs_d_scores()) {
+            Storage::RowValues::prefetch(params.row_values, at, rows);
+          }
+        }
+        return true;
+      });
+    }
   } else {
     grow_registers<kShape.consumer_registers()>();
     run_consumer<kShape>(params, mask, score, dropout, storage, warp - 4);

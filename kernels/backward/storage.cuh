@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/backward/handover.cuh"
-#include "kernels/backward/keeper.cuh"
+#include "kernels/backward/places.cuh"
 #include "kernels/tile/bias_tile.cuh"
 #include "kernels/tile/ended_map.cuh"
 #include "kernels/walk/scheduler.cuh"
@@ -46,7 +46,6 @@ struct BackwardStorage {
   TileStep<TileColumns> steps[kShape.stages];
   Ring<kShape.sums_bias() ? 1 : kShape.row_stages()> kept_ring;
   Ring<kShape.stages> column_ring;
-  Choose<kShape.sums_queries(), SumsKeeper<Element, kShape>, NoTile> keeper;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
@@ -54,10 +53,6 @@ struct BackwardStorage {
       queue.init();
       if constexpr (kShape.paired) {
         for (auto& handover : handovers) handover.init();
-      }
-      if constexpr (kShape.sums_queries()) {
-        keeper.init();
-        for (auto& step : steps) step.flags = 0;
       }
       kept_ring.init(4 * kShape.warpgroups);
       column_ring.init(4 * kShape.warpgroups);
@@ -103,12 +98,6 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
     storage.queue.pop(queue_at, task, step);
     step.flags |= far_rows;
     Barrier& loaded = storage.column_ring.claim(at);
-    if constexpr (kShape.sums_queries()) {
-      if (storage.steps[at.stage].is(Step::kFirstOfTask)) {
-        storage.keeper.note_released(params, storage.tasks[at.stage]);
-      }
-      if (step.is(Step::kStop)) storage.keeper.stop();
-    }
     storage.tasks[at.stage] = task;
     storage.steps[at.stage] = step;
     if (step.is(Step::kStop)) return loaded.arrive();

@@ -7,23 +7,6 @@
 
 namespace foveate {
 
-// A warp calls this at the start. Without a plan, a block's first steps are known, and a short
-// launch would otherwise wait for memory in each of them.
-template <class Storage, ForwardShape kShape>
-FOVEATE_INLINE void prefetch_first_keys(const ForwardParams& params) {
-  constexpr int kSteps = 4;
-  if constexpr (!kShape.packs_and_splits() && !kShape.varlen && kShape.page_size == 0 &&
-                kShape.run_keys == kShape.tile_keys && kShape.cluster == 1) {
-    const Schedule& schedule = params.walk.schedule;
-    if (params.walk.plan.words != nullptr || !elected()) return;
-    const Place place = schedule.place(blockIdx.x, schedule.query_tiles, 1);
-    Coordinates at{0, place.first_head / schedule.heads_per_key_head, place.batch};
-    for (; at.row < lesser(schedule.keys, kSteps * kShape.tile_keys); at.row += kShape.tile_keys) {
-      Storage::KeyTile::prefetch(params.key, at), Storage::ValueTile::prefetch(params.value, at);
-    }
-  }
-}
-
 template <class Element, ForwardShape kShape, class Score>
 FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
                                ForwardStorage<Element, kShape, Score>& storage) {

@@ -14,16 +14,14 @@ constexpr int kTaskSlots = 4;
 template <class Element, ForwardShape kShape, class Score>
 struct ForwardStorage {
   using QueryTile = SharedTile<Element, kShape.tile_queries(), kShape.head_size>;
-  using KeyTile = SharedTile<Element, kShape.tile_keys, kShape.head_size>;
-  using ValueTile = SharedTile<Element, kShape.tile_keys, kShape.value_size>;
   using OutputTile = SharedTile<Element, kShape.tile_queries(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   struct NoTile {};
 
   QueryTile query[kShape.query_stages()];
   // A stage holds a step's keys and the values of the step before: they are used together.
-  KeyTile key[kShape.stages];
-  ValueTile value[kShape.stages];
+  SharedTile<Element, kShape.tile_keys, kShape.head_size> key[kShape.stages];
+  SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
   // It comes with the keys.
   [[no_unique_address]] BiasStages<Score, kShape.tile_queries(), kShape.tile_keys,
                                    kShape.bias_bytes, kShape.stages> bias;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
-#include "kernels/params/query_sums.h"
 #include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
 #include "kernels/params/walk.h"
@@ -116,7 +115,7 @@ struct BackwardShape {
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
   constexpr int bytes_with(int row_stages, bool staging) const {
-    const int barriers_and_queues = sums_queries() ? 768 : 512;  // With the keepers' words.
+    constexpr int kBarriersAndQueues = 512;
     const int kept = row_stages * tile_rows(), streamed = stages * tile_columns;
     return tile_bytes(kept, head_size - held_columns()) + tile_bytes(streamed, head_size) +
            tile_bytes(needs_d_scores() ? kept : 0, value_size - held_columns()) +
@@ -124,7 +123,7 @@ struct BackwardShape {
            bias_stages() * bias_tile_bytes(tile_rows(), tile_columns, bias_bytes) +
            (staging ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
-           round_up(stages * tile_columns * kColumnTermsBytes + barriers_and_queues, 1024);
+           round_up(stages * tile_columns * kColumnTermsBytes + kBarriersAndQueues, 1024);
   }
 };
 
@@ -190,8 +189,8 @@ struct BackwardParams {
   int query_heads;
   int first_slab;  // Of the columns that this launch makes. Its gradients start there.
   StridedRows d_query, d_key, d_value;
-  QuerySumsTable query_sums;
-  float* parts;  // [stream][part][row][gradient column], for split tiles.
+  float* query_sums;  // [batch][head][strip of queries][column], in patches of a slab at most.
+  float* parts;       // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).

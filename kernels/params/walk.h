@@ -84,15 +84,10 @@ struct Schedule {
 
   FOVEATE_INLINE int ranks() const { return query_tiles + parts; }
 
-  // The first stream of its group.
-  FOVEATE_INLINE u32 group_of(u32 stream) const {
-    const u32 tail = last_group;
-    return stream >= tail ? tail : stream - stream % streams_per_group;
-  }
   // Groups of streams follow each other. Within a group, the longest tasks come first.
   FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream) const {
     const u32 its_stream = number / ranks, tail = last_group, group = streams_per_group;
-    const u32 first = group_of(its_stream);
+    const u32 first = its_stream >= tail ? tail : its_stream - its_stream % group;
     const u32 streams = its_stream >= tail ? batches * (heads / heads_per_stream) - first
                                            : lesser(group, tail - first);
     const u32 within = number - first * ranks;

@@ -65,7 +65,7 @@ class Runner {
   }
 
   void write_terms() const {
-    const Room<float> zeros = launch_.query_sums.zeros();
+    const Room<float> zeros = launch_.query_sums;
     const RowTermsParams params{backward_.rows,
                                 backward_.partial_keys,
                                 rows_of(ready(call_.results.out)),
@@ -108,7 +108,7 @@ class Runner {
     params.terms = terms_;
     params.query_heads = static_cast<int>(call_.shape.heads);
     params.d_query = rows_of(backward_.d_query);
-    params.query_sums = launch_.query_sums.table_in(scratch_);
+    params.query_sums = scratch_[launch_.query_sums];
     params.parts = scratch_[pass.parts];
     params.captured = captured;
     params.factor = side.score.factor, params.kept_scale = call_.kept_scale;
@@ -126,8 +126,9 @@ class Runner {
       }
     }
     if (tile.sums_queries()) {
-      queue_.stream.launch(module.finish_query,
-                           ceil_div<i64>(params.query_sums.strips, kHelperWarps), &params);
+      const auto patches =
+          static_cast<i64>(launch_.query_sums.count) / kWarpRows / tile.head_size * tile.slabs();
+      queue_.stream.launch(module.finish_query, ceil_div<i64>(patches, kHelperWarps), &params);
     }
   }
 

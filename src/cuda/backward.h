@@ -1,7 +1,6 @@
 // Attention's backward pass: backward_prepare.cpp makes its launch, and backward.cpp runs it.
 #pragma once
 
-#include "src/cuda/query_sums.h"
 #include "src/cuda/walk.h"
 #include "src/tune/choice.h"
 
@@ -20,8 +19,7 @@ struct BackwardLaunch : tune::Choice {
   std::vector<PassLaunch> passes;  // The keys' is the first, and the queries' the last.
   std::optional<PassLaunch> bias;  // If those leave it its gradient.
   ScratchLayout scratch;
-  Room<float> terms;
-  QuerySumsLayout query_sums;
+  Room<float> terms, query_sums;
   Room<ExactSum> exact_sums;
   i64 padded_queries = 0;
 };

@@ -159,15 +159,16 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   }
   if (problem.adds_row_sums) return launch;
 
+  if (const BackwardShape& first = passes.front().front(); first.sums_queries()) {
+    launch.query_sums = scratch.reserve<float>(
+        streams * round_up<i64>(problem.shape.queries, kWarpRows) * first.head_size);
+  }
   if (problem.deterministic) launch.exact_sums = scratch.reserve<ExactSum>(problem.captured_count);
   for (const auto& module : modules->passes) {
     PassLaunch& pass =
         module->shape.sums_bias() ? launch.bias.emplace() : launch.passes.emplace_back();
     pass.module = module;
     lay_out(pass, problem, config, scratch);
-    if (module->shape.sums_queries()) {
-      launch.query_sums = QuerySumsLayout(module->shape, pass.walk, scratch);
-    }
   }
   return launch;
 }

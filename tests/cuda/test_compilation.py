@@ -192,11 +192,11 @@ def test_tiles_line_up_with_scattered_blocks():
     [
         ((4, 16, 16, 8192, 8192, 128), "128x128-s2-regs", "dqkv-128x64-s3"),
         ((1, 8, 2, 32768, 32768, 128), "128x176-s2-smem", "dqkv-128x64-s3"),
-        ((32, 16, 16, 512, 512, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
+        ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
         ((64, 16, 16, 256, 256, 128), "128x128-s2-regs", "dkv-128x32-s4 + dq-128x32-s4"),
         ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s3"),
         ((16, 12, 12, 512, 512, 64), "128x128-s2-smem", "dkv-128x128-s4 + dq-128x128-s4"),
-        ((4, 16, 16, 4096, 4096, 80), "192x80-s2-regs", "dqkv-128x64-s3"),
+        ((4, 16, 16, 4096, 4096, 80), "128x128-s2-regs", "dqkv-128x64-s3"),
     ],
 )
 def test_the_rules_follow_the_shape(sizes, forward, backward):
@@ -208,7 +208,7 @@ def test_the_rules_follow_the_shape(sizes, forward, backward):
     ("mask_mod", "launches"),
     [
         (masks.sliding_window(256), 2),
-        (masks.sliding_window(100, causal=False), 2),
+        (masks.sliding_window(128, causal=False), 2),
         (masks.sliding_window(1024), 1),
         # It keeps as few pairs as the first, but some in every tile.
         (lambda b, h, q, kv: (q >= kv) & ((q - kv) % 16 == 0), 1),

@@ -12,7 +12,7 @@ constexpr int kLow = kWarpgroupRows, kTall = 2 * kWarpgroupRows, kHeights[] = {k
 constexpr i64 kOneWideTile = 128;
 
 // Clearing and rounding the query's sums must be paid for by more keys than this.
-constexpr i64 kTooFewKeys = 256;
+i64 too_few_keys(int head_size) { return head_size <= kSlabColumns ? 384 : 640; }
 
 // Past this head size, the launch that sums a bias's gradient has no room for two stages.
 constexpr int kWidestToSumBias = 128;
@@ -60,11 +60,13 @@ bool meets_at_most(const BackwardProblem& problem, Pass pass, i64 most) {
 }
 
 bool has_narrow_band(const BackwardProblem& problem) {
-  return problem.rows() >= kManyRows && problem.band && *problem.band <= kTooFewKeys;
+  return problem.rows() >= kManyRows && problem.band &&
+         *problem.band <= too_few_keys(problem.head_size);
 }
 
 bool has_few_keys(const BackwardProblem& problem) {
-  return meets_at_most(problem, Pass::kQuery, kTooFewKeys) || has_narrow_band(problem);
+  return meets_at_most(problem, Pass::kQuery, too_few_keys(problem.head_size)) ||
+         has_narrow_band(problem);
 }
 
 class Backwards final : public BackwardKernels {
@@ -117,7 +119,9 @@ class Backwards final : public BackwardKernels {
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
     const bool skip_more =
-        problem.masked() ? has_narrow_band(problem) && problem.grain.line == 0 : half_empty;
+        problem.masked()
+            ? problem.band.value_or(kManyRows) <= 2 * kOneWideTile && problem.grain.line == 0
+            : half_empty;
     return few_keys && problem.head_size <= kSlabColumns && skip_more && !low.empty() ? low : tall;
   }
 

@@ -23,7 +23,7 @@ constexpr auto kForWideHeads = std::span(kForLongQueries).subspan(1);
 constexpr auto kForNarrowHeads = std::span(kForLongQueries).subspan(2);
 // For heads that only just leave the tallest tile no room for kUsualKeys.
 constexpr Layout kForMiddlingHeads[] = {
-    {3, 80, 2, kRegisters}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
+    {3, 64, 3, kRegisters}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr int kMiddlingHead = 96;
 constexpr Layout kForManyKeys[] = {
     {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
@@ -68,9 +68,8 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
-  // A band's edges lie on a grid of 64 keys more often than on one of 80.
-  const bool has_band = problem.band.value_or(kLongMaskedQueries) < kLongMaskedQueries;
-  if (has_band && problem.value_size == kWidestResult) return kForWidestHeads;
+  // Part of the query in registers gains more there than a wider tile would.
+  if (problem.value_size == kWidestResult) return kForWidestHeads;
   const bool plain = reads_in_place(problem) && problem.plain_score && !problem.drops();
   if (plain && has_many_keys(problem) && problem.head_size == kUsualHead &&
       problem.value_size == kUsualHead) {
@@ -79,7 +78,7 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
   const bool narrow = problem.head_size <= kSlabColumns;
   if (!suits_tallest_tile(problem)) return narrow ? kForNarrowHeads : kForWideHeads;
   const bool middling = !narrow && std::max(problem.head_size, problem.value_size) <= kMiddlingHead;
-  if (middling && reads_in_place(problem)) return kForMiddlingHeads;
+  if (middling && shares_all_tiles(problem)) return kForMiddlingHeads;
   return kForLongQueries;
 }
 
