@@ -1,3 +1,4 @@
+import gc
 import multiprocessing.forkserver
 import os
 
@@ -25,6 +26,17 @@ os.environ["FOVEATE_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
