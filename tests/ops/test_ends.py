@@ -25,6 +25,8 @@ def both_passes(attend, tensors):
     ],
 )
 def test_rows_past_an_end_may_hold_nan(device, sizes, dtype, on):
+    if device == "cpu":  # Many heads are for a GPU's several waves.
+        sizes = sizes[0], min(sizes[1], 4), *sizes[2:]
     q, k, v = make_qkv(device, *sizes, Hkv=2, dtype=dtype)
     clean, (L, S) = (q, k, v, torch.randn_like(q)), sizes[2:4]
     for ends in ((L - 3, S - 71), (0, S), (L, -5), (1, 1), (2 * L, 2 * S)):
