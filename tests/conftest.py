@@ -39,6 +39,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or nanobind would report the frozen objects as leaks.
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and CAPABILITY < (8, 0):
