@@ -59,7 +59,7 @@ bool is_packed(const TensorView& tensor) {
 
 // Whether the output is `empty_like(query)`. It may say no for tensors that are not real.
 bool are_packed_alike(nb::handle query, nb::handle value) {
-  const auto queries = dense_view(query), values = dense_view(value);
+  const auto queries = plain_layout(query), values = plain_layout(value);
   return queries && values && queries->rank == 4 && is_packed(*queries) &&
          queries->sizes[3] == values->sizes[3];
 }

@@ -52,7 +52,7 @@ struct HeldView {
 // None if it is sparse, nested or without memory.
 std::optional<int> dense_rank(nb::handle tensor);
 // Only its sizes and strides, if it is also plain.
-std::optional<TensorView> dense_view(nb::handle tensor);
+std::optional<TensorView> plain_layout(nb::handle tensor);
 // Of the tensor, or of a copy if its memory does not hold its values.
 HeldView describe(nb::handle tensor, nb::handle name);
 // Quicker, for a result that was just allocated or checked.

@@ -103,7 +103,7 @@ std::optional<int> dense_rank(nb::handle tensor) {
   return borrowed ? std::optional<int>(borrowed->ndim) : std::nullopt;
 }
 
-std::optional<TensorView> dense_view(nb::handle tensor) {
+std::optional<TensorView> plain_layout(nb::handle tensor) {
   if (!pytorch().is_plain(tensor)) return std::nullopt;
   const auto borrowed = try_to_borrow(tensor);
   if (!borrowed || borrowed->ndim > kMaxRank) return std::nullopt;

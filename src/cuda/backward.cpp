@@ -65,7 +65,6 @@ class Runner {
   }
 
   void write_terms() const {
-    const Room<float> zeros = launch_.query_sums;
     const RowTermsParams params{backward_.rows,
                                 backward_.partial_keys,
                                 rows_of(ready(call_.results.out)),
@@ -75,8 +74,8 @@ class Runner {
                                 static_cast<int>(call_.shape.heads),
                                 static_cast<int>(call_.shape.queries),
                                 backward_.score_factor(),
-                                scratch_[zeros],
-                                static_cast<i64>(zeros.count)};
+                                scratch_[launch_.query_sums],
+                                static_cast<i64>(launch_.query_sums.count)};
     const i64 groups = call_.shape.batches * call_.shape.heads * terms_.voting_groups();
     queue_.stream.launch(launch_.sums.module->row_terms, ceil_div<i64>(groups, kHelperWarps),
                          &params);

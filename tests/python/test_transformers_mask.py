@@ -138,7 +138,8 @@ def test_layers_share_a_snapshot_that_no_write_reaches(device, packed):
         for _ in range(2):
             found = attend(q, q, q, ours, position_ids=positions - cut * (positions >= cut))
             assert_agree(found[:, cut:], attend(q, q, q, eager)[:, cut:])
-            snapshots.add(record_mask(ours.window.function(packed), q.device).snapshot)
+            shared = ours.window.function(ours.window.rule.starts)
+            snapshots.add(record_mask(shared, q.device).snapshot)
     assert len(snapshots - {0}) == 2
 
 

@@ -114,9 +114,7 @@ def _window_function(
         return window.within(starts_from_lengths(owner, options, rule.shape, query.device))
     positions = options.get("position_ids")
     starts = None if rule.shape[1] == 1 else _starts_that_the_rule_lacks(rule, positions)
-    if starts is not None and torch.compiler.is_compiling():
-        return window.within(starts)
-    return window.function(packed=starts is not None)
+    return window.function(starts)
 
 
 def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:

@@ -112,16 +112,16 @@ class Window:
         self.rows, self.columns = rows, columns
         self._functions: dict[bool, MaskMod | None] = {}
 
-    def function(self, packed: bool = False) -> MaskMod | None:
+    def function(self, starts: Tensor | None = None) -> MaskMod | None:
         """What it keeps, or None for everything. All layers get the same, and record it once.
 
-        With `packed`, it also keeps the documents of the rule's `starts` apart.
+        With `starts`, which outside a compiler are the rule's own, it keeps those documents apart.
         """
-        starts = self.rule.starts if packed else None
         if torch.compiler.is_compiling():
             return self.within(starts)
+        packed = starts is not None
         if packed not in self._functions:
-            keeps_all = starts is None and self.rule.keeps_all()
+            keeps_all = not packed and self.rule.keeps_all()
             self._functions[packed] = (
                 None if keeps_all else _Snapshot(self.within(starts), self.rule)
             )

@@ -118,10 +118,9 @@ class Backwards final : public BackwardKernels {
     if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
-    const bool skip_more =
-        problem.masked()
-            ? problem.band.value_or(kManyRows) <= 2 * kOneWideTile && problem.grain.line == 0
-            : half_empty;
+    const bool skip_more = problem.masked() ? problem.band && *problem.band <= 2 * kOneWideTile &&
+                                                  problem.grain.line == 0
+                                            : half_empty;
     return few_keys && problem.head_size <= kSlabColumns && skip_more && !low.empty() ? low : tall;
   }
 
