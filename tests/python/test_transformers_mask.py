@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.functional import pad
 from transformers.masking_utils import (
     causal_mask_function,
     eager_mask,
@@ -12,9 +13,10 @@ from transformers.masking_utils import (
 
 import foveate
 from foveate._functions.record import record_mask
+from foveate._ops.flex.attention import checked_call
 from foveate.hf._mask import LazyMask, Rule, make_mask
 from reference import make_qkv
-from tiny_models import assert_agree, attend
+from tiny_models import DECODER, assert_agree, attend, pair
 
 
 def masks():
@@ -117,6 +119,50 @@ def test_a_decode_step_records_its_mask_at_most_once(padding, position, window, 
         q, k = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 10, 16)
         assert_agree(attend(q, k, k, ours), attend(q, k, k, eager))
     assert len(recordings) == (0 if (padding, position, window) == (0, 9, None) else 1)
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_plain_decode_step_takes_the_short_way(device, padding, monkeypatch):
+    ours, eager = pair("llama", DECODER, device)
+    tokens = torch.randint(2, 99, (2, 6), device=device)
+    real = (torch.arange(6) >= torch.tensor([[0], [padding]])).to(device)
+    lengths = []
+    monkeypatch.setattr(
+        "foveate.hf._attention.checked_call",
+        lambda q, *rest, **more: lengths.append(q.shape[2]) or checked_call(q, *rest, **more),
+    )
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    found = ours.generate(tokens, attention_mask=real, **options)
+    assert lengths == [6, 6]
+    expected = eager(found.sequences[:, :-1], pad(real, (0, 1), value=True)).logits[:, -1]
+    assert_agree(found.logits[1], expected)
+
+
+NOT_PLAIN = {
+    "softcap": lambda call: call.update(softcap=0.5),
+    "sinks": lambda call: call.update(s_aux=torch.ones(2)),
+    "bias": lambda call: call.update(position_bias=torch.arange(10.0)),
+    "dropout": lambda call: call.update(dropout=1.0),
+    "scale": lambda call: call.update(scaling=2),
+    "one query for all": lambda call: call.update(query=call["query"][:1]),
+    "two dtypes": lambda call: call.update(query=call["query"].bfloat16()),
+    "gradients": lambda call: call["query"].requires_grad_(),
+    "written": lambda call: written_through_a_slice(call["attention_mask"]),
+}
+
+
+@pytest.mark.parametrize("name", NOT_PLAIN)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_any_other_decode_step_drops_nothing(name, autocast):
+    arguments = 2, 1, 10, 9, 0, causal_mask_function, torch.arange(10) >= torch.tensor([[0], [2]])
+    q, k, results = torch.randn(2, 2, 1, 16), torch.randn(2, 2, 10, 16), []
+    for make in (make_mask, eager_mask):
+        call = {"query": q, "key": k, "value": k, "attention_mask": make(*arguments)}
+        NOT_PLAIN[name](call)
+        with torch.autocast("cpu", enabled=autocast):
+            results.append(attend(**call))
+    torch.testing.assert_close(*results)
+    assert results[0].requires_grad == (name == "gradients")
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -13,6 +14,7 @@ from foveate._ops.flex import operators
 from foveate._ops.flex.attention import checked_call, output_by_token, seeded
 from foveate._ops.sdpa.broadcasting import entries_of
 from foveate.hf._code import may_skip_masks
+from foveate.hf._decoding import decode
 from foveate.hf._keywords import check_keywords
 from foveate.hf._mask import LazyMask, Rule, Window, build
 from foveate.hf._packing import (
@@ -43,6 +45,15 @@ def attend(
     is_causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if (
+        not is_dynamo_compiling()
+        and type(attention_mask) is LazyMask
+        and softcap is s_aux is sinks is position_bias is None
+        and not dropout
+    ):
+        decoded = decode(query, key, value, attention_mask.window, scaling, options)
+        if decoded is not None:
+            return decoded, None
     owner = type(module)
     check_keywords(owner, options)
     sizes, key_sizes = query.shape, key.shape

@@ -17,6 +17,8 @@ _FOR_OTHER_LAYERS = {
     "use_cache",
 }
 _KNOWN = frozenset(_OBEYED | _HINTS | _FOR_OTHER_LAYERS)
+# Those that say nothing more to one query than its mask does.
+IDLE_IN_DECODING = _KNOWN - {"cu_seq_lens_q", "cu_seq_lens_k", "kernel_options"}
 _SELECTIONS = ("indices", "block_indices")
 
 
