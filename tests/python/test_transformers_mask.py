@@ -181,11 +181,11 @@ def test_layers_share_a_snapshot_that_no_write_reaches(device, packed):
         function = documents if packed else causal_mask_function
         eager = eager_mask(*arguments, function, kept, device=device)
         real.fill_(True)
+        restarted = positions - cut * (positions >= cut)
         for _ in range(2):
-            found = attend(q, q, q, ours, position_ids=positions - cut * (positions >= cut))
+            found = attend(q, q, q, ours, position_ids=restarted)
             assert_agree(found[:, cut:], attend(q, q, q, eager)[:, cut:])
-            shared = ours.window.function(ours.window.rule.starts)
-            snapshots.add(record_mask(shared, q.device).snapshot)
+            snapshots.add(record_mask(ours.window._snapshot, q.device).snapshot)
     assert len(snapshots - {0}) == 2
 
 

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoModel
+from transformers.masking_utils import and_masks, causal_mask_function, eager_mask
 
+from foveate._ops.flex.attention import seeded
+from foveate.hf._mask import make_mask
 from tiny_models import (
     DECODER,
     DECODERS,
@@ -50,6 +54,76 @@ def test_either_mark_suffices_without_a_cache(device, lengths):
     packed = documents(device)
     inputs = flattened(packed, return_flash_attn_kwargs=lengths, return_position_ids=not lengths)
     assert_agree(ours(**inputs, use_cache=False).logits, alone(eager, packed))
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_the_layers_of_a_pass_share_a_plan(lengths, use_cache, monkeypatch):
+    model, snapshots = build("llama", DECODER), []
+    monkeypatch.setattr(
+        "foveate.hf._attention.seeded",
+        lambda call: snapshots.append(call.mask.snapshot) or seeded(call),
+    )
+    inputs = flattened(documents(), return_flash_attn_kwargs=lengths)
+    for _ in range(2):
+        model(**inputs, use_cache=use_cache)
+    assert 0 < snapshots[0] == snapshots[1] < snapshots[2] == snapshots[3]
+
+
+def marks_of(cut, lengths, device="cpu"):
+    """For two documents in 8 tokens."""
+    return torch.tensor([0, cut, 8] if lengths else [[*range(cut), *range(8 - cut)]], device=device)
+
+
+def two_layers(q, lengths):
+    """A function of the marks, whose every call has the same mask."""
+    mask = make_mask(1, 8, 8, allow_is_causal_skip=True, device=q.device)
+    layers = torch.nn.Identity(), torch.nn.Identity()
+    names = ("cu_seq_lens_q", "cu_seq_lens_k") if lengths else ("position_ids",)
+
+    def run(marks, first=0):
+        given = dict.fromkeys(names, marks)
+        return [attend(q, q, q, mask, module=layer, **given) for layer in layers[first:]][-1]
+
+    return run
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+@pytest.mark.parametrize("change", ["uncounted", "counted", "replaced"])
+def test_a_mask_that_is_used_again_sees_new_marks(device, lengths, change):
+    q, marks = torch.randn(1, 2, 8, 16, device=device), marks_of(3, lengths, device)
+    run, new = two_layers(q, lengths), marks_of(5, lengths, device)
+    run(marks)
+    if change == "uncounted":
+        marks.data.copy_(new)
+        found = run(marks)
+    else:  # These count even within a pass.
+        found = run(marks.copy_(new) if change == "counted" else new, first=1)
+    assert torch.equal(found, two_layers(q, lengths)(new))
+
+
+@pytest.mark.parametrize("lengths", [False, True])
+def test_a_graph_of_a_later_layer_reads_the_marks_itself(device, lengths):
+    q, marks = torch.randn(1, 2, 8, 16, device=device), marks_of(3, lengths, device)
+    run, new = two_layers(q, lengths), marks_of(5, lengths, device)
+    run(marks)
+    if device == "cpu":
+        found = make_fx(lambda given: run(given, first=1))(marks)(new)
+    else:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            found = run(marks, first=1)
+        marks.copy_(new)
+        graph.replay()
+    assert torch.equal(found, two_layers(q, lengths)(new))
+
+
+def test_no_write_reaches_the_documents_of_transformers_own_mask(device):
+    q, ids = torch.randn(1, 2, 8, 16, device=device), torch.arange(8, device=device) // 3
+    arguments = 1, 8, 8, 0, 0, and_masks(causal_mask_function, lambda b, h, i, j: ids[i] == ids[j])
+    ours, eager = (make(*arguments, device=device) for make in (make_mask, eager_mask))
+    for _ in range(2):
+        assert_agree(attend(q, q, q, ours), attend(q, q, q, eager))
+        ids.zero_()
 
 
 def test_an_encoder(device):

@@ -10,6 +10,7 @@ from foveate._binding.arguments import integer
 from foveate._binding.faults import checked
 from foveate._binding.tensors import check_tensor
 from foveate._functions.record.keeping import FIXED_TYPES, NUMBERS, Fixed
+from foveate._functions.record.tape import Tape
 
 # Any position that is this far from 0 can still be added to another in int64.
 FARTHEST = 2**61
@@ -31,12 +32,12 @@ class Ready(Fixed):
         }
         return dataclasses.replace(self, **moved)
 
-    def _tensors(self) -> list[Tensor] | None:
+    def _tensors(self, tape: Tape) -> list[Tensor] | None:
         tensors = []
         for field in vars(self).values():
             if type(field) in NUMBERS or field is None:
                 continue
-            if type(field) in FIXED_TYPES and (inner := field._tensors()) is not None:
+            if type(field) in FIXED_TYPES and (inner := field._tensors(tape)) is not None:
                 tensors += inner
             elif isinstance(field, Tensor):
                 tensors.append(field)

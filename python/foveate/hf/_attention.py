@@ -20,6 +20,7 @@ from foveate.hf._mask import LazyMask, Rule, Window, build
 from foveate.hf._packing import (
     check_other_layers,
     has_lengths,
+    lengths_in,
     starts_from_lengths,
     starts_from_positions,
     within_documents,
@@ -48,8 +49,8 @@ def attend(
     if (
         not is_dynamo_compiling()
         and type(attention_mask) is LazyMask
-        and softcap is s_aux is sinks is position_bias is None
-        and not dropout
+        and s_aux is sinks is position_bias is None
+        and not (softcap or dropout)
     ):
         decoded = decode(query, key, value, attention_mask.window, scaling, options)
         if decoded is not None:
@@ -74,7 +75,7 @@ def attend(
         biases.append(_over_scores(owner, "position_bias", position_bias, shape))
     block_mask, mask_mod = None, None
     if isinstance(attention_mask, LazyMask) and _fits(attention_mask.window, shape):
-        mask_mod = _window_function(owner, attention_mask.window, options, query)
+        mask_mod = _window_function(module, attention_mask.window, options, query)
     elif isinstance(attention_mask, BlockMask):
         if has_lengths(options):
             raise refusal(owner, "it got both a BlockMask and `cu_seq_lens_q`", "give one")
@@ -90,7 +91,8 @@ def attend(
         else:
             mask_mod = _boolean_function(owner, attention_mask, shape)
         if has_lengths(options):
-            starts = starts_from_lengths(owner, options, (shape[0], *shape[2:]), query.device)
+            lengths = lengths_in(options)
+            starts = starts_from_lengths(owner, lengths, (shape[0], *shape[2:]), query.device)
             mask_mod = within_documents(mask_mod, starts, restart=False)
 
     score_mod = _score_function(softcap, biases) if softcap or biases else None
@@ -118,28 +120,25 @@ def _fits(window: Window, shape: Shape) -> bool:
 
 
 def _window_function(
-    owner: type, window: Window, options: dict[str, Any], query: Tensor
+    module: Module, window: Window, options: dict[str, Any], query: Tensor
 ) -> MaskMod | None:
-    rule = window.rule
+    rule, positions = window.rule, options.get("position_ids")
+    starts = None
     if has_lengths(options):
-        return window.within(starts_from_lengths(owner, options, rule.shape, query.device))
-    positions = options.get("position_ids")
-    starts = None if rule.shape[1] == 1 else _starts_that_the_rule_lacks(rule, positions)
+        lengths = lengths_in(options)
+        find = lambda: starts_from_lengths(type(module), lengths, rule.shape, query.device)
+        starts = rule.starts.get(module, lengths, find)
+    elif isinstance(positions, Tensor) and _may_lack_documents(rule, positions):
+        starts = rule.starts.get(module, (positions,), lambda: starts_from_positions(positions))
     return window.function(starts)
 
 
-def _starts_that_the_rule_lacks(rule: Rule, positions: Any) -> Tensor | None:
+def _may_lack_documents(rule: Rule, positions: Tensor) -> bool:
     """Transformers finds packed documents only without a cache, and models make one by default."""
     _, length, keys = rule.shape
-    if length != keys or not rule.is_plain or rule.unpadded is not None:
-        return None
-    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] != length:
-        return None
-    if torch.compiler.is_compiling():  # A checkpointed layer may have no side effect.
-        return starts_from_positions(positions)
-    if not rule.sought_starts:
-        rule.starts, rule.sought_starts = starts_from_positions(positions), True
-    return rule.starts
+    if length == 1 or length != keys or not rule.is_plain or rule.unpadded is not None:
+        return False
+    return positions.dim() == 2 and positions.shape[1] == length
 
 
 def _unstated_mask(

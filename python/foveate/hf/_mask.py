@@ -13,8 +13,10 @@ from foveate import masks
 from foveate._functions import MaskMod
 from foveate._functions.record import record_mask
 from foveate._functions.record.keeping import Fixed
-from foveate._machinery.dispatch import is_traced
-from foveate.hf._packing import check_compression, within_documents
+from foveate._functions.record.tape import Tape
+from foveate._machinery.dispatch import is_traced, may_be_replayed
+from foveate._ops.function_mask import counting_writes
+from foveate.hf._packing import SharedStarts, check_compression, within_documents
 
 # What the placeholder can answer. `__get__` and `__set__` stand for the properties.
 _METADATA = frozenset(
@@ -52,8 +54,7 @@ class Rule:
         self.is_chunked = is_chunked
         self.is_padded = is_padded  # False if `unpadded` is known to keep every key.
         self.dense: Tensor | None = None
-        self.starts: Tensor | None = None  # Of packed documents, which the first layer looks for.
-        self.sought_starts = False
+        self.starts = SharedStarts()
 
     def keeps(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         kv = kv + self.kv_offset
@@ -95,7 +96,7 @@ class Rule:
 
     def to(self, device: torch.device) -> "Rule":
         moved = copy.copy(self)
-        moved.dense, moved.starts, moved.sought_starts = None, None, False
+        moved.dense, moved.starts = None, SharedStarts()
         if isinstance(self.q_offset, Tensor):
             moved.q_offset = self.q_offset.to(device)
         if self.unpadded is not None:
@@ -110,24 +111,22 @@ class Window:
         self.rule = rule
         self.row, self.column = row, column
         self.rows, self.columns = rows, columns
-        self._functions: dict[bool, MaskMod | None] = {}
+        self._snapshot: _Snapshot | None = None
 
     def function(self, starts: Tensor | None = None) -> MaskMod | None:
         """What it keeps, or None for everything. All layers get the same, and record it once.
 
-        With `starts`, which outside a compiler are the rule's own, it keeps those documents apart.
+        With `starts`, which nothing may write to, it keeps those documents apart.
         """
         if torch.compiler.is_compiling():
-            return self.within(starts)
-        packed = starts is not None
-        if packed not in self._functions:
-            keeps_all = not packed and self.rule.keeps_all()
-            self._functions[packed] = (
-                None if keeps_all else _Snapshot(self.within(starts), self.rule)
-            )
-        return self._functions[packed]
+            return self._within(starts)
+        if self._snapshot is None or self._snapshot.starts is not starts:
+            if starts is None and self.rule.keeps_all():
+                return None
+            self._snapshot = _Snapshot(self._within(starts), self.rule, starts)
+        return self._snapshot
 
-    def within(self, starts: Tensor | None) -> MaskMod:
+    def _within(self, starts: Tensor | None) -> MaskMod:
         rule = self.rule
         if starts is None:
             return _placed(rule.keeps, self)
@@ -145,19 +144,25 @@ def _placed(function: MaskMod, window: Window) -> MaskMod:
 
 
 class _Snapshot(Fixed):
-    """Eager attention evaluates a rule once, so later changes to its numbers would not count."""
+    """Eager attention evaluates a rule once, so later changes to what it reads would not count."""
 
     _owns_tensors = True
 
-    def __init__(self, function: MaskMod, rule: Rule) -> None:
-        self.function, self.rule = function, rule
+    def __init__(self, function: MaskMod, rule: Rule, starts: Tensor | None) -> None:
+        self.function, self.rule, self.starts = function, rule, starts
 
     def __call__(self, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         return self.function(b, h, q, kv)
 
-    def _tensors(self) -> list[Tensor]:
-        own = self.rule.q_offset, self.rule.unpadded, self.rule.starts
-        return [tensor for tensor in own if isinstance(tensor, Tensor)]
+    def _tensors(self, tape: Tape) -> list[Tensor] | None:
+        """Copies what Transformers' own functions read. A model's own might read far more."""
+        own = {id(self.rule.q_offset), id(self.rule.unpadded), id(self.starts)}
+        if not own.issuperset(map(id, tape.tensors)):
+            if self.rule.use_vmap or is_traced(tape.tensors) or may_be_replayed(tape.tensors[0]):
+                return None
+            with counting_writes():  # So that autograd may save them in a later pass.
+                tape.tensors = [t if id(t) in own else t.detach().clone() for t in tape.tensors]
+        return tape.tensors
 
 
 class LazyMask(Tensor):

@@ -1,6 +1,7 @@
 """Documents that are packed into one row, as `cu_seq_lens_q` or `position_ids` mark them."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 from foveate._binding.tensors import check_tensor
 from foveate._functions import MaskMod
+from foveate._machinery.dispatch import may_be_replayed
 from foveate.hf._refusal import refusal
 
 # Every layer gets the same tensors, and only the first should wait for the device to read them.
@@ -19,6 +21,32 @@ _checked_for: Any = WeakIdKeyDictionary()
 # Kinds of layer that mix neighbouring tokens where no mask reaches.
 _RECURRENT = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding"}
 _COMPRESSING = {"compressed_sparse_attention", "heavily_compressed_attention"}
+
+
+class SharedStarts:
+    """The documents under one mask. Its first layer finds them in every pass, for the others too.
+
+    A mask may serve several passes, and no version counter sees every write between them.
+    """
+
+    def __init__(self) -> None:
+        self._first_layer: Module | None = None
+        self._marks: tuple[Tensor, ...] = ()  # Held, so that no other tensor takes their ids.
+        self._versions: list[tuple[int, int]] = []
+        self._starts: Tensor | None = None
+
+    def get(
+        self, layer: Module, marks: tuple[Tensor, ...], find: Callable[[], Tensor | None]
+    ) -> Tensor | None:
+        """What `find` makes of the tensors `marks`."""
+        if may_be_replayed(marks[0]):  # A graph must read them itself.
+            return find()
+        if self._first_layer is None:
+            self._first_layer = layer
+        versions = [(id(mark), 0 if mark.is_inference() else mark._version) for mark in marks]
+        if layer is self._first_layer or versions != self._versions:
+            self._starts, self._marks, self._versions = find(), marks, versions
+        return self._starts
 
 
 def has_lengths(options: dict[str, Any]) -> bool:
@@ -65,16 +93,20 @@ def check_compression(config: Any, function: MaskMod, batch: int, length: int, d
         raise refusal(type(config), cause, "pad them instead")
 
 
-def starts_from_lengths(
-    owner: type, options: dict[str, Any], shape: tuple[int, int, int], device: torch.device
-) -> Tensor:
-    """`[B, L]`: where each token's document starts in its row. Lengths count across rows."""
-    batch, length, keys = shape
+def lengths_in(options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     ends, key_ends = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
     if ends is None or key_ends is None:
         raise ValueError("only one of cu_seq_lens_q and cu_seq_lens_k is given, but both must be")
     check_tensor(ends, "cu_seq_lens_q")
     check_tensor(key_ends, "cu_seq_lens_k")
+    return ends, key_ends
+
+
+def starts_from_lengths(
+    owner: type, lengths: tuple[Tensor, Tensor], shape: tuple[int, int, int], device: torch.device
+) -> Tensor:
+    """`[B, L]`: where each token's document starts in its row. Lengths count across rows."""
+    (ends, key_ends), (batch, length, keys) = lengths, shape
     if length != keys:
         raise refusal(
             owner,
@@ -112,7 +144,7 @@ def _check_lengths(owner: type, ends: Tensor, key_ends: Tensor, batch: int, leng
 def starts_from_positions(positions: Tensor) -> Tensor | None:
     """The same, for documents that start at position 0. None if each row is known to be one."""
     is_first = positions == 0
-    if not is_tracing(positions) and not is_first[:, 1:].any():
+    if not (is_tracing(positions) or may_be_replayed(positions) or is_first[:, 1:].any()):
         return None
     tokens = torch.arange(positions.shape[1], device=positions.device)
     return (tokens * is_first).cummax(1).values

@@ -30,8 +30,8 @@ class Fixed:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)  # A copy records anew.
 
-    def _tensors(self) -> list[Tensor] | None:
-        """None if this one depends on something else after all."""
+    def _tensors(self, tape: Tape) -> list[Tensor] | None:
+        """None if it depends on something else after all. It may put copies in its `tape`."""
         raise NotImplementedError
 
 
@@ -50,8 +50,8 @@ def kept_tape(function: Fixed, name: str, device: torch.device) -> Tape | None:
 
 def keep(function: Fixed, tape: Tape) -> None:
     """Unless the tape holds what was computed from a tensor's values, or anything symbolic."""
-    tensors = function._tensors()
-    if tensors is None or not NUMBERS.issuperset(map(type, tape.numbers)):
+    tensors = function._tensors(tape) if NUMBERS.issuperset(map(type, tape.numbers)) else None
+    if tensors is None:
         return
     named = {id(tensor) for tensor in tensors if type(tensor) in _TENSORS}
     if named.issuperset(map(id, (*tensors, *tape.tensors))):
