@@ -29,7 +29,7 @@ struct BackwardConsumer {
     d_products.clear(), d_value.clear();
     typename Rows::Shares shares;
     shares.clear();
-    QueryPatches<Element, kShape, Score> query_sums{storage, warp};
+    QueryPatches<Element, kShape, Score> query_sums(params, storage, warp);
     const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
     Cursor<kShape.stages> at;
@@ -53,13 +53,14 @@ struct BackwardConsumer {
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
         Cursor<kShape.stages> ahead = at;
         ahead.advance();
+        typename decltype(query_sums)::Patch patch;
         if constexpr (kMakesAll) {
-          query_sums.note(params, storage.tasks[at.stage], step.columns);
+          query_sums.note(storage.tasks[at.stage], step.columns);
+          query_sums.prepare(patch, first);
           if (!last) step = storage.await_step(ahead);
         }
 
         turns.take();
-        typename decltype(query_sums)::Patch patch;
         if constexpr (kMakesAll) query_sums.start(patch, kept_at.stage);
         if constexpr (kShape.makes_d_value()) {
           start_times(d_value, weights, storage.column_values[at.stage], !first);
@@ -69,7 +70,7 @@ struct BackwardConsumer {
         }
         if constexpr (kMakesAll) {
           await_matmul<2>(patch);
-          query_sums.add(params, patch);
+          query_sums.add(patch);
           query_sums.publish(d_scores);
         } else {
           turns.pass();
@@ -97,6 +98,7 @@ struct BackwardConsumer {
       storage.release_columns(at), at.advance();
       typename decltype(query_sums)::Patch patch;
       if constexpr (kMakesAll) {
+        query_sums.prepare(patch, false);
         turns.take(), query_sums.start(patch, kept_at.stage), turns.pass();
         await_matmul<0>(patch);
         storage.kept_ring.release_for_warp(kept_at);
@@ -104,7 +106,7 @@ struct BackwardConsumer {
       if constexpr (kShape.needs_d_scores()) store<false>(task, d_products);
       if constexpr (kShape.makes_d_value()) store<true>(task, d_value);
       // After the stores, whose fences would wait for it.
-      if constexpr (kMakesAll) query_sums.add(params, patch);
+      if constexpr (kMakesAll) query_sums.add(patch);
       shares.flush(params.captured);
     }
   }

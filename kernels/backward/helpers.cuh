@@ -12,8 +12,8 @@ namespace foveate::instance {
 FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
   static_assert(kVotingRows == kWarpSize);
   const i64 thread = warp_in_grid() * kWarpSize + lane_index();
-  for (i64 at = 4 * thread; at < params.zeros_count; at += 4 * kWarpSize * warps_in_grid()) {
-    store_global(params.zeros + at, {});
+  for (i64 at = 4 * thread; at < params.query_sums_count; at += 4 * kWarpSize * warps_in_grid()) {
+    store_global(params.query_sums + at, {});
   }
   const u32 groups = params.terms.voting_groups(), heads = params.heads;
   const u32 batch = static_cast<u32>(warp_in_grid()) / (groups * heads),

@@ -11,7 +11,16 @@ namespace foveate::instance {
 using Storage = BackwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
-// A template, so that only the consumer that runs is instantiated.
+// These two are templates, so that only what runs is instantiated.
+template <BackwardShape kOwn>
+FOVEATE_INLINE void run_relay(const BackwardParams& params,
+                              BackwardStorage<Element, kOwn, Score>& storage, int warp) {
+  if constexpr (kOwn.relays) {
+    if (warp == 2) return storage.relay.grant(params, storage.queue);
+    if (elected()) storage.relay.report();
+  }
+}
+
 template <BackwardShape kOwn>
 FOVEATE_INLINE void run_consumer(const BackwardParams& params, const Mask& mask, const Score& score,
                                  const Dropout& dropout, Storage& storage, int warp) {
@@ -68,11 +77,19 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
         }
         return true;
       });
+    } else {
+      run_relay<kShape>(params, storage, warp);
     }
   } else {
     grow_registers<kShape.consumer_registers()>();
     run_consumer<kShape>(params, mask, score, dropout, storage, warp - 4);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
+    foveate_begin_relay(const __grid_constant__ BackwardParams params) {
+  await_earlier_kernels();
+  if constexpr (kShape.relays) Relay<Element, kShape>::begin(params);
 }
 
 }  // namespace foveate::instance

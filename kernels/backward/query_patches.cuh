@@ -2,28 +2,36 @@
 // memory, which transposes them and joins the two warpgroups' keys. Each warp then makes one patch.
 #pragma once
 
-#include "kernels/backward/query_sums.cuh"
 #include "kernels/backward/storage.cuh"
 #include "kernels/tile/matmul.cuh"
 
 namespace foveate {
 
 template <class Element, BackwardShape kShape, class Score>
-struct QueryPatches {
+class QueryPatches {
   using Sums = QuerySums<Element, kShape>;
+  using Storage = BackwardStorage<Element, kShape, Score>;
+
+ public:
   using Patch = typename Sums::Patch;
-  static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
 
-  BackwardStorage<Element, kShape, Score>& storage;
-  int warp;
-  u32 buffer = 0;
-  // The strips of this step's patch and the last.
-  u32 noted = Sums::kNowhere, due = Sums::kNowhere;
+  FOVEATE_INLINE QueryPatches(const BackwardParams& params, Storage& storage, int warp)
+      : params_(params), storage_(storage), warp_(warp) {}
 
-  FOVEATE_INLINE void note(const BackwardParams& params, const Task& task, const auto& columns) {
-    buffer = uniform(buffer);
-    noted = Sums::strip_at(params, task,
-                           columns.key_in((kSplitsQueries ? warp : warp % 4) * kWarpRows));
+  FOVEATE_INLINE void note(const Task& task, const auto& columns) {
+    buffer_ = uniform(buffer_);
+    if constexpr (!kShape.relays) {
+      noted_ = Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows));
+    }
+  }
+
+  // Before the turn in which the last step's patch starts. With `first`, the task has had no step.
+  FOVEATE_INLINE void prepare(Patch& patch, bool first) {
+    if constexpr (kShape.relays) {
+      role_ = first ? kNoShare : storage_.relay.await_role(at_);
+      patch.clear();
+      if (is(Own::kResumes)) Sums::load(storage_.relay.share(at_).sums, strip(), slab(), patch);
+    }
   }
 
   // In a warpgroup's turn, it starts the last step's patch and publishes this step's half. So the
@@ -32,21 +40,53 @@ struct QueryPatches {
   FOVEATE_INLINE void start(Patch& patch, u32 row_stage) const {
     // A lone warpgroup takes no turns.
     if constexpr (kShape.warpgroups == 1) named_barrier_wait<128>(1);
-    const int group = warp / 4;
+    const int group = warp_ / 4;
     start_matmul<Element, kShape.tile_rows(), true, true>(
-        patch, storage.d_scores[buffer].by_rows(kSplitsQueries ? group : 0),
-        storage.row_products[row_stage].by_rows(kSplitsQueries ? 0 : group), false);
+        patch, storage_.d_scores[buffer_].by_rows(kSplitsQueries ? group : 0),
+        storage_.row_products[row_stage].by_rows(kSplitsQueries ? 0 : group), is(Own::kResumes));
   }
 
   FOVEATE_INLINE void publish(const RegisterTile<Element, kShape.tile_columns>& d_scores) {
-    storage.d_scores[buffer ^= 1].write_warp_rows(warp * kWarpRows, d_scores);
+    storage_.d_scores[buffer_ ^= 1].write_warp_rows(warp_ * kWarpRows, d_scores);
     fence_async_proxy();
   }
 
-  FOVEATE_INLINE void add(const BackwardParams& params, Patch& patch) {
-    Sums::add(params, due, kShape.slabs() == 1 ? 0 : warp / 4, patch);
-    due = noted, noted = Sums::kNowhere;
+  FOVEATE_INLINE void add(Patch& patch) {
+    if constexpr (kShape.relays) {
+      const Own& share = storage_.relay.share(at_);
+      if (is(Own::kAdds)) {
+        Sums::add(share.sums, strip(), slab(), patch);
+      } else if (is(Own::kStores)) {
+        Sums::store(share.sums, strip(), slab(), patch);
+      } else if (is(Own::kFinishes)) {
+        const int row = strip() * kWarpRows;
+        Sums::round(params_, share.gradient + row * params_.d_query.strides[2], share.rows - row,
+                    slab(), patch);
+      }
+      if (!is(kNoShare)) storage_.relay.note_added(at_), at_.advance();
+    } else {
+      Sums::add(params_, due_, slab(), patch);
+      due_ = noted_, noted_ = Sums::kNowhere;
+    }
   }
+
+ private:
+  using Own = Share<Element>;
+  static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
+  static constexpr int kNoShare = Own::kStop;
+
+  FOVEATE_INLINE int strip() const { return kSplitsQueries ? warp_ : warp_ % 4; }
+  FOVEATE_INLINE int slab() const { return kShape.slabs() == 1 ? 0 : warp_ / 4; }
+  FOVEATE_INLINE bool is(int role) const { return kShape.relays && (role_ & role) != 0; }
+
+  const BackwardParams& params_;
+  Storage& storage_;
+  int warp_;
+  u32 buffer_ = 0;
+  // Without a relay, the strips of this step's patch and the last.
+  u32 noted_ = Sums::kNowhere, due_ = Sums::kNowhere;
+  typename Relay<Element, kShape>::At at_;
+  int role_ = 0;
 };
 
 }  // namespace foveate

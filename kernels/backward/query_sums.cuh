@@ -14,6 +14,10 @@ struct QuerySums {
   using Patch = Accumulator<kPatchColumns>;
   static constexpr u32 kNowhere = ~0U;
 
+  FOVEATE_INLINE static u32 count_streams(const BackwardParams& params) {
+    return params.walk.schedule.batches * params.walk.schedule.member_batches * params.query_heads;
+  }
+
   FOVEATE_INLINE static u32 strip_at(const BackwardParams& params, const Task& task,
                                      u32 first_query) {
     const u32 stream = task.batch * params.query_heads + task.first_head;
@@ -21,63 +25,79 @@ struct QuerySums {
     return first_query < params.walk.schedule.keys ? strip : kNowhere;
   }
 
-  // Straight from the registers: shared memory has no bandwidth to spare.
   FOVEATE_INLINE static void add(const BackwardParams& params, u32 strip, int slab, Patch& patch) {
     if (strip == kNowhere) return;
-    if constexpr (kShape.owns_queries != 0) return store(params, strip, slab, patch);
-    float* to = lanes_part(params, strip, slab);
-    FOVEATE_UNROLL for (int i = 0; i < kValues; i += kAtOnce) {
-      if (exists(slab, i)) add_to<kAtOnce>(to + i * kWarpSize, patch.values + i);
+    if constexpr (kShape.owns_queries != 0) return round_strip(params, strip, slab, patch);
+    add(params.query_sums, strip, slab, patch);
+  }
+
+  // Straight from the registers: shared memory has no bandwidth to spare.
+  FOVEATE_INLINE static void add(float* sums, u32 strip, int slab, const Patch& patch) {
+    for_each_part(sums, strip, slab,
+                  [&](float* to, int i) { add_to<kAtOnce>(to, patch.values + i); });
+  }
+  FOVEATE_INLINE static void store(float* sums, u32 strip, int slab, const Patch& patch) {
+    const float* from = patch.values;
+    for_each_part(sums, strip, slab, [&](float* to, int i) {
+      store_global(to, {from[i], from[i + 1], from[i + 2], from[i + 3]});
+    });
+  }
+  FOVEATE_INLINE static void load(float* sums, u32 strip, int slab, Patch& patch) {
+    for_each_part(sums, strip, slab,
+                  [&](float* from, int i) { load_latest<kAtOnce>(from, patch.values + i); });
+  }
+
+  // Into the gradient, whose row at `first_row` has `rows` - 1 more behind it.
+  FOVEATE_INLINE static void round(const BackwardParams& params, Element* first_row, int rows,
+                                   int slab, Patch& patch) {
+    const int first_column = slab * kSlabColumns;
+    patch.scale_rows({params.factor, params.factor});
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      if (row_in_warp(row) >= rows) continue;
+      patch.template store_row<
+          kShape.aligned_output != 0,
+          kShape.head_size % kPatchColumns == 0 && !kShape.warps.portable() ? 16 : kPatchColumns>(
+          row, first_row + row_in_warp(row) * params.d_query.strides[2] + first_column,
+          params.d_query.columns - first_column);
     }
   }
 
   // One warp rounds each patch into the gradient.
   FOVEATE_INLINE static void finish(const BackwardParams& params) {
-    const Schedule& schedule = params.walk.schedule;
     const u32 strip = warp_in_grid() / kShape.slabs(), slab = warp_in_grid() % kShape.slabs();
-    const u32 streams = schedule.batches * schedule.member_batches * params.query_heads;
-    if (strip >= streams * count_strips(params)) return;
-    struct alignas(kAtOnce * sizeof(float)) Some {
-      float values[kAtOnce];
-    };
-    const Some* from = reinterpret_cast<const Some*>(lanes_part(params, strip, slab));
-    Patch patch;
-    FOVEATE_UNROLL for (int i = 0; i < kValues; i += kAtOnce) {
-      const Some some = exists(slab, i) ? from[i / kAtOnce * kWarpSize] : Some{};
-      FOVEATE_UNROLL for (int j = 0; j < kAtOnce; ++j) patch.values[i + j] = some.values[j];
-    }
-    store(params, strip, slab, patch);
+    if (strip >= count_streams(params) * count_strips(params)) return;
+    Patch patch{};
+    load(params.query_sums, strip, slab, patch);
+    round_strip(params, strip, slab, patch);
   }
 
  private:
   static constexpr int kValues = kPatchColumns / 2, kAtOnce = kShape.warps.portable() ? 1 : 4;
 
-  FOVEATE_INLINE static void store(const BackwardParams& params, u32 strip, int slab,
-                                   Patch& patch) {
-    const u32 stream = strip / count_strips(params);
-    const int first_column = slab * kSlabColumns;
-    patch.scale_rows({params.factor, params.factor});
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const u32 query = strip % count_strips(params) * kWarpRows + row_in_warp(row);
-      if (query >= params.walk.schedule.keys) continue;
-      Element* to = params.d_query.row<Element>(stream / params.query_heads,
-                                                stream % params.query_heads, query);
-      patch.template store_row<kShape.aligned_output != 0, kPatchColumns>(
-          row, to + first_column, params.d_query.columns - first_column);
+  FOVEATE_INLINE static void round_strip(const BackwardParams& params, u32 strip, int slab,
+                                         Patch& patch) {
+    const u32 stream = strip / count_strips(params),
+              query = strip % count_strips(params) * kWarpRows;
+    round(params,
+          params.d_query.row<Element>(stream / params.query_heads, stream % params.query_heads,
+                                      query),
+          params.walk.schedule.keys - query, slab, patch);
+  }
+
+  // Calls `visit(their place, the first one's index)` for a lane's values, kAtOnce at a time.
+  template <class Visit>
+  FOVEATE_INLINE static void for_each_part(float* sums, u32 strip, int slab, Visit visit) {
+    constexpr int kLast = kShape.slabs() - 1;
+    const int within = slab * kSlabColumns * kWarpRows + kAtOnce * lane_index();
+    float* first = as_base(sums + i64{strip} * (kShape.head_size * kWarpRows) + within);
+    FOVEATE_UNROLL for (int i = 0; i < kValues; i += kAtOnce) {
+      const bool in_head = 2 * i < kShape.head_size - kLast * kSlabColumns || slab < kLast;
+      if (in_head) visit(first + i * kWarpSize, i);
     }
   }
 
-  // Whether the head has the column of a lane's value.
-  FOVEATE_INLINE static bool exists(int slab, int value) {
-    constexpr int kLast = kShape.slabs() - 1;
-    return 2 * value < kShape.head_size - kLast * kSlabColumns || slab < kLast;
-  }
   FOVEATE_INLINE static u32 count_strips(const BackwardParams& params) {
     return ceil_div<u32>(params.walk.schedule.keys, kWarpRows);
-  }
-  FOVEATE_INLINE static float* lanes_part(const BackwardParams& params, u32 strip, int slab) {
-    const int within = slab * kSlabColumns * kWarpRows + kAtOnce * lane_index();
-    return as_base(params.query_sums + i64{strip} * (kShape.head_size * kWarpRows) + within);
   }
 };
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/backward/handover.cuh"
-#include "kernels/backward/places.cuh"
+#include "kernels/backward/relay.cuh"
 #include "kernels/tile/bias_tile.cuh"
 #include "kernels/tile/ended_map.cuh"
 #include "kernels/walk/scheduler.cuh"
@@ -46,11 +46,13 @@ struct BackwardStorage {
   TileStep<TileColumns> steps[kShape.stages];
   Ring<kShape.sums_bias() ? 1 : kShape.row_stages()> kept_ring;
   Ring<kShape.stages> column_ring;
+  Choose<kShape.relays, Relay<Element, kShape>, NoTile> relay;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
-      queue.init();
+      queue.init(kShape.relays ? 2 : 1);
+      if constexpr (kShape.relays) relay.init();
       if constexpr (kShape.paired) {
         for (auto& handover : handovers) handover.init();
       }

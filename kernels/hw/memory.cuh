@@ -53,6 +53,20 @@ FOVEATE_INLINE u32 load_pair(const u16* from, int count) {
   return pair;
 }
 
+// From L2, where other multiprocessors' writes are.
+template <int kCount>
+FOVEATE_INLINE void load_latest(const float* from, float* to) {
+  if constexpr (kCount == 1) {
+    asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(*to) : "l"(from) : "memory");
+  } else {
+    static_assert(kCount == 4);
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+                 : "l"(from)
+                 : "memory");
+  }
+}
+
 FOVEATE_INLINE void store_global(float* to, float4 four) {
   asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y),
                "f"(four.z), "f"(four.w));

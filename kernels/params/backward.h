@@ -2,14 +2,15 @@
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
+#include "kernels/params/relay.h"
 #include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
 #include "kernels/params/walk.h"
 
 namespace foveate {
 
-// Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and the
-// query's gradient is summed in no fixed order. kSums makes none, but sums the doubtful rows. kBias
+// Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and each
+// step makes a share of the query's gradient. kSums makes none, but sums the doubtful rows. kBias
 // makes that of the score's pair read: a task is one tile, for the batches and heads that share it.
 enum class Pass : int { kSums, kQuery, kBias, kKey, kValue, kKeyAndValue, kAll };
 
@@ -34,6 +35,8 @@ struct BackwardShape {
   int aligned_output;
   int owns_queries;  // With kAll, one tile holds all keys, so a step's share of a query is the
                      // whole.
+  bool relays;       // With kAll, the shares of a query go through a Relay.
+  bool in_order;     // They do so in a fixed order.
   int leaves_bias;   // Its gradient to a launch of kBias.
   int bias_bytes;    // Of an entry, if it arrives as tiles.
   bool has_ends;
@@ -58,10 +61,12 @@ struct BackwardShape {
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
-    return {tile_rows(), tile_columns, run_columns, false, by_key(), true, 1, sums_bias()};
+    return {tile_rows(), tile_columns, run_columns, false, by_key(), true,
+            1,           sums_bias(),  in_order};
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
-  constexpr bool sums_queries() const { return pass == Pass::kAll && owns_queries == 0; }
+  // In no fixed order, into sums that other launches clear and round.
+  constexpr bool sums_queries() const { return pass == Pass::kAll && owns_queries == 0 && !relays; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
@@ -115,7 +120,7 @@ struct BackwardShape {
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
   constexpr int bytes_with(int row_stages, bool staging) const {
-    constexpr int kBarriersAndQueues = 512;
+    const int barriers_and_queues = relays ? 768 : 512;
     const int kept = row_stages * tile_rows(), streamed = stages * tile_columns;
     return tile_bytes(kept, head_size - held_columns()) + tile_bytes(streamed, head_size) +
            tile_bytes(needs_d_scores() ? kept : 0, value_size - held_columns()) +
@@ -123,7 +128,7 @@ struct BackwardShape {
            bias_stages() * bias_tile_bytes(tile_rows(), tile_columns, bias_bytes) +
            (staging ? tile_bytes(tile_rows(), staging_columns()) : 0) +
            (pass == Pass::kAll ? 2 * tile_bytes(tile_rows(), tile_columns) : 0) +
-           round_up(stages * tile_columns * kColumnTermsBytes + kBarriersAndQueues, 1024);
+           round_up(stages * tile_columns * kColumnTermsBytes + barriers_and_queues, 1024);
   }
 };
 
@@ -174,8 +179,8 @@ struct RowTermsParams {
   int batches, heads, queries;
   float score_factor;
   // To be cleared. It costs less here than in a launch of its own.
-  float* zeros;
-  i64 zeros_count;  // A multiple of 4.
+  float* query_sums;
+  i64 query_sums_count;  // A multiple of 4.
 };
 constexpr int kHelperWarps = 4, kMergeThreads = 1024;
 
@@ -190,7 +195,8 @@ struct BackwardParams {
   int first_slab;  // Of the columns that this launch makes. Its gradients start there.
   StridedRows d_query, d_key, d_value;
   float* query_sums;  // [batch][head][strip of queries][column], in patches of a slab at most.
-  float* parts;       // [stream][part][row][gradient column], for split tiles.
+  Baton* batons;
+  float* parts;  // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.
   float kept_scale;  // 1 / (1 - the probability of dropping).

@@ -18,6 +18,7 @@ struct PlannerParams {
   int runs_per_step;  // How many of the plan's tiles the kernel gathers into one of its own.
   int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
   const u32* needed = nullptr;          // If given, nobody reads the plan where this holds 0.
+  bool upwards = false;                 // The order of the kernel's steps.
 
   FOVEATE_INLINE bool is_needed() const { return needed == nullptr || *needed != 0; }
 };

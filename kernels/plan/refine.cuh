@@ -71,7 +71,7 @@ FOVEATE_INLINE void store_bits(const PlannerParams& params, const Mask& mask, u3
     if (params.runs_per_step == 1) word.kept &= ~word.full;
     return word;
   };
-  for (KeptTiles tiles(tiling.words_per_row()); mine < stored.tiles_per_row;) {
+  for (KeptTiles tiles(tiling.words_per_row(), params.upwards); mine < stored.tiles_per_row;) {
     const auto step = tiles.next(read_word, params.runs_per_step, tiling.tile_keys, tiling.keys);
     if (!step.any) return;
     if (!step.partial || met++ != mine) continue;

@@ -7,7 +7,7 @@ namespace foveate {
 
 // A whole warp goes through the kept tiles of a row of a plan, whose words `read_word(index)`
 // gives. The last keys come first: under most masks they score highest, so the maximum settles
-// early.
+// early. With `upwards` they come last, and a step is one run.
 class KeptTiles {
  public:
   struct Runs {
@@ -16,7 +16,8 @@ class KeptTiles {
     bool ragged;  // Not every column is a key.
   };
 
-  FOVEATE_INLINE explicit KeptTiles(int words = 0) : index_(words) {}
+  FOVEATE_INLINE explicit KeptTiles(int words = 0, bool upwards = false)
+      : index_(words), words_(words), upwards_(upwards) {}
 
   // The plan's tiles are runs, and a step takes the next `runs` that are kept.
   template <class ReadWord>
@@ -25,7 +26,8 @@ class KeptTiles {
     int gathered = 0;
 #pragma unroll 1
     for (; gathered < runs && find_word(read_word); ++gathered) {
-      const int bit = highest_bit(word_.kept), start = (index_ * kTilesPerWord + bit) * run_keys;
+      const int bit = upwards_ ? __ffs(word_.kept) - 1 : highest_bit(word_.kept);
+      const int start = (in_row(index_) * kTilesPerWord + bit) * run_keys;
       word_.kept ^= 1U << bit;
       const int later = __shfl_up_sync(kAllLanes, step.start, 1);
       step = {runs == 1 || lane_index() == 0 ? start : later, true,
@@ -36,11 +38,13 @@ class KeptTiles {
   }
 
  private:
+  FOVEATE_INLINE int in_row(int index) const { return upwards_ ? words_ - 1 - index : index; }
+
   template <class ReadWord>
   FOVEATE_INLINE bool find_word(ReadWord read_word) {
     while (word_.kept == 0 && index_ > 0) {
       const int own = index_ - 1 - lane_index();
-      const TileWord mine = own < 0 ? TileWord{} : read_word(own);
+      const TileWord mine = own < 0 ? TileWord{} : read_word(in_row(own));
       const int lane = __ffs(__ballot_sync(kAllLanes, mine.kept != 0) | 1U << 31) - 1;
       word_ = {__shfl_sync(kAllLanes, mine.kept, lane), __shfl_sync(kAllLanes, mine.full, lane)};
       index_ -= lane + 1;
@@ -48,7 +52,8 @@ class KeptTiles {
     return word_.kept != 0;
   }
 
-  int index_;
+  int index_, words_;
+  bool upwards_;
   TileWord word_{};  // What is left of it.
 };
 

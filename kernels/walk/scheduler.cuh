@@ -15,7 +15,7 @@ class StepQueue {
  public:
   using At = Cursor<kLength>;
 
-  FOVEATE_INLINE void init() { ring_.init(1); }
+  FOVEATE_INLINE void init(int readers = 1) { ring_.init(readers); }
 
   // A whole warp calls this. Lane `run` holds that run's `start`.
   FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start) {
@@ -39,25 +39,39 @@ class StepQueue {
     at.advance();
   }
 
+  // The same, for a whole warp.
+  FOVEATE_INLINE void pop_for_warp(At& at, Task& task, Step& step) {
+    ring_.await(at);
+    task = tasks_[at.stage];
+    step = steps_[at.stage];
+    __syncwarp();
+    ring_.release_for_warp(at);
+    at.advance();
+  }
+
  private:
   Task tasks_[kLength];
   Step steps_[kLength];
   Ring<kLength> ring_;
 };
 
-// Every task draws once, so the last draw wraps the counter to zero for the next launch.
-FOVEATE_INLINE u32 ticket_after(const Walk& walk, u32 ticket) {
-  if (walk.tickets == nullptr) return ticket + gridDim.x;
+// Every task draws once, so the last draw wraps the counter to zero for the next launch. Where
+// tasks wait for earlier ones, each block draws its first too: it may not be running yet.
+template <WalkShape kShape>
+FOVEATE_INLINE u32 draw_ticket(const Walk& walk) {
+  const u32 drawn_first = kShape.in_order ? gridDim.x : 0;
   u32 drawn = 0;
-  if (lane_index() == 0) drawn = atomicInc(walk.tickets, walk.schedule.tasks - 1);
-  return gridDim.x + uniform(drawn);
+  if (lane_index() == 0) drawn = atomicInc(walk.tickets, drawn_first + walk.schedule.tasks - 1);
+  return gridDim.x - drawn_first + uniform(drawn);
 }
 
 // The warp calls `begin(task)` as soon as a task is known, and skips it if that returns false.
 template <WalkShape kShape, class Queue, class Begin>
 FOVEATE_INLINE void run_scheduler(const Walk& walk, Queue& queue, Begin begin) {
   typename Queue::At at;
-  for (u32 ticket = blockIdx.x; ticket < walk.schedule.tasks; ticket = ticket_after(walk, ticket)) {
+  for (u32 ticket = kShape.in_order ? draw_ticket<kShape>(walk) : blockIdx.x;
+       ticket < walk.schedule.tasks;
+       ticket = walk.tickets == nullptr ? ticket + gridDim.x : draw_ticket<kShape>(walk)) {
     Choose<kShape.one_tile, MemberWalk<kShape>, TaskWalk<kShape>> steps(walk, ticket);
     if (!steps.exists() || !begin(steps.task())) continue;
     // Each step is held back until it is known whether it is the task's last.

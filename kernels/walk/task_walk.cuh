@@ -90,7 +90,7 @@ class TaskWalk {
 
  private:
   FOVEATE_INLINE void begin_row() {
-    tiles_ = KeptTiles(walk_.plan.tiling.words_per_row());
+    tiles_ = KeptTiles(walk_.plan.tiling.words_per_row(), kShape.in_order);
     slot_ = 0;
   }
 

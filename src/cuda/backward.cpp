@@ -65,6 +65,7 @@ class Runner {
   }
 
   void write_terms() const {
+    const bool clears = !launch_.passes.empty() && launch_.passes[0].module->shape.sums_queries();
     const RowTermsParams params{backward_.rows,
                                 backward_.partial_keys,
                                 rows_of(ready(call_.results.out)),
@@ -75,7 +76,7 @@ class Runner {
                                 static_cast<int>(call_.shape.queries),
                                 backward_.score_factor(),
                                 scratch_[launch_.query_sums],
-                                static_cast<i64>(launch_.query_sums.count)};
+                                clears ? static_cast<i64>(launch_.query_sums.count) : 0};
     const i64 groups = call_.shape.batches * call_.shape.heads * terms_.voting_groups();
     queue_.stream.launch(launch_.sums.module->row_terms, ceil_div<i64>(groups, kHelperWarps),
                          &params);
@@ -108,10 +109,15 @@ class Runner {
     params.query_heads = static_cast<int>(call_.shape.heads);
     params.d_query = rows_of(backward_.d_query);
     params.query_sums = scratch_[launch_.query_sums];
+    params.batons = scratch_[launch_.batons];
     params.parts = scratch_[pass.parts];
     params.captured = captured;
     params.factor = side.score.factor, params.kept_scale = call_.kept_scale;
     params.inputs = backward_.rows, params.partial_keys = backward_.partial_keys;
+    if (tile.relays) {
+      const i64 words = call_.shape.batches * call_.shape.heads * walk.plan.tiling.words_per_row();
+      queue_.stream.launch(module.begin_relay, ceil_div<i64>(words, kHelperWarps), &params);
+    }
     const int keys = tile.head_size / tile.launches(), values = tile.value_size / tile.launches();
     for (i64 half = 0; half < tile.launches(); ++half) {
       params.first_slab = static_cast<int>(half * keys / kSlabColumns);

@@ -20,6 +20,7 @@ struct BackwardLaunch : tune::Choice {
   std::optional<PassLaunch> bias;  // If those leave it its gradient.
   ScratchLayout scratch;
   Room<float> terms, query_sums;
+  Room<Baton> batons;
   Room<ExactSum> exact_sums;
   i64 padded_queries = 0;
 };

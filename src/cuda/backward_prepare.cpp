@@ -11,11 +11,9 @@ namespace {
 using Passes = std::vector<std::vector<BackwardShape>>;
 
 // The ways to get all gradients, with the fewest matmuls first.
-std::vector<std::vector<Pass>> routes_for(const BackwardProblem& problem) {
+std::vector<std::vector<Pass>> routes() {
   using enum Pass;
-  std::vector<std::vector<Pass>> routes{{kAll}, {kKeyAndValue, kQuery}, {kValue, kKey, kQuery}};
-  if (problem.deterministic) routes.erase(routes.begin());
-  return routes;
+  return {{kAll}, {kKeyAndValue, kQuery}, {kValue, kKey, kQuery}};
 }
 
 std::string kernel_name(const Passes& passes) {
@@ -34,7 +32,7 @@ bool is_complete(const Passes& passes) {
 // Each route's widest or narrowest shapes, for each height of tile.
 std::vector<std::string> extreme_kernels(const BackwardProblem& problem, bool widest) {
   std::vector<std::string> names;
-  for (const std::vector<Pass>& route : routes_for(problem)) {
+  for (const std::vector<Pass>& route : routes()) {
     for (const int height : problem.family->backward.heights()) {
       Passes passes;
       for (const Pass pass : route) {
@@ -49,7 +47,7 @@ std::vector<std::string> extreme_kernels(const BackwardProblem& problem, bool wi
 
 Passes passes_by_rule(const BackwardProblem& problem) {
   Passes passes;
-  for (const std::vector<Pass>& route : routes_for(problem)) {
+  for (const std::vector<Pass>& route : routes()) {
     passes.clear();
     for (const Pass pass : route) passes.push_back(problem.family->backward.by_rule(problem, pass));
     if (is_complete(passes)) break;
@@ -70,9 +68,8 @@ std::vector<std::string> feasible_kernels(const BackwardProblem& problem) {
 // One, or none.
 std::vector<BackwardShape> shapes_named(const BackwardProblem& problem, Pass pass,
                                         std::string_view name) {
-  const BackwardKernels& kernels = problem.family->backward;
-  for (const int height : kernels.heights()) {
-    for (const BackwardShape& shape : kernels.candidates(problem, pass, height)) {
+  for (const int height : problem.family->backward.heights()) {
+    for (const BackwardShape& shape : allowed_shapes(problem, pass, height)) {
       if (name_of(shape) == name) return {shape};
     }
   }
@@ -81,7 +78,7 @@ std::vector<BackwardShape> shapes_named(const BackwardProblem& problem, Pass pas
 
 Passes passes_named(const BackwardProblem& problem, const std::string& kernel) {
   const std::vector<std::string_view> names = split(kernel, '+');
-  for (const std::vector<Pass>& route : routes_for(problem)) {
+  for (const std::vector<Pass>& route : routes()) {
     if (route.size() != names.size()) continue;
     Passes passes;
     for (const Pass pass : route) {
@@ -99,6 +96,10 @@ int workers_for(const BackwardProblem& problem, const BackwardShape& tile) {
 void lay_out(PassLaunch& launch, const BackwardProblem& problem, const tune::Config& config,
              ScratchLayout& scratch) {
   const BackwardShape& tile = launch.module->shape;
+  if (tile.in_order && config.tiles > 0) {
+    throw ValueError(concat("tiles is ", config.tiles, " but ", name_of(tile),
+                            " takes none under deterministic algorithms"));
+  }
   const int workers = workers_for(problem, tile);
   const auto [schedule, why_unsplit] =
       tile.sums_bias() ? PassSchedule{schedule_bias(problem, tile, workers), nullptr}
@@ -109,7 +110,7 @@ void lay_out(PassLaunch& launch, const BackwardProblem& problem, const tune::Con
       {problem.programs_by(tile.by_key()), problem.shape_by(tile.by_key()), schedule, tile.order(),
        tile.tile_columns, tile.run_columns, workers, problem.family->tiles_per_block(config.tiles),
        problem.has_mask_bits, tile.has_ends && !tile.warps.portable(), problem.band, tile.by_key(),
-       !tile.makes_rows(), tile.owns_queries != 0},
+       !tile.makes_rows(), tile.owns_queries != 0, tile.in_order},
       scratch);
   launch.parts =
       scratch.reserve<float>(count_parts(schedule) * tile.tile_rows() * tile.gradient_columns());
@@ -162,6 +163,10 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   if (const BackwardShape& first = passes.front().front(); first.sums_queries()) {
     launch.query_sums = scratch.reserve<float>(
         streams * round_up<i64>(problem.shape.queries, kWarpRows) * first.head_size);
+  } else if (first.relays) {
+    const i64 tiles = streams * ceil_div<i64>(problem.shape.queries, first.tile_columns);
+    launch.query_sums = scratch.reserve<float>(tiles * first.tile_columns * first.head_size);
+    launch.batons = scratch.reserve<Baton>(tiles);
   }
   if (problem.deterministic) launch.exact_sums = scratch.reserve<ExactSum>(problem.captured_count);
   for (const auto& module : modules->passes) {

@@ -54,8 +54,8 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
   FIELD(head_size), FIELD(value_size),
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
-  FIELD(owns_queries), FIELD(leaves_bias), FIELD(bias_bytes),
-  FIELD(has_ends))
+  FIELD(owns_queries), FIELD(relays, .mark = "-relay"), FIELD(in_order),
+  FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(warps), FIELD(portable_stages))

@@ -111,6 +111,9 @@ std::shared_ptr<const BackwardModule> build_backward(const BackwardProblem& prob
                              module->shape.shared_bytes());
   module->row_terms = kernel_of(target, binary, "foveate_row_terms", kHelperWarps * 32);
   module->finish_query = kernel_of(target, binary, "foveate_finish_query", kHelperWarps * 32);
+  if (module->shape.relays) {
+    module->begin_relay = kernel_of(target, binary, "foveate_begin_relay", kHelperWarps * 32);
+  }
   module->merge = kernel_of(target, binary, "foveate_merge", kMergeThreads);
   return module;
 }

@@ -11,8 +11,8 @@
 
 namespace foveate::cuda {
 
-Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed)
-    : tiling_(tiling), transposed_(transposed) {
+Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed, bool upwards)
+    : tiling_(tiling), transposed_(transposed), upwards_(upwards) {
   const i64 columns = tiling.slices() * tiling.key_tiles;
   if (tiling.rows() + columns > std::numeric_limits<int>::max()) {
     throw ValueError(concat("the mask has ", tiling.rows() + columns,
@@ -45,7 +45,7 @@ std::string Planner::key(const BoundFunction& mask) const {
   key.reserve(4 * sizeof(u64) + sizeof tiling_ + mask.words.size() * sizeof(Word));
   append_bytes(key, &mask.program->id);
   append_bytes(key, &mask.snapshot);
-  append_bytes(key, &tiling_);
+  append_bytes(key, &tiling_), append_bytes(key, &upwards_);
   append_bytes(key, mask.words.data(), mask.words.size());
   return key;
 }
@@ -71,7 +71,8 @@ PlannerParams Planner::params_in(std::byte* memory, const PlannerInputs& inputs)
           1,
           0,
           0,
-          inputs.needed};
+          inputs.needed,
+          upwards_};
 }
 
 void Planner::build(const Queue& queue, const PlannerInputs& inputs, std::byte* memory) const {

@@ -17,8 +17,9 @@ struct PlannerInputs {
 // The layout of a plan's memory, which serves every mask that has one program.
 class Planner {
  public:
-  // With `transposed`, the keys of the mask's bits are the plan's rows.
-  Planner(const Program& mask, const Tiling& tiling, bool transposed = false);
+  // With `transposed`, the keys of the mask's bits are the plan's rows. With `upwards`, the
+  // kernel starts a row at its first tile.
+  Planner(const Program& mask, const Tiling& tiling, bool transposed = false, bool upwards = false);
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
@@ -47,7 +48,7 @@ class Planner {
   void classify(const Queue& queue, const BoundFunction& mask, const PlannerParams& params) const;
 
   Tiling tiling_;
-  bool transposed_, coarsens_;
+  bool transposed_, upwards_, coarsens_;
   MatchTables matches_;
   std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, matches_at_,
       bytes_ = 0;

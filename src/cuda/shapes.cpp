@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <tuple>
 
 #include "src/common/text.h"
 #include "src/cuda/family.h"
@@ -95,10 +97,16 @@ bool has_fine_rows(const BackwardProblem& problem, Pass pass) {
   return is_fine(by_key ? problem.grain.keys : problem.grain.queries) && !has_patches;
 }
 
-std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height) {
+std::vector<BackwardShape> allowed_shapes(const BackwardProblem& problem, Pass pass, int height) {
   std::vector<BackwardShape> shapes = problem.family->backward.candidates(problem, pass, height);
+  if (problem.deterministic) std::erase_if(shapes, std::mem_fn(&BackwardShape::sums_queries));
+  return shapes;
+}
+
+std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height) {
+  std::vector<BackwardShape> shapes = allowed_shapes(problem, pass, height);
   const auto tile = [](const BackwardShape& shape) {
-    return std::pair{shape.tile_columns, shape.paired};
+    return std::tuple{shape.tile_columns, shape.paired, shape.relays};
   };
   shapes.erase(std::ranges::unique(shapes, {}, tile).begin(), shapes.end());
   return shapes;

@@ -37,7 +37,9 @@ inline int registers_beside_tiles(const BackwardShape& shape) {
 // Whether the mask changes within a tall tile's rows, and patches do not make up for that.
 bool has_fine_rows(const BackwardProblem& problem, Pass pass);
 
-// The family's candidates, widest first, each with as many stages as fit.
+// The family's candidates. Under deterministic algorithms, those whose results repeat.
+std::vector<BackwardShape> allowed_shapes(const BackwardProblem& problem, Pass pass, int height);
+// Of those, widest first, each with as many stages as fit.
 std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height);
 // The same for all heights.
 std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass);

@@ -39,8 +39,8 @@ int count_slots(const WalkRequest& request, const Planner& planner, const WalkLa
 
 void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& layout,
                   ScratchLayout& scratch) {
-  const Planner& planner =
-      layout.planner.emplace(*request.programs.mask.program, layout.tiling, request.transposed);
+  const Planner& planner = layout.planner.emplace(*request.programs.mask.program, layout.tiling,
+                                                  request.transposed, request.in_order);
   const auto stream_keeps = [&](std::size_t bytes) {
     return !request.programs.mask_may_change && bytes <= StreamMemory::kLargestPlan;
   };
@@ -115,7 +115,8 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   layout.blocks = count_blocks(schedule.tasks, request.workers, request.tiles_per_block);
   layout.workers = request.workers, layout.runs_per_step = request.tile_keys / request.run_keys;
   const bool several_waves = std::cmp_less(request.workers, schedule.tasks);
-  layout.draws_tickets = several_waves && request.tiles_per_block == 0;
+  layout.in_order = request.in_order;
+  layout.draws_tickets = request.in_order || (several_waves && request.tiles_per_block == 0);
   const bool brief =
       !several_waves && !request.has_mask_bits &&
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
@@ -145,6 +146,7 @@ Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scr
     walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);
   }
   if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, walk);
+  if (layout.in_order) walk.plan.order = nullptr;
   if (walk.pieces != nullptr) {
     const BalanceParams params{walk, workers_per_stream(layout.schedule, layout.workers),
                                layout.runs_per_step};

@@ -27,6 +27,7 @@ struct WalkRequest {
   bool transposed = false;
   bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
   bool unplanned = false;  // Whether it must take every step.
+  bool in_order = false;   // See WalkShape.
 };
 
 // A launch's share that is about its walk.
@@ -35,7 +36,7 @@ struct WalkLayout {
   Tiling tiling{};
   u32 blocks = 0;
   int workers = 0, runs_per_step = 0;
-  bool draws_tickets = false;
+  bool draws_tickets = false, in_order = false;
   std::optional<Planner> planner;  // If the mask is worth planning.
   bool refines = false;
   int stored_slots = 0;

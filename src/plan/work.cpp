@@ -96,13 +96,14 @@ namespace {
 // Tasks run in groups of streams whose keys and values stay in the cache, longest first. Only the
 // last group decides how evenly the launch ends, so it alone may be large.
 void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_each, int workers,
-                   i64 cache_bytes, i64 wished, Schedule& schedule) {
+                   i64 cache_bytes, i64 wished, Schedule& schedule, bool relays = false) {
   const i64 members = i64{schedule.member_batches} * schedule.member_heads;
   const i64 bytes =
       std::max<i64>(1, members * schedule.keys * (problem.head_size + problem.value_size) * 2);
-  // Without a mask all tasks are equal, and only the cache matters.
+  // Without a mask all tasks are equal, and only the cache matters. But a stream's tasks would
+  // start together, and wait for each other in a relay.
   const auto fitting = [&](i64 room) {
-    return problem.masked() ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
+    return problem.masked() || relays ? std::clamp<i64>(room / bytes, 1, key_heads) : 1;
   };
   // A group runs beside the end of the one before, and beside the queries and results.
   const i64 room_for_group = cache_bytes / 6, room_for_last = cache_bytes * 2 / 3;
@@ -202,7 +203,7 @@ PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& 
   }
   group_streams(problem, schedule.batches * problem.key_heads,
                 schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
-                wishes.key_heads_per_group, schedule);
+                wishes.key_heads_per_group, schedule, tile.relays);
 
   // Scratch holds this many parts for each worker, whatever the lengths.
   constexpr i64 kPartsPerWorker = 2;
@@ -212,6 +213,7 @@ PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& 
                        ceil_div(schedule.keys, tile.tile_columns) / kLeastStepsInPiece);
   schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
   if (wishes.splits == 1) return {schedule, "its configuration says so"};
+  if (tile.in_order) return {schedule, "its tiles add to the query's gradient in a fixed order"};
   if (most_pieces < 2) return {schedule, "no tile has enough work"};
   if (!problem.masked()) {
     const u32 tail = schedule.tasks % workers;

@@ -27,6 +27,9 @@ bool fits(const BackwardShape& shape) {
                               shape.tile_columns * shape.slabs() == shape.tile_rows();
   // A wide pair has nothing smaller to fall back on, so a function's values may spill.
   const int beside = shape.is_wide() ? kRegistersBesideTiles : registers_beside_tiles(shape);
+  // Steps that drew numbers for several runs at once could wait for each other.
+  if (shape.relays && (shape.owns_queries != 0 || shape.run_columns < shape.tile_columns))
+    return false;
   return shape.tile_columns <= shape.tile_rows() && (shape.pass != Pass::kAll || one_patch_each) &&
          shape.shared_bytes() <= shape.shared_budget() &&
          shape.tile_registers() + beside <= shape.consumer_registers();
@@ -69,6 +72,18 @@ bool has_few_keys(const BackwardProblem& problem) {
          has_narrow_band(problem);
 }
 
+// In a fixed order nothing is split, and the longest task may start last. So each multiprocessor
+// must have a few times as many pairs as a task could.
+bool suits_fixed_order(const BackwardProblem& problem) {
+  constexpr double kLongestTasks = 3;
+  if (problem.masked() && !problem.band) return false;
+  const auto keys = static_cast<double>(problem.shape.keys);
+  const double band = std::min(keys, static_cast<double>(problem.band.value_or(0)));
+  const double keys_met = problem.masked() ? band * (1 - band / keys / 2) : keys;
+  return static_cast<double>(problem.key_batches * problem.key_heads) * keys_met >=
+         kLongestTasks * kTall * problem.target.multiprocessors;
+}
+
 class Backwards final : public BackwardKernels {
   const char* header() const override { return "kernels/backward/kernel.cuh"; }
 
@@ -80,6 +95,11 @@ class Backwards final : public BackwardKernels {
     std::vector<BackwardShape> shapes;
     BackwardShape shape{};
     shape.pass = pass, shape.warpgroups = height / kWarpgroupRows;
+    if (pass == Pass::kAll && !is_wide(problem)) {
+      BackwardShape relaying = shape;
+      relaying.relays = true, relaying.in_order = problem.deterministic;
+      add_those_that_fit(problem, relaying, shapes);
+    }
     if (!is_wide(problem)) add_those_that_fit(problem, shape, shapes);
     const bool pairs_help = pass == Pass::kKeyAndValue
                                 ? problem.head_size + problem.value_size > kWidestResult
@@ -104,7 +124,8 @@ class Backwards final : public BackwardKernels {
       if (tall.front().owns_queries != 0) return tall;
     }
     const bool few_keys = has_few_keys(problem);
-    if (pass == Pass::kAll && few_keys) return {};
+    if (pass == Pass::kAll && (few_keys || (problem.deterministic && !suits_fixed_order(problem))))
+      return {};
     if (has_fine_rows(problem, pass)) {
       // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
       if (pass == Pass::kAll) return {};
