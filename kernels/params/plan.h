@@ -70,11 +70,24 @@ struct Tiling {
   }
 };
 
+// The classes of a plan without words: a bit for each tile, row after row. Past kMostTiles, no
+// tile is empty, and all or none are partial.
+struct SmallPlan {
+  static constexpr int kMostTiles = 64;
+  u64 empty = 0, partial = 0;
+
+  FOVEATE_INLINE TileWord from(u32 tile, u32 existing) const {
+    const u32 first = tile % kMostTiles;
+    return {existing & ~static_cast<u32>(empty >> first),
+            ~static_cast<u32>(static_cast<i64>(partial) >> first)};
+  }
+};
+
 struct Plan {
   Tiling tiling;
-  TileWord* words = nullptr;  // [slice][query tile][word]. Without them, every tile is kept.
+  TileWord* words = nullptr;  // [slice][query tile][word]
   int* order = nullptr;       // [slice][rank]: query tiles, most work first. Null if any will do.
-  bool all_partial = false;   // The class of every tile, if there are no words.
+  SmallPlan small{};          // If there are no words.
   int* kept_tiles = nullptr;  // [slice][query tile], beside the words.
 
   FOVEATE_INLINE int ranked(i64 first_row, int rank) const {
@@ -84,7 +97,9 @@ struct Plan {
   // The classes for a tile that holds `head_count` heads.
   FOVEATE_INLINE TileWord word(int batch, int first_head, int head_count, int query_tile,
                                int index) const {
-    if (words == nullptr) return {tiling.tiles_in(index), all_partial ? 0 : ~0U};
+    if (words == nullptr) {
+      return small.from(static_cast<u32>(query_tile) * tiling.key_tiles, tiling.tiles_in(index));
+    }
     TileWord merged{0, ~0U};
     for (int head = 0; head < (tiling.heads > 1 ? head_count : 1); ++head) {
       const i64 row = tiling.first_row(batch, first_head + head) + query_tile;

@@ -53,7 +53,10 @@ std::string Planner::key(const BoundFunction& mask) const {
 Plan Planner::plan_in(std::byte* memory, StoredBits stored) const {
   u32* order =
       stored.words == nullptr ? nullptr : stored.words + stored.tiles_per_row * words_per_slot();
-  return {tiling_, reinterpret_cast<TileWord*>(memory), reinterpret_cast<int*>(order), false,
+  return {tiling_,
+          reinterpret_cast<TileWord*>(memory),
+          reinterpret_cast<int*>(order),
+          {},
           reinterpret_cast<int*>(memory + kept_tiles_at_)};
 }
 

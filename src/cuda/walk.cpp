@@ -5,6 +5,7 @@
 #include "src/codegen/functor.h"
 #include "src/common/dtype.h"
 #include "src/common/text.h"
+#include "src/cuda/small_plan.h"
 #include "src/cuda/tensor_maps.h"
 #include "src/plan/tiling.h"
 
@@ -120,8 +121,11 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   const bool brief =
       !several_waves && !request.has_mask_bits &&
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
-  if (request.programs.masked && !brief && !request.unplanned && tiling.key_tiles > 0) {
-    lay_out_plan(request, several_waves, layout, scratch);
+  if (request.programs.masked && !request.unplanned && tiling.key_tiles > 0) {
+    // Low tiles mostly decode, with other numbers in the mask at every step.
+    layout.plans_on_host = !several_waves && tiling.tile_queries > kWarpgroupRows &&
+                           has_small_plan(*request.programs.mask.program, tiling);
+    if (!layout.plans_on_host && !brief) lay_out_plan(request, several_waves, layout, scratch);
   }
   if (schedule.parts > 0) {
     layout.pieces = scratch.reserve<Piece>(tiling.slices() * schedule.ranks());
@@ -135,7 +139,7 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
                 const PlannerInputs& inputs, Ends ends) {
   Walk walk{layout.schedule,
-            {layout.tiling, nullptr, nullptr, !inputs.mask.always_true},
+            {layout.tiling, nullptr, nullptr, {.partial = inputs.mask.always_true ? 0 : ~u64{0}}},
             {},
             nullptr,
             scratch[layout.pieces],
@@ -145,6 +149,7 @@ Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scr
     const StreamMemory* shared = queue.stream_memory();
     walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);
   }
+  if (layout.plans_on_host) walk.plan.small = small_plan(inputs.mask, layout.tiling);
   if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, walk);
   if (layout.in_order) walk.plan.order = nullptr;
   if (walk.pieces != nullptr) {

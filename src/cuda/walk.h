@@ -37,7 +37,8 @@ struct WalkLayout {
   u32 blocks = 0;
   int workers = 0, runs_per_step = 0;
   bool draws_tickets = false, in_order = false;
-  std::optional<Planner> planner;  // If the mask is worth planning.
+  bool plans_on_host = false;
+  std::optional<Planner> planner;  // If the mask is worth planning on the device.
   bool refines = false;
   int stored_slots = 0;
   Room<std::byte> plan;  // Each of these two is empty if the stream is to keep it.
