@@ -87,11 +87,11 @@ struct BackwardConsumer {
           storage.release_columns(at), turns.take(), start_scores(scores, kept_at.stage, ahead);
         turns.pass();
         start_d_weights(d_weights, kept_at.stage, ahead);
-        if constexpr (kMakesAll) storage.release_columns(at);
+        if constexpr (kMakesAll) storage.release_columns(at), query_sums.hand_on();
         at = ahead;
       }
 
-      if constexpr (kMakesAll) turns.pass();
+      if constexpr (kMakesAll) turns.pass(), query_sums.hand_on();
       const Task task = storage.tasks[at.stage];
       await_matmul<0>(d_products);
       d_value.pin();
@@ -106,7 +106,7 @@ struct BackwardConsumer {
       if constexpr (kShape.needs_d_scores()) store<false>(task, d_products);
       if constexpr (kShape.makes_d_value()) store<true>(task, d_value);
       // After the stores, whose fences would wait for it.
-      if constexpr (kMakesAll) query_sums.add(patch);
+      if constexpr (kMakesAll) query_sums.add(patch), query_sums.hand_on();
       shares.flush(params.captured);
     }
   }

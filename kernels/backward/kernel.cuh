@@ -17,7 +17,7 @@ FOVEATE_INLINE void run_relay(const BackwardParams& params,
                               BackwardStorage<Element, kOwn, Score>& storage, int warp) {
   if constexpr (kOwn.relays) {
     if (warp == 2) return storage.relay.grant(params, storage.queue);
-    if (elected()) storage.relay.report();
+    if (elected()) storage.relay.report(params);
   }
 }
 

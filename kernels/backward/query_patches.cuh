@@ -19,18 +19,22 @@ class QueryPatches {
       : params_(params), storage_(storage), warp_(warp) {}
 
   FOVEATE_INLINE void note(const Task& task, const auto& columns) {
-    buffer_ = uniform(buffer_);
     if constexpr (!kShape.relays) {
-      noted_ = Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows));
+      noted_ = uniform(Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows)));
     }
   }
 
   // Before the turn in which the last step's patch starts. With `first`, the task has had no step.
   FOVEATE_INLINE void prepare(Patch& patch, bool first) {
     if constexpr (kShape.relays) {
-      role_ = first ? kNoShare : storage_.relay.await_role(at_);
+      role_ = kNoShare;
+      if (!first) {
+        storage_.relay.await(at_);
+        const Own& share = storage_.relay.share(at_);
+        role_ = uniform(share.role), due_ = share.place * kStrips + strip();
+      }
       patch.clear();
-      if (is(Own::kResumes)) Sums::load(storage_.relay.share(at_).sums, strip(), slab(), patch);
+      if (is(Own::kResumes)) Sums::load(params_.query_sums, due_, slab(), patch);
     }
   }
 
@@ -53,27 +57,34 @@ class QueryPatches {
 
   FOVEATE_INLINE void add(Patch& patch) {
     if constexpr (kShape.relays) {
-      const Own& share = storage_.relay.share(at_);
-      if (is(Own::kAdds)) {
-        Sums::add(share.sums, strip(), slab(), patch);
+      if (__builtin_expect(is(Own::kAdds), true)) {
+        Sums::add(params_.query_sums, due_, slab(), patch);
       } else if (is(Own::kStores)) {
-        Sums::store(share.sums, strip(), slab(), patch);
+        Sums::store(params_.query_sums, due_, slab(), patch);
       } else if (is(Own::kFinishes)) {
+        const Own& share = storage_.relay.share(at_);
+        __builtin_assume(__isGlobal(share.gradient));
         const int row = strip() * kWarpRows;
         Sums::round(params_, share.gradient + row * params_.d_query.strides[2], share.rows - row,
                     slab(), patch);
       }
-      if (!is(kNoShare)) storage_.relay.note_added(at_), at_.advance();
     } else {
       Sums::add(params_, due_, slab(), patch);
       due_ = noted_, noted_ = Sums::kNowhere;
     }
   }
 
+  // After `add`, and outside the turn, where every instruction keeps the tensor cores waiting.
+  FOVEATE_INLINE void hand_on() {
+    if constexpr (kShape.relays) {
+      if (!is(kNoShare)) storage_.relay.note_added(at_), at_.advance();
+    }
+  }
+
  private:
   using Own = Share<Element>;
   static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
-  static constexpr int kNoShare = Own::kStop;
+  static constexpr int kNoShare = Own::kStop, kStrips = kShape.tile_columns / kWarpRows;
 
   FOVEATE_INLINE int strip() const { return kSplitsQueries ? warp_ : warp_ % 4; }
   FOVEATE_INLINE int slab() const { return kShape.slabs() == 1 ? 0 : warp_ / 4; }
@@ -83,7 +94,7 @@ class QueryPatches {
   Storage& storage_;
   int warp_;
   u32 buffer_ = 0;
-  // Without a relay, the strips of this step's patch and the last.
+  // The strips of this step's patch and the last.
   u32 noted_ = Sums::kNowhere, due_ = Sums::kNowhere;
   typename Relay<Element, kShape>::At at_;
   int role_ = 0;

@@ -18,10 +18,10 @@ struct alignas(16) Share {
   // With none of these, a step has no queries.
   enum Role { kStores = 1, kAdds = 2, kResumes = 4, kFinishes = 8, kStop = 16 };
 
-  float* sums;
-  int role, rows;     // Those that are left of the gradient, from here on.
-  Element* gradient;  // The tile's first row.
-  u64* progress;
+  int role;
+  u32 place;          // The tile's, among the batons and the sums.
+  Element* gradient;  // Its first row.
+  int rows;           // Those of the gradient from there on.
 };
 
 template <class Element, BackwardShape kShape>
@@ -39,10 +39,7 @@ class Relay {
   }
 
   // The consumers' warps call these three.
-  FOVEATE_INLINE int await_role(At at) {
-    ring_.await(at);
-    return uniform(shares_[at.stage].role);
-  }
+  FOVEATE_INLINE void await(At at) { ring_.await(at); }
   FOVEATE_INLINE const Own& share(At at) const { return shares_[at.stage]; }
   FOVEATE_INLINE void note_added(At at) {
     __syncwarp();
@@ -70,11 +67,11 @@ class Relay {
   }
 
   // One thread tells the other blocks of each share that is added.
-  FOVEATE_INLINE void report() {
+  FOVEATE_INLINE void report(const BackwardParams& params) {
     for (At at;; at.advance()) {
       ring_.await(at);
       const int role = shares_[at.stage].role;
-      u64* const progress = shares_[at.stage].progress;
+      u64* const progress = &params.batons[shares_[at.stage].place].progress;
       if (role == Own::kStop) return;
       added_[at.stage].wait(at.lap);
       ring_.release(at);
@@ -137,10 +134,8 @@ class Relay {
     if constexpr (kShape.in_order) number = shares_above(params.walk.plan, task, tile, baton);
     int role = 0;
     if (lane_index() == 0) {
-      share = {params.query_sums + i64{place} * (kShape.tile_columns * kShape.head_size), 0,
-               static_cast<int>(params.walk.schedule.keys - first_query),
-               params.d_query.row<Element>(task.batch, task.first_head, first_query),
-               &baton.progress};
+      share = {0, place, params.d_query.row<Element>(task.batch, task.first_head, first_query),
+               static_cast<int>(params.walk.schedule.keys - first_query)};
       u64 progress = 0;
       if constexpr (!kShape.in_order) number = progress = read_signals_and_add(&baton.progress, 1);
       const bool last = number == shares - 1;

@@ -16,9 +16,13 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
                     const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   Storage& storage = shared[0];
+  const int warp = warp_index();
+  if (warp == 2 && elected()) {
+    prefetch_map(&params.query), prefetch_map(&params.key), prefetch_map(&params.value);
+    if constexpr (kShape.stages_output()) prefetch_map(&params.out);
+  }
   storage.init();
   await_earlier_kernels();
-  const int warp = warp_index();
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
     if (warp == 0) {

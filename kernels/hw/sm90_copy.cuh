@@ -42,6 +42,10 @@ FOVEATE_INLINE void tma_prefetch(const void* map, int column, Coordinates at) {
                "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));
 }
 
+FOVEATE_INLINE void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 // Of a map in global memory that this thread has written and will use.
 FOVEATE_INLINE void set_rows_of_map(void* map, int rows) {
   asm volatile(

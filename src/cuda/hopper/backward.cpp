@@ -28,8 +28,8 @@ bool fits(const BackwardShape& shape) {
   // A wide pair has nothing smaller to fall back on, so a function's values may spill.
   const int beside = shape.is_wide() ? kRegistersBesideTiles : registers_beside_tiles(shape);
   // Steps that drew numbers for several runs at once could wait for each other.
-  if (shape.relays && (shape.owns_queries != 0 || shape.run_columns < shape.tile_columns))
-    return false;
+  const bool can_relay = shape.owns_queries == 0 && shape.run_columns == shape.tile_columns;
+  if (shape.relays && !can_relay) return false;
   return shape.tile_columns <= shape.tile_rows() && (shape.pass != Pass::kAll || one_patch_each) &&
          shape.shared_bytes() <= shape.shared_budget() &&
          shape.tile_registers() + beside <= shape.consumer_registers();
@@ -72,16 +72,18 @@ bool has_few_keys(const BackwardProblem& problem) {
          has_narrow_band(problem);
 }
 
-// In a fixed order nothing is split, and the longest task may start last. So each multiprocessor
-// must have a few times as many pairs as a task could.
+// In a fixed order nothing is split, and the longest task may start last. So a multiprocessor's
+// work must be many times a task's, and a few times that of one whose keys meet every query.
 bool suits_fixed_order(const BackwardProblem& problem) {
-  constexpr double kLongestTasks = 3;
+  constexpr double kUsualTasks = 10, kLongestTasks = 3;
   if (problem.masked() && !problem.band) return false;
   const auto keys = static_cast<double>(problem.shape.keys);
-  const double band = std::min(keys, static_cast<double>(problem.band.value_or(0)));
-  const double keys_met = problem.masked() ? band * (1 - band / keys / 2) : keys;
-  return static_cast<double>(problem.key_batches * problem.key_heads) * keys_met >=
-         kLongestTasks * kTall * problem.target.multiprocessors;
+  const double band =
+      problem.masked() ? std::min(1.0, static_cast<double>(*problem.band) / keys) : 1;
+  const double kept = problem.masked() ? band * (1 - band / 2) : 1;
+  const double tasks = static_cast<double>(problem.key_batches * problem.key_heads) * keys / kTall;
+  return tasks * kept / problem.target.multiprocessors >=
+         std::max(kUsualTasks * band, kLongestTasks);
 }
 
 class Backwards final : public BackwardKernels {

@@ -25,6 +25,10 @@ constexpr auto kForNarrowHeads = std::span(kForLongQueries).subspan(2);
 constexpr Layout kForMiddlingHeads[] = {
     {3, 64, 3, kRegisters}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr int kMiddlingHead = 96;
+// It fetches each tile of keys for half as many queries again, which a card at its power limit
+// rewards in long launches.
+constexpr Layout kForLongRows[] = {
+    {3, 80, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr Layout kForManyKeys[] = {
     {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr Layout kForWidestHeads[] = {
@@ -64,12 +68,30 @@ bool suits_tallest_tile(const ForwardProblem& problem) {
          9 * round_up<i64>(queries, 2 * kWarpgroupRows);
 }
 
+bool has_long_rows(const ForwardProblem& problem) {
+  constexpr i64 kLongRows = 3072;
+  const auto [batches, heads, queries, keys] = problem.shape;
+  // The last wave may be nearly empty.
+  const auto rows_in_turn = [&](i64 tile) {
+    return tile *
+           ceil_div<i64>(batches * heads * ceil_div(queries, tile), problem.target.multiprocessors);
+  };
+  return reads_in_place(problem) && !problem.drops() && problem.bias_bytes == 0 &&
+         problem.grain == Grain{} && suits_tallest_tile(problem) &&
+         (problem.masked() ? problem.band.value_or(0) : keys) >= kLongRows &&
+         20 * rows_in_turn(3 * kWarpgroupRows) <= 21 * rows_in_turn(2 * kWarpgroupRows);
+}
+
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
   // Part of the query in registers gains more there than a wider tile would.
   if (problem.value_size == kWidestResult) return kForWidestHeads;
+  if (problem.head_size > kMiddlingHead && problem.head_size <= 3 * kSlabColumns &&
+      problem.value_size <= kUsualHead && has_long_rows(problem)) {
+    return kForLongRows;
+  }
   const bool plain = reads_in_place(problem) && problem.plain_score && !problem.drops();
   if (plain && has_many_keys(problem) && problem.head_size == kUsualHead &&
       problem.value_size == kUsualHead) {
