@@ -51,11 +51,12 @@ struct BackwardConsumer {
         RegisterTile<Element, kColumns> weights, d_scores;
         if constexpr (kShape.makes_d_value()) weights.round_from(scores);
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
+        if constexpr (kShape.relays && !kShape.publishes_early()) settle();
         Cursor<kShape.stages> ahead = at;
         ahead.advance();
         typename decltype(query_sums)::Patch patch;
         if constexpr (kMakesAll) {
-          query_sums.note(storage.tasks[at.stage], step.columns);
+          query_sums.begin_step(storage.tasks[at.stage], step.columns, d_scores, first);
           query_sums.prepare(patch, first);
           if (!last) step = storage.await_step(ahead);
         }
@@ -70,8 +71,7 @@ struct BackwardConsumer {
         }
         if constexpr (kMakesAll) {
           await_matmul<2>(patch);
-          query_sums.add(patch);
-          query_sums.publish(d_scores);
+          query_sums.end_step(patch, d_scores, last);
         } else {
           turns.pass();
         }

@@ -11,6 +11,7 @@ template <class Element, BackwardShape kShape, class Score>
 class QueryPatches {
   using Sums = QuerySums<Element, kShape>;
   using Storage = BackwardStorage<Element, kShape, Score>;
+  using DScores = RegisterTile<Element, kShape.tile_columns>;
 
  public:
   using Patch = typename Sums::Patch;
@@ -18,13 +19,22 @@ class QueryPatches {
   FOVEATE_INLINE QueryPatches(const BackwardParams& params, Storage& storage, int warp)
       : params_(params), storage_(storage), warp_(warp) {}
 
-  FOVEATE_INLINE void note(const Task& task, const auto& columns) {
+  // Before a step's turn. With `first`, its task has had no other.
+  FOVEATE_INLINE void begin_step(const Task& task, const auto& columns, const DScores& d_scores,
+                                 bool first) {
     if constexpr (!kShape.relays) {
-      noted_ = uniform(Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows)));
+      buffer_ = uniform(buffer_);
+      noted_ = Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows));
+    }
+    if constexpr (kShape.publishes_early()) {
+      // The patches of the turns before must have read the buffer.
+      warp_ >= 4 || first ? named_barrier_wait<128>(kWasRead + 1 + warp_ / 4)
+                          : named_barrier_wait<256>(kWasRead);
+      publish(d_scores);
     }
   }
 
-  // Before the turn in which the last step's patch starts. With `first`, the task has had no step.
+  // Before the turn in which the last step's patch starts, if there was one.
   FOVEATE_INLINE void prepare(Patch& patch, bool first) {
     if constexpr (kShape.relays) {
       role_ = kNoShare;
@@ -50,9 +60,12 @@ class QueryPatches {
         storage_.row_products[row_stage].by_rows(kSplitsQueries ? 0 : group), is(Own::kResumes));
   }
 
-  FOVEATE_INLINE void publish(const RegisterTile<Element, kShape.tile_columns>& d_scores) {
-    storage_.d_scores[buffer_ ^= 1].write_warp_rows(warp_ * kWarpRows, d_scores);
-    fence_async_proxy();
+  // Once the patch is there.
+  FOVEATE_INLINE void end_step(Patch& patch, const DScores& d_scores, bool last) {
+    if (kShape.publishes_early() && warp_ >= 4 && !last) named_barrier_arrive<256>(kWasRead);
+    add(patch);
+    if constexpr (!kShape.publishes_early()) publish(d_scores);
+    buffer_ ^= 1;
   }
 
   FOVEATE_INLINE void add(Patch& patch) {
@@ -84,7 +97,13 @@ class QueryPatches {
  private:
   using Own = Share<Element>;
   static constexpr bool kSplitsQueries = kShape.tile_columns > kSlabColumns;  // Or else the head.
+  static constexpr int kWasRead = 3;  // The first named barrier after those of the turns.
   static constexpr int kNoShare = Own::kStop, kStrips = kShape.tile_columns / kWarpRows;
+
+  FOVEATE_INLINE void publish(const DScores& d_scores) {
+    storage_.d_scores[buffer_ ^ 1].write_warp_rows(warp_ * kWarpRows, d_scores);
+    fence_async_proxy();
+  }
 
   FOVEATE_INLINE int strip() const { return kSplitsQueries ? warp_ : warp_ % 4; }
   FOVEATE_INLINE int slab() const { return kShape.slabs() == 1 ? 0 : warp_ / 4; }

@@ -72,10 +72,10 @@ struct BackwardStorage {
     __syncwarp();
     column_ring.release_for_warp(at);
   }
-  // The wait passes at once, but its loop keeps ptxas from moving a matmul's wait above `tile`.
+  // Neither takes time, but they keep ptxas from moving a matmul's wait above `tile`.
   FOVEATE_INLINE void keep_order(Cursor<kShape.stages> at, auto& tile) {
     tile.pin();
-    column_ring.await(at);
+    kShape.publishes_early() ? settle() : column_ring.await(at);
   }
 };
 

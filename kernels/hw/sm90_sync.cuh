@@ -80,6 +80,12 @@ FOVEATE_INLINE void named_barrier_arrive(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
 }
 
+// For any warp but a block's first. It never sleeps, but ptxas sinks no work below it.
+FOVEATE_INLINE void settle() {
+  if (threadIdx.x == 0) __nanosleep(0);
+  __syncwarp();
+}
+
 template <int kRegisters>
 FOVEATE_INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -67,6 +67,8 @@ struct BackwardShape {
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
   // In no fixed order, into sums that other launches clear and round.
   constexpr bool sums_queries() const { return pass == Pass::kAll && owns_queries == 0 && !relays; }
+  // The scores' gradients go to shared memory before a turn, where it is too short for so many.
+  constexpr bool publishes_early() const { return relays && tile_columns > kSlabColumns; }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }

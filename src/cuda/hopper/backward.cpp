@@ -14,6 +14,10 @@ constexpr i64 kOneWideTile = 128;
 // Clearing and rounding the query's sums must be paid for by more keys than this.
 i64 too_few_keys(int head_size) { return head_size <= kSlabColumns ? 384 : 640; }
 
+// A relay spares that, but costs a little in every step, and more where all tasks are alike.
+i64 too_few_keys_to_relay(int head_size) { return head_size <= kSlabColumns ? 224 : 320; }
+constexpr i64 kMostKeysToRelay = 3072, kWidestBandToRelay = 12288;
+
 // Past this head size, the launch that sums a bias's gradient has no room for two stages.
 constexpr int kWidestToSumBias = 128;
 
@@ -62,14 +66,9 @@ bool meets_at_most(const BackwardProblem& problem, Pass pass, i64 most) {
   return problem.rows() >= kManyRows && columns <= (problem.masked() ? 2 * most : most);
 }
 
-bool has_narrow_band(const BackwardProblem& problem) {
-  return problem.rows() >= kManyRows && problem.band &&
-         *problem.band <= too_few_keys(problem.head_size);
-}
-
-bool has_few_keys(const BackwardProblem& problem) {
-  return meets_at_most(problem, Pass::kQuery, too_few_keys(problem.head_size)) ||
-         has_narrow_band(problem);
+bool has_few_keys(const BackwardProblem& problem, i64 most) {
+  const bool narrow_band = problem.rows() >= kManyRows && problem.band && *problem.band <= most;
+  return narrow_band || meets_at_most(problem, Pass::kQuery, most);
 }
 
 // In a fixed order nothing is split, and the longest task may start last. So a multiprocessor's
@@ -84,6 +83,22 @@ bool suits_fixed_order(const BackwardProblem& problem) {
   const double tasks = static_cast<double>(problem.key_batches * problem.key_heads) * keys / kTall;
   return tasks * kept / problem.target.multiprocessors >=
          std::max(kUsualTasks * band, kLongestTasks);
+}
+
+// Of shapes for all gradients, those to take. None, if two launches would do better.
+std::vector<BackwardShape> for_all_gradients(const BackwardProblem& problem,
+                                             std::vector<BackwardShape> shapes) {
+  if (problem.deterministic && !suits_fixed_order(problem)) return {};
+  const bool long_rows = problem.masked() ? problem.band.value_or(0) > kWidestBandToRelay
+                                          : problem.shape.keys > kMostKeysToRelay;
+  const bool relays = shapes.front().relays && (problem.deterministic || !long_rows);
+  std::erase_if(shapes, [&](const BackwardShape& shape) { return shape.relays != relays; });
+  const bool pays_sooner =
+      relays && !problem.deterministic && (problem.masked() || problem.derives_score);
+  const i64 too_few = (pays_sooner ? too_few_keys_to_relay : too_few_keys)(problem.head_size);
+  // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
+  if (has_few_keys(problem, too_few) || has_fine_rows(problem, Pass::kAll)) return {};
+  return shapes;
 }
 
 class Backwards final : public BackwardKernels {
@@ -118,32 +133,25 @@ class Backwards final : public BackwardKernels {
       return with_bias_tiles(deepest_shapes(problem, pass, height));
     };
     auto tall = of_height(kTall), low = of_height(kLow);
+    if (pass == Pass::kAll) {
+      if (!low.empty() && low.front().owns_queries != 0) return low;
+      return tall.empty() || tall.front().owns_queries != 0 ? tall
+                                                            : for_all_gradients(problem, tall);
+    }
     if (tall.empty()) return low;
     if (pass == Pass::kSums) return tall;
     if (pass == Pass::kBias) return problem.shape.keys <= kLow && !low.empty() ? low : tall;
-    if (pass == Pass::kAll) {
-      if (!low.empty() && low.front().owns_queries != 0) return low;
-      if (tall.front().owns_queries != 0) return tall;
-    }
-    const bool few_keys = has_few_keys(problem);
-    if (pass == Pass::kAll && (few_keys || (problem.deterministic && !suits_fixed_order(problem))))
-      return {};
-    if (has_fine_rows(problem, pass)) {
-      // Small tiles would spend more on adding up the query's gradient than two matmuls cost.
-      if (pass == Pass::kAll) return {};
-      // Wide heads leave no room for two blocks.
-      if (!low.empty() && low.front().tile_columns == kLow) return low;
-    }
-    if (problem.shape_by(is_by_key(pass)).queries <= kLow && !low.empty() &&
-        low.front().tile_columns == kLow) {
-      return low;
-    }
-    if (pass != Pass::kAll && meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
+    const bool few_rows =
+        has_fine_rows(problem, pass) || problem.shape_by(is_by_key(pass)).queries <= kLow;
+    // Wide heads leave no room for two blocks.
+    if (few_rows && !low.empty() && low.front().tile_columns == kLow) return low;
+    if (meets_at_most(problem, pass, kOneWideTile)) return {tall.back()};
     // With narrow heads, low tiles cost little, and so pay wherever they skip more.
     const bool half_empty = ceil_div<i64>(problem.shape.keys, kLow) % 2 == 1;
     const bool skip_more = problem.masked() ? problem.band && *problem.band <= 2 * kOneWideTile &&
                                                   problem.grain.line == 0
                                             : half_empty;
+    const bool few_keys = has_few_keys(problem, too_few_keys(problem.head_size));
     return few_keys && problem.head_size <= kSlabColumns && skip_more && !low.empty() ? low : tall;
   }
 
