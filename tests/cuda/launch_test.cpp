@@ -163,6 +163,20 @@ TEST_F(Launches, AStreamKeepsPlansExceptInACapture) {
   EXPECT_EQ(forward(window(4096, 300)), planned);
 }
 
+TEST_F(Launches, OneWaveOfFewTilesIsPlannedOnTheHost) {
+  mock::device().capturing = true;
+  const auto classes = [&](int width) {
+    AttentionArguments arguments = window(640, width);
+    arguments.config = "128x128-s2-regs";
+    EXPECT_EQ(forward(arguments), Names{"forward"});
+    const TileWord row = forward_.walk.plan.word(0, 0, 1, 3, 0);
+    return std::pair{row.kept, row.kept & row.full};
+  };
+  EXPECT_EQ(classes(999), std::pair(0b1111U, 0b0111U));
+  EXPECT_EQ(classes(256), std::pair(0b1110U, 0b0100U));
+  EXPECT_EQ(classes(1), std::pair(0b1000U, 0U));
+}
+
 TEST_F(Launches, AMaskThatReadsATensorSharesItsPlanOnlyAsASnapshot) {
   const Names planned{"bound", "classify", "refine", "forward"};
   const TensorView ids = tensor({2048}, DType::kInt32);
@@ -185,6 +199,13 @@ TEST_F(Launches, TheBackwardRouteFollowsTheMasksNumbers) {
   EXPECT_EQ(passes(3000), 1);
   EXPECT_EQ(passes(200), 2);
   EXPECT_EQ(passes(3000, true), 2);
+}
+
+TEST_F(Launches, ARelayNeedsNoLaunchAfterIt) {
+  const Names relayed = backward(window(4096, 3000)), added = backward(attention(4096, 4096));
+  EXPECT_EQ(std::ranges::count(relayed, "begin_relay"), 1);
+  EXPECT_EQ(std::ranges::count(relayed, "finish_query"), 0);
+  EXPECT_EQ(added.back(), "finish_query");
 }
 
 TEST_F(Launches, SparseCallsAreSurveyedAndRun) {

@@ -7,7 +7,7 @@ import foveate
 from foveate import masks
 from foveate._bench.workloads import gpu_workloads
 from random_functions import build, draw_mask, draw_score
-from reference import make_qkv
+from reference import deterministic, make_qkv
 
 WORKLOADS = gpu_workloads("cpu")
 
@@ -94,14 +94,11 @@ def test_sparse_kernels_neither_spill_nor_serialise():
 
 def test_dropout_and_exact_sums_compile():
     score_mod = foveate.scores.relative_bias(torch.zeros(2, 9, requires_grad=True))
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         reports = [
             explain(1, 2, 2, 300, 300, 64, score_mod, dropout_p=0.1, backward=b)
             for b in (False, True)
         ]
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert all("struct Dropout" in report.source for report in reports)
     assert ".exact_sums = 1" in reports[1].source
 
@@ -139,7 +136,8 @@ def test_a_copy_of_a_bias_is_never_larger_than_its_memory():
 
 def test_two_halves_are_no_grid():
     mask_mod = lambda b, h, q, kv: q % 2048 // 32 >= kv % 2048 // 32
-    assert explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod).tile == (128, 128)
+    report = explain(4, 16, 16, 4096, 4096, 128, mask_mod=mask_mod)
+    assert (report.grid_line, report.tile) == (0, (192, 80))
 
 
 @pytest.mark.parametrize("E", [31, 127])
@@ -190,13 +188,14 @@ def test_tiles_line_up_with_scattered_blocks():
 @pytest.mark.parametrize(
     ("sizes", "forward", "backward"),
     [
-        ((4, 16, 16, 8192, 8192, 128), "128x128-s2-regs", "dqkv-128x64-s3"),
-        ((1, 8, 2, 32768, 32768, 128), "128x176-s2-smem", "dqkv-128x64-s3"),
-        ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
+        ((4, 16, 16, 8192, 8192, 128), "192x80-s2-smem", "dqkv-128x64-s3-relay"),
+        ((1, 8, 2, 32768, 32768, 128), "192x80-s2-smem", "dqkv-128x64-s3"),
+        ((32, 16, 16, 1024, 1024, 128), "128x128-s2-regs", "dqkv-128x64-s3-relay"),
+        ((32, 16, 16, 512, 512, 128), "128x128-s2-regs", "dkv-128x64-s4 + dq-128x128-s2"),
         ((64, 16, 16, 256, 256, 128), "128x128-s2-regs", "dkv-128x32-s4 + dq-128x32-s4"),
-        ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s3"),
-        ((16, 12, 12, 512, 512, 64), "128x128-s2-smem", "dkv-128x128-s4 + dq-128x128-s4"),
-        ((4, 16, 16, 4096, 4096, 80), "128x128-s2-regs", "dqkv-128x64-s3"),
+        ((16, 12, 12, 1024, 1024, 64), "128x128-s2-smem", "dqkv-128x128-s3-relay"),
+        ((16, 12, 12, 384, 384, 64), "128x128-s2-smem", "dkv-128x128-s4 + dq-128x128-s4"),
+        ((4, 16, 16, 4096, 4096, 80), "128x128-s2-regs", "dqkv-128x64-s3-relay"),
     ],
 )
 def test_the_rules_follow_the_shape(sizes, forward, backward):
@@ -219,10 +218,26 @@ def test_a_narrow_band_has_few_keys_however_long_it_is(mask_mod, launches):
     assert len(report.config.split("+")) == launches
 
 
+@pytest.mark.parametrize(
+    ("sizes", "mask_mod", "in_order"),
+    [
+        ((4, 16, 16, 8192, 8192, 128), masks.causal, True),
+        ((2, 32, 8, 8192, 8192, 128), masks.causal, False),
+        ((1, 4, 4, 65536, 65536, 128), masks.sliding_window(1024), False),
+        ((4, 16, 16, 8192, 8192, 128), masks.documents(torch.arange(8192) // 999), False),
+    ],
+)
+def test_a_fixed_order_is_for_launches_that_no_task_could_hold_up(sizes, mask_mod, in_order):
+    with deterministic():
+        report = explain(*sizes, mask_mod=mask_mod, backward=True)
+    assert report.config.endswith("-relay") == in_order
+    assert not report.serialized_matmuls
+
+
 def test_wide_tiles_are_for_many_keys():
     wide = "128x176-s2-smem"
-    assert explain(1, 16, 16, 8192, 8192, 128).config == wide
-    short = explain(1, 16, 16, 4096, 4096, 128)
+    assert explain(1, 32, 8, 512, 8192, 128).config == wide
+    short = explain(1, 32, 8, 512, 2048, 128)
     assert short.config != wide
     assert wide in short.configs
 

@@ -241,7 +241,7 @@ def test_the_last_wave_of_equal_tiles_is_split(heads, key_heads, on):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("L", "S", "E"),
-    [(200, 200, 128), (300, 177, 64), (600, 600, 96), (600, 600, 64), (200, 300, 48)],
+    [(200, 200, 128), (300, 177, 64), (600, 600, 96), (440, 440, 64), (200, 300, 48)],
 )
 def test_many_short_rows(L, S, E):
     qkv = make_qkv("cuda", 2**16 // (8 * L) + 1, 8, L, S, E, Hkv=4)

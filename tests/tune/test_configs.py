@@ -124,9 +124,11 @@ def test_keys_have_buckets_of_shape_and_sparsity():
 def test_each_pass_can_be_pinned():
     both = "128x64-s3-regs; dkv-64x64-s2 + dq-128x64-s4,tiles=2"
     assert [explain(both, backward=b).config for b in (False, True)] == both.split("; ")
-    assert explain("128x64-s3-regs", backward=True).config == "dqkv-128x64-s3"
-    with deterministic(), pytest.raises(ValueError, match="must be one of: dkv"):
+    assert explain("128x64-s3-regs", backward=True).config == explain(backward=True).config
+    with deterministic(), pytest.raises(ValueError, match="must be one of: dqkv-128x64-s3-relay"):
         explain("dqkv-128x64-s3", backward=True)
+    with deterministic(), pytest.raises(ValueError, match="tiles is 2 but"):
+        explain("dqkv-128x64-s3-relay,tiles=2", backward=True)
 
 
 @pytest.mark.parametrize(

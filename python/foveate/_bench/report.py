@@ -26,7 +26,6 @@ _COLOURS = {
     "dense causal": "#8c8c8c",
     "without pages": "#8c8c8c",
     "PyTorch": "#e69f00",
-    "FlashAttention 3": "#009e73",
 }
 
 
