@@ -51,11 +51,12 @@ struct BackwardConsumer {
         RegisterTile<Element, kColumns> weights, d_scores;
         if constexpr (kShape.makes_d_value()) weights.round_from(scores);
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
+        if constexpr (kShape.relays && !kShape.publishes_early()) settle();
         Cursor<kShape.stages> ahead = at;
         ahead.advance();
         typename decltype(query_sums)::Patch patch;
         if constexpr (kMakesAll) {
-          query_sums.note(storage.tasks[at.stage], step.columns);
+          query_sums.begin_step(storage.tasks[at.stage], step.columns, d_scores, first);
           query_sums.prepare(patch, first);
           if (!last) step = storage.await_step(ahead);
         }
@@ -70,8 +71,7 @@ struct BackwardConsumer {
         }
         if constexpr (kMakesAll) {
           await_matmul<2>(patch);
-          query_sums.add(patch);
-          query_sums.publish(d_scores);
+          query_sums.end_step(patch, d_scores, last);
         } else {
           turns.pass();
         }
@@ -87,11 +87,11 @@ struct BackwardConsumer {
           storage.release_columns(at), turns.take(), start_scores(scores, kept_at.stage, ahead);
         turns.pass();
         start_d_weights(d_weights, kept_at.stage, ahead);
-        if constexpr (kMakesAll) storage.release_columns(at);
+        if constexpr (kMakesAll) storage.release_columns(at), query_sums.hand_on();
         at = ahead;
       }
 
-      if constexpr (kMakesAll) turns.pass();
+      if constexpr (kMakesAll) turns.pass(), query_sums.hand_on();
       const Task task = storage.tasks[at.stage];
       await_matmul<0>(d_products);
       d_value.pin();
@@ -106,7 +106,7 @@ struct BackwardConsumer {
       if constexpr (kShape.needs_d_scores()) store<false>(task, d_products);
       if constexpr (kShape.makes_d_value()) store<true>(task, d_value);
       // After the stores, whose fences would wait for it.
-      if constexpr (kMakesAll) query_sums.add(patch);
+      if constexpr (kMakesAll) query_sums.add(patch), query_sums.hand_on();
       shares.flush(params.captured);
     }
   }
