@@ -1,5 +1,7 @@
 """Apart from conftest.py, a name that other folders share: new processes import this by name."""
 
+import gc
+import pickle
 import traceback
 from datetime import timedelta
 
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 
 def serve(rank, count, store, connection):
+    gc.freeze()  # A collection would copy every page of the imports.
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), count, rank)
     while job := connection.recv():
@@ -36,7 +39,7 @@ class Ranks:
 
     def send(self, job):
         for connection in self.connections:
-            connection.send(job)
+            connection.send_bytes(pickle.dumps(job))  # With copies of any tensors.
 
     def run(self, *job):
         """Calls a function of the test's module on each rank."""

@@ -106,9 +106,19 @@ def check(
             assert_close(*results, out.dtype)
 
 
+def in_modes(run, both):
+    """`run()`, and with `both` once more under deterministic algorithms: one reference serves."""
+    yield run()
+    if both:
+        with deterministic():
+            results = run()
+        yield results
+
+
 def check_gradients(
-    inputs, make_score=None, mask_mod=None, *, block_mask=None, last_is_sinks=False, **options
-):
+    inputs, make_score=None, mask_mod=None, *,
+    block_mask=None, last_is_sinks=False, both_modes=False, **options,
+):  # fmt: skip
     """Through both the output and lse. Inputs past the first three go to `make_score`."""
 
     def run(attend, tensors):
@@ -123,12 +133,13 @@ def check_gradients(
         return torch.autograd.grad((out, lse), tensors, (d_out, d_lse), materialize_grads=True)
 
     mask = {"mask_mod": mask_mod} if block_mask is None else {"block_mask": block_mask}
-    ours = run(partial(foveate.flex_attention, enable_gqa=True, return_lse=True, **mask), inputs)
+    attend = partial(foveate.flex_attention, enable_gqa=True, return_lse=True, **mask)
     reference = partial(attention, mask_mod=mask_mod)
     exact, plain = run(reference, [t.double() for t in inputs]), run(reference, inputs)
-    for tensor, *gradients in zip(inputs, ours, exact, plain, strict=True):
-        assert gradients[0].dtype == tensor.dtype
-        assert_close(*gradients, inputs[0].dtype)
+    for ours in in_modes(lambda: run(attend, inputs), both_modes):
+        for tensor, *gradients in zip(inputs, ours, exact, plain, strict=True):
+            assert gradients[0].dtype == tensor.dtype
+            assert_close(*gradients, inputs[0].dtype)
 
 
 def kept_by_kernel(mask_mod, shape, device, config=None):

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import foveate
-from reference import INF, assert_close
+from reference import INF, assert_close, in_modes, matmul
 
 
 def make_sparse(device, B=1, S=20, Skv=150, H=16, G=1, topk=100, D=576, dtype=torch.bfloat16):
@@ -54,7 +54,7 @@ def sparse_weights(q, kv, indices, sm_scale=None, sinks=None, **rules):
     )
     used = slots_in_use(indices, kv.shape[1], **rules)
     rows, empty = gather(kv, indices, used), ~used.any(-1)[..., None, None]
-    scores = widened(q.unflatten(2, (G, -1)) @ rows.mT) * (
+    scores = widened(matmul(q.unflatten(2, (G, -1)), rows.mT)) * (
         q.shape[3] ** -0.5 if sm_scale is None else sm_scale
     )
     scores = scores.masked_fill(~used[..., None, :], -INF).masked_fill(empty, 0)
@@ -65,10 +65,10 @@ def sparse_weights(q, kv, indices, sm_scale=None, sinks=None, **rules):
 
 def sparse_mla(q, kv, indices, *args, d_v=512, **options):
     weights, lse, rows = sparse_weights(q, kv, indices, *args, **options)
-    return (weights.to(q.dtype) @ rows[..., :d_v]).flatten(2, 3), lse
+    return matmul(weights.to(q.dtype), rows[..., :d_v]).flatten(2, 3), lse
 
 
-def compare(ours, reference, inputs, backward=True):
+def compare(ours, reference, inputs, backward=True, both_modes=False):
     """The results, and with `backward` the gradients through all of them."""
 
     def run(function, tensors):
@@ -84,17 +84,20 @@ def compare(ours, reference, inputs, backward=True):
         return *results, *torch.autograd.grad(results, tensors, pulls, materialize_grads=True)
 
     exact, plain = run(reference, [t.double() for t in inputs]), run(reference, inputs)
-    for results in zip(run(ours, inputs), exact, plain, strict=True):
-        assert results[0].dtype == results[2].dtype
-        assert_close(*results, inputs[0].dtype)
+    for found in in_modes(lambda: run(ours, inputs), both_modes):
+        for results in zip(found, exact, plain, strict=True):
+            assert results[0].dtype == results[2].dtype
+            assert_close(*results, inputs[0].dtype)
 
 
-def check_sparse(q, kv, indices, *, sinks=None, backward=True, **options):
+def check_sparse(q, kv, indices, *, sinks=None, backward=True, both_modes=False, **options):
     def run(function, q, kv, sinks=None):
         return function(q, kv, indices, sinks=sinks, **options)
 
     inputs = [q, kv] if sinks is None else [q, kv, sinks]
-    compare(partial(run, foveate.sparse_mla), partial(run, sparse_mla), inputs, backward)
+    compare(
+        partial(run, foveate.sparse_mla), partial(run, sparse_mla), inputs, backward, both_modes
+    )
 
 
 def dequantize(cache):

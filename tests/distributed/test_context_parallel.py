@@ -1,4 +1,4 @@
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -32,24 +32,39 @@ def split(layout, mask_mod, count):
     return (torch.randperm if layout == "shuffled" else torch.arange)(LENGTH).tensor_split(count)
 
 
-def agree(mask, layout, dtype=torch.float32, wrap=lambda f: f, group=None, device="cpu"):
-    """Every result and gradient, with those of the whole sequence in one process."""
-    torch.manual_seed(0)  # All ranks must draw the same sequence.
-    mask_mod, rank, count = MASKS[mask], dist.get_rank(group), dist.get_world_size(group)
-    mine = split(layout, mask_mod, count)[rank].to(device)
+def make_inputs(dtype, device):
+    """With the gradients of the output and of lse."""
+    torch.manual_seed(0)  # All processes must draw the same sequence.
     q, k, v = make_qkv(device, 2, 4, LENGTH, E=32, Hkv=2, Ev=16, dtype=dtype)
     inputs = [q, k, v[:1], torch.randn(4, 41, device=device), torch.randn(4, device=device)]
-    d_out, d_lse = (torch.randn(2, 4, LENGTH, *s, device=device).bfloat16() for s in ([16], []))
+    return inputs, [torch.randn(2, 4, LENGTH, *s, device=device).bfloat16() for s in ([16], [])]
 
-    def run(attend, tensors, rows):
-        tensors = [t.detach().requires_grad_() for t in tensors]
-        out, lse, largest = attend(*tensors)
-        upstream = d_out[:, :, rows].to(out), d_lse[:, :, rows].to(lse)
-        gradients = torch.autograd.grad((out, lse), tensors, upstream)
-        return [t.detach() for t in (out, lse, largest, *gradients)]
+
+def run(attend, tensors, d_out, d_lse):
+    tensors = [t.detach().requires_grad_() for t in tensors]
+    out, lse, largest = attend(*tensors)
+    gradients = torch.autograd.grad((out, lse), tensors, (d_out.to(out), d_lse.to(lse)))
+    return [t.detach() for t in (out, lse, largest, *gradients)]
+
+
+@cache
+def case(mask, dtype, device="cpu"):
+    """With the results of the whole sequence in one process, which cost far more than a shard's."""
 
     def whole(q, k, v, bias, sinks):
-        return attention(q, k, v, foveate.scores.relative_bias(bias), mask_mod, sinks=sinks)
+        return attention(q, k, v, foveate.scores.relative_bias(bias), MASKS[mask], sinks=sinks)
+
+    inputs, upstream = make_inputs(dtype, device)
+    return mask, *[run(whole, t, *upstream) for t in ([t.double() for t in inputs], inputs)]
+
+
+def agree(case, layout, wrap=lambda f: f, group=None):
+    """Every result and gradient."""
+    mask, exact, plain = case
+    dtype, device = plain[0].dtype, plain[0].device
+    inputs, upstream = make_inputs(dtype, device)
+    mask_mod, rank, count = MASKS[mask], dist.get_rank(group), dist.get_world_size(group)
+    mine = split(layout, mask_mod, count)[rank].to(device)
 
     def sharded(q, k, v, bias, sinks):
         out, aux = context_parallel_attention(
@@ -59,15 +74,12 @@ def agree(mask, layout, dtype=torch.float32, wrap=lambda f: f, group=None, devic
         )  # fmt: skip
         return out, *aux
 
-    ours = run(wrap(sharded), [t[:, :, mine] for t in inputs[:3]] + inputs[3:], mine)
+    shard = lambda tensors: [t[:, :, mine] if t.dim() > 2 else t for t in tensors]
+    ours = run(wrap(sharded), shard(inputs), *shard(upstream))
     for gradient in ours[-2:]:
         dist.all_reduce(gradient, group=group)
-    references = [None, None]
-    if rank == 0:  # They cost far more than the shards do.
-        references = [run(whole, t, slice(None)) for t in ([t.double() for t in inputs], inputs)]
-    dist.broadcast_object_list(references, group=group, group_src=0)
-    for found, *expected in zip(ours, *references, strict=True):
-        assert_close(found, *[t[:, :, mine] if t.dim() > 2 else t for t in expected], dtype)
+    for results in zip(ours, shard(exact), shard(plain), strict=True):
+        assert_close(*results, dtype)
 
 
 @pytest.mark.parametrize(
@@ -81,28 +93,29 @@ def agree(mask, layout, dtype=torch.float32, wrap=lambda f: f, group=None, devic
     ],
 )
 def test_both_passes(ranks, mask, layout, dtype):
-    ranks.run(agree, mask, layout, dtype)
+    ranks.run(agree, case(mask, dtype), layout)
 
 
-def in_pairs():
+def in_pairs(causal):
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
-    agree("causal", "balanced", group=groups[dist.get_rank() % 2])
+    agree(causal, "balanced", group=groups[dist.get_rank() % 2])
     with pytest.raises(TypeError, match="that this rank is in"):
         context_parallel_attention(*make_qkv("cpu"), group=groups[1 - dist.get_rank() % 2])
 
 
 def test_a_group_of_some_ranks(pools):
-    pools[4].run(in_pairs)
+    pools[4].run(in_pairs, case("causal", torch.float32))
 
 
-def compiled_and_checkpointed():
+def compiled_and_checkpointed(documents, causal):
     compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
-    agree("documents", "balanced", wrap=compiled, group=dist.new_group())
-    agree("causal", "even", wrap=lambda f: partial(checkpoint, f, use_reentrant=False))
+    agree(documents, "balanced", wrap=compiled, group=dist.new_group())
+    agree(causal, "even", wrap=lambda f: partial(checkpoint, f, use_reentrant=False))
 
 
 def test_compile_and_checkpoint(pools):
-    pools[2].run(compiled_and_checkpointed)
+    cases = [case(mask, torch.float32) for mask in ("documents", "causal")]
+    pools[2].run(compiled_and_checkpointed, *cases)
 
 
 def traffic():
@@ -136,7 +149,7 @@ def test_dropout_differs_among_shards_but_not_between_passes(ranks):
     ranks.run(dropout)
 
 
-def bad_input():
+def bad_input(causal):
     odd, (q, k, v) = dist.get_rank() == 1, make_qkv("cpu")
     positions = torch.arange(200)
     for error, message, inputs, given in [
@@ -152,11 +165,11 @@ def bad_input():
     ]:
         with pytest.raises(error, match=message):
             context_parallel_attention(*inputs, positions=given)
-    agree("causal", "even")
+    agree(causal, "even")
 
 
 def test_all_ranks_refuse_what_does_not_fit_and_go_on(pools):
-    pools[2].run(bad_input)
+    pools[2].run(bad_input, case("causal", torch.float32))
 
 
 def machinery():
@@ -204,7 +217,7 @@ def test_one_rank_on_nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        agree("causal", "shuffled", torch.bfloat16, device="cuda")
+        agree(case("causal", torch.bfloat16, "cuda"), "shuffled")
         doubtful_rows("cuda")
     finally:
         dist.destroy_process_group()

@@ -31,13 +31,10 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("exact", [False, True])
-def test_shape(device, name, exact):
+def test_shape(device, name):
     q, k, v = make_qkv(device, **SHAPES[name])
-    with deterministic(exact):
-        check_gradients(
-            [q, k, v], mask_mod=masks.shifted(masks.causal, k.shape[2] - q.shape[2] - 3)
-        )
+    mask_mod = masks.shifted(masks.causal, k.shape[2] - q.shape[2] - 3)
+    check_gradients([q, k, v], mask_mod=mask_mod, both_modes=True)
 
 
 @settings(max_examples=20)
@@ -56,7 +53,6 @@ def test_any_lengths(device, sizes, group, shared, exact, window):
         check_gradients(qkv, mask_mod=lambda b, h, q, kv: (q - kv).abs() < window + 40 * h + b)
 
 
-@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize(
     "shape",
     [
@@ -66,10 +62,9 @@ def test_any_lengths(device, sizes, group, shared, exact, window):
     ],
     ids=str,
 )
-def test_tokens_that_all_see_and_that_see_all(device, shape, exact):
+def test_tokens_that_all_see_and_that_see_all(device, shape):
     mask_mod = lambda b, h, q, kv: ((q - kv).abs() < 70) | (kv < 100 + 60 * h) | (q < 9)
-    with deterministic(exact):
-        check_gradients(make_qkv(device, **shape), mask_mod=mask_mod)
+    check_gradients(make_qkv(device, **shape), mask_mod=mask_mod, both_modes=True)
 
 
 @pytest.mark.parametrize("shared", [False, True])

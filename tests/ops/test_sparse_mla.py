@@ -20,11 +20,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("exact", [False, True])
-def test_shape(device, name, exact):
+def test_shape(device, name):
     q, kv, indices = make_sparse(device, **SHAPES[name])
-    with deterministic(exact):
-        check_sparse(q, kv, indices, q_offset=(kv.shape[1] - q.shape[1]) * 3 // 4)
+    check_sparse(q, kv, indices, q_offset=(kv.shape[1] - q.shape[1]) * 3 // 4, both_modes=True)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -67,16 +65,14 @@ def test_scores_that_keep_growing(device):
     check_sparse(q + 1, (kv + rising).bfloat16(), indices, causal=False, backward=False)
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_wild_indices_and_unused_rows_reach_nothing(device, exact):
+def test_wild_indices_and_unused_rows_reach_nothing(device):
     q, kv, indices = make_sparse(device, B=2, topk=700)
     wild = torch.tensor([-(2**31), 2**31 - 1, -150, 150, 2**30], device=device, dtype=torch.int32)
     indices[(indices == 0) | (indices == 149)] = -1
     indices[..., 64:400] = wild[indices[..., 64:400] % 5]
     indices[:, 7] = wild[indices[:, 7] % 5]
     kv[:, [0, 149]] = torch.nan
-    with deterministic(exact):
-        check_sparse(q, kv, indices, causal=False)
+    check_sparse(q, kv, indices, causal=False, both_modes=True)
 
 
 @pytest.mark.parametrize("offset", [2**63 - 1, -(2**63)])
