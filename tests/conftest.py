@@ -1,3 +1,4 @@
+import atexit
 import gc
 import multiprocessing.forkserver
 import os
@@ -24,6 +25,9 @@ settings.load_profile("seeded")
 # The tests must not see the results of whoever runs them.
 os.environ["FOVEATE_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
 
+# Inductor would start more interpreters, to probe the compiler and to share out a few kernels.
+os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
@@ -37,10 +41,7 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Or nanobind would report the frozen objects as leaks.
+        atexit.register(gc.unfreeze)  # Or nanobind would report the frozen objects as leaks.
 
 
 def pytest_collection_modifyitems(items):
@@ -83,7 +84,7 @@ def forks():
     """Makes processes that have just imported Foveate, which takes seconds, and done no more."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["foveate", "torch._dynamo", "torch.distributed.tensor", "pytest"]
+        ["foveate", "networkx", "pytest", "torch._inductor.compile_fx", "torch.distributed.tensor"]
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -7,16 +7,24 @@ import foveate
 
 pytestmark = pytest.mark.xdist_group("ranks")  # They share `forks`.
 
-KERNELS = 2  # The forward kernel and the utilities.
+KERNELS = 2  # From either of these functions.
 
 
-def work(folder, counts, source_file=None):
+def attention_and_utilities():
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
+    assert foveate.explain(q, q, q, arch="sm_90a").registers > 0
+
+
+def small_kernels():
+    assert len(foveate._core.compile_sparse_kernels("sm_90a", ["merge", "quantize"])) == KERNELS
+
+
+def work(folder, counts, build=small_kernels, source_file=None):
     os.environ["FOVEATE_CACHE_DIR"] = str(folder)
     if source_file:
         os.environ["FOVEATE_PRINT_SOURCE"] = "1"
         os.dup2(os.open(source_file, os.O_WRONLY | os.O_CREAT), 2)
-    q = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16)
-    assert foveate.explain(q, q, q, arch="sm_90a").registers > 0
+    build()
     counts.put([foveate.stats().compiles, foveate.stats().disk_loads])
 
 
@@ -57,5 +65,6 @@ def test_a_folder_that_cannot_be_written(counts, tmp_path):
 
 
 def test_print_source(counts, tmp_path):
-    counts(tmp_path, source_file=tmp_path / "stderr")
+    counts(tmp_path, build=attention_and_utilities, source_file=tmp_path / "stderr")
     assert "struct Mask" in (tmp_path / "stderr").read_text()
+    assert counts(tmp_path, build=attention_and_utilities) == [[0, KERNELS]]

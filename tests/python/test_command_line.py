@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from functools import partial
 
@@ -83,7 +84,11 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
     ],
 )
 def test_block_rows_are_checked(name, function, monkeypatch):
-    measure = partial(blocks.workloads("cpu")[name], name, "cpu", 1, False)
+    rows = blocks.workloads("cpu")
+    (dense,) = rows["seer"].args
+    rows["seer"] = partial(rows["seer"].func, dataclasses.replace(dense, q_len=2048, kv_len=2048))
+    rows["blocks64"] = partial(rows["blocks64"], length=2048)
+    measure = partial(rows[name], name, "cpu", 1, False)
     assert "Foveate" in measure().seconds
     right = getattr(foveate, function)
     wrong = {
