@@ -5,7 +5,7 @@
 namespace foveate {
 namespace {
 
-bool holds(nb::handle owner, nb::handle question) { return nb::cast<bool>(owner.attr(question)()); }
+bool holds(nb::handle question) { return question().is(Py_True); }
 
 }  // namespace
 
@@ -39,8 +39,7 @@ void* allocate(nb::handle like, nb::handle held, std::size_t bytes) {
 
 bool is_traced(const nb::list& tensors) {
   const PyTorch& own = pytorch();
-  if (integer(own.internals.attr("_len_torch_dispatch_stack"_name)()) > 0 ||
-      holds(own.internals, "_are_functorch_transforms_active"_name) ||
+  if (integer(own.count_modes()) > 0 || holds(own.is_transformed) ||
       integer(own.forward_ad.attr("_current_level"_name)) >= 0) {
     return true;
   }
@@ -51,13 +50,12 @@ bool is_traced(const nb::list& tensors) {
       return true;
     }
   }
-  return nb::cast<bool>(tensors[0].attr("is_meta"_name)) ||
-         holds(own.internals, "_is_tracing"_name);
+  return nb::cast<bool>(tensors[0].attr("is_meta"_name)) || holds(own.is_tracing);
 }
 
 bool needs_gradients(const nb::list& tensors) {
   const PyTorch& own = pytorch();
-  if (!holds(own.internals, "is_grad_enabled"_name)) return false;
+  if (!holds(own.is_grad_enabled)) return false;
   for (const nb::handle tensor : tensors) {
     // A subclass would see the attribute being read.
     const nb::object needs = own.is_plain(tensor)
@@ -68,7 +66,7 @@ bool needs_gradients(const nb::list& tensors) {
   return false;
 }
 
-bool is_deterministic() { return holds(pytorch().internals, "_get_deterministic_algorithms"_name); }
+bool is_deterministic() { return holds(pytorch().is_deterministic); }
 
 void define_pytorch(nb::module_& module) {
   pytorch();

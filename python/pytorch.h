@@ -36,6 +36,12 @@ struct PyTorch {
   nb::handle internals = nb::module_::import_("torch._C").release();
   nb::handle forward_ad = nb::module_::import_("torch.autograd.forward_ad").release();
   nb::handle tensor = torch.attr("Tensor"), parameter = torch.attr("nn").attr("Parameter");
+  // Every call asks these.
+  nb::handle count_modes = internals.attr("_len_torch_dispatch_stack"),
+             is_transformed = internals.attr("_are_functorch_transforms_active"),
+             is_tracing = internals.attr("_is_tracing"),
+             is_grad_enabled = internals.attr("is_grad_enabled"),
+             is_deterministic = internals.attr("_get_deterministic_algorithms");
 
   bool is_plain(nb::handle value) const {
     return value.type().is(tensor) || value.type().is(parameter);

@@ -20,6 +20,8 @@ from foveate._ops.flex.call import Call, Results
 from foveate._ops.flex.operators import attend
 from foveate._tune import attend_directly
 
+_new = tuple.__new__  # Twice as quick as a named tuple's constructor.
+
 
 def flex_attention(
     query: Tensor,
@@ -61,9 +63,10 @@ def flex_attention(
     """
     call = checked_call(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
-        return_aux=return_aux, mask_mod=mask_mod, sinks=sinks, dropout_p=dropout_p,
+        return_aux, mask_mod, sinks, dropout_p,
     )  # fmt: skip
-    call = seeded(call)
+    if dropout_p:
+        call = seeded(call)
     if return_aux is None and not is_dynamo_compiling():
         out = attend_directly(call)
         if out is not None:
@@ -96,22 +99,20 @@ def checked_call(
     enable_gqa: bool = False,
     return_lse: bool = False,
     kernel_options: Mapping[str, Any] | None = None,
-    *,
     return_aux: AuxRequest | None = None,
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0,
 ) -> Call:
     """Checks what only Python can see, and records the functions. It draws no seed."""
-    if is_dynamo_compiling() or not are_heads(query, key, value):
+    compiling = is_dynamo_compiling()
+    if compiling or not are_heads(query, key, value):
         check_heads(query=query, key=key, value=value)
     if sinks is not None:
         check_tensor(sinks, "sinks")
     if scale is not None:
         scale = real(scale, "scale")
-    dropout_p = real(dropout_p, "dropout_p")
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p is {dropout_p} but must be from 0 to 1")
+    dropout_p = 0.0 if type(dropout_p) is int and not dropout_p else _probability(dropout_p)
     lse, max_scores = (
         (bool(return_lse), False) if return_aux is None else _wanted(return_aux, return_lse)
     )
@@ -127,10 +128,11 @@ def checked_call(
     if _is_any_autocast_enabled():
         query, key, value = autocast(query, "query"), autocast(key, "key"), autocast(value, "value")
     score, mask = record_functions(score_mod, mask_mod, query.device)
-    return Call(
+    fields = (
         query, key, value, score, mask, sinks, lists, block_size, scale, bool(enable_gqa), config,
         dropout_p, None, lse, max_scores,
     )  # fmt: skip
+    return Call(*fields) if compiling else _new(Call, fields)
 
 
 def seeded(call: Call) -> Call:
@@ -139,6 +141,13 @@ def seeded(call: Call) -> Call:
     # Drawn on the device, so that a graph's replay draws anew.
     seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=call.query.device)
     return call._replace(seed=seed)
+
+
+def _probability(dropout_p: Any) -> float:
+    probability = real(dropout_p, "dropout_p")
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p is {probability} but must be from 0 to 1")
+    return probability
 
 
 def _wanted(return_aux: AuxRequest, return_lse: bool) -> tuple[bool, bool]:
