@@ -71,6 +71,11 @@ struct QuerySums {
     round_strip(params, strip, slab, patch);
   }
 
+  FOVEATE_INLINE static float* lanes_part(float* sums, u32 strip, int first_column) {
+    const int within = first_column * kWarpRows + kAtOnce * lane_index();
+    return as_base(sums + i64{strip} * (kShape.head_size * kWarpRows) + within);
+  }
+
  private:
   static constexpr int kValues = kPatchColumns / 2, kAtOnce = kShape.warps.portable() ? 1 : 4;
 
@@ -88,8 +93,7 @@ struct QuerySums {
   template <class Visit>
   FOVEATE_INLINE static void for_each_part(float* sums, u32 strip, int slab, Visit visit) {
     constexpr int kLast = kShape.slabs() - 1;
-    const int within = slab * kSlabColumns * kWarpRows + kAtOnce * lane_index();
-    float* first = as_base(sums + i64{strip} * (kShape.head_size * kWarpRows) + within);
+    float* first = lanes_part(sums, strip, slab * kSlabColumns);
     FOVEATE_UNROLL for (int i = 0; i < kValues; i += kAtOnce) {
       const bool in_head = 2 * i < kShape.head_size - kLast * kSlabColumns || slab < kLast;
       if (in_head) visit(first + i * kWarpSize, i);

@@ -38,11 +38,8 @@ FOVEATE_INLINE void mma(float* d, const u32 (&a)[4], const u32* b) {
 }
 #undef FOVEATE_MMA
 
-// To nearest. The tensor cores would cut the low bits off.
-FOVEATE_INLINE u32 round_to_tf32(float x) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
-}
+// To nearest, where the tensor cores would cut the low bits off. `cvt` takes twice the
+// instructions, to keep a NaN.
+FOVEATE_INLINE u32 round_to_tf32(float x) { return (bit_cast<u32>(x) + 0x1000) & ~0x1FFFU; }
 
 }  // namespace foveate

@@ -26,8 +26,7 @@ struct BackwardShape {
   int run_columns;  // A tile is gathered from runs of this many consecutive columns.
   int line;         // See RowOrder.
   int stages;
-  bool
-      paired;  // The two warpgroups share 64 rows, and each makes other columns of their gradients.
+  bool paired;  // Two warpgroups or warps share rows, and make other columns of the gradients.
   int head_size, value_size;  // Multiples of 16.
   int plain_score;            // These are flags. The score is the product times a positive factor.
   int drops;
@@ -42,7 +41,7 @@ struct BackwardShape {
   bool has_ends;
 
   constexpr int tile_rows() const {
-    return warps.rows() + (paired ? 1 : warpgroups) * kWarpgroupRows;
+    return warps.portable() ? warps.rows() : (paired ? 1 : warpgroups) * kWarpgroupRows;
   }
   constexpr RowOrder order() const { return {tile_rows(), line}; }
   constexpr int threads() const {
@@ -99,14 +98,20 @@ struct BackwardShape {
   constexpr int gradient_columns() const {
     return d_value_column() + (makes_d_value() ? value_size / launches() : 0);
   }
+  // On the portable path, a warp makes the scores of this many of a step's columns at once.
+  constexpr int part_columns() const {
+    return paired ? tile_columns / 2 : lesser(tile_columns, warps.strips > 1 ? 32 : tile_columns);
+  }
   constexpr int tile_registers() const {
+    if (warps.portable()) {
+      return warps.strips *
+             (gradient_columns() / warps.slices + (needs_d_scores() ? 2 : 1) * part_columns()) / 2;
+    }
     if (paired) {
       const int own = is_wide() ? head_size / 2 : greater(head_size, value_size);
       return own / 2 + tile_columns + held_columns() / 4;
     }
-    return (gradient_columns() / greater(warps.slices, 1) +
-            (sums_bias() ? 3 : (needs_d_scores() ? 2 : 1)) * tile_columns) /
-           2;
+    return (gradient_columns() + (sums_bias() ? 3 : (needs_d_scores() ? 2 : 1)) * tile_columns) / 2;
   }
   constexpr int shared_bytes() const {
     return warps.portable() ? portable_bytes() : bytes_with(row_stages(), stages_output());
@@ -114,7 +119,8 @@ struct BackwardShape {
   constexpr int portable_bytes() const {
     return warps.resident_bytes(tile_rows(), head_size) +
            (needs_d_scores() ? warps.resident_bytes(tile_rows(), value_size) : 16) +
-           (pass == Pass::kAll ? warps.padded_bytes(tile_rows(), tile_columns) : 16) +
+           (pass == Pass::kAll || paired ? warps.padded_bytes(tile_rows(), tile_columns) : 16) +
+           (paired ? warps.padded_bytes(tile_rows(), tile_columns) : 0) +
            stages *
                (warps.padded_bytes(tile_columns, head_size) +
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);

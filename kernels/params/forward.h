@@ -23,7 +23,7 @@ struct ForwardShape {
   int line;         // See RowOrder.
   bool varlen;      // Batches are segments.
   int page_size;    // Or 0.
-  WarpGrid warps;   // With these, `warpgroups`, `stages` and `query_in_registers` are 0.
+  WarpGrid warps;  // With these, `warpgroups` and `query_in_registers` are 0, as is a single stage.
   // Thread blocks with neighbouring queries, which each load part of a tile for all.
   int cluster = 1;
   int bias_bytes = 0;  // Of an entry, if the score's pair read arrives as tiles.
@@ -96,8 +96,10 @@ struct ForwardShape {
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
     return warps.resident_bytes(tile_queries(), head_size) +
-           warps.padded_bytes(tile_keys, head_size) + warps.padded_bytes(tile_keys, value_size);
+           portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
+                                warps.padded_bytes(tile_keys, value_size));
   }
+  constexpr int portable_stages() const { return greater(stages, 1); }
 };
 
 struct PoolingParams {

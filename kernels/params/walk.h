@@ -33,6 +33,7 @@ struct WarpGrid {
   int down, strips;  // Warps along the rows, each with this many strips of 16.
   int slices;        // Warps with the same rows, each with a slice of the results' columns.
   int element_bytes;
+  int copies_floats = 0;  // A flag. See `resident_bytes`.
 
   constexpr bool portable() const { return down > 0; }
   constexpr int rows() const { return down * strips * kWarpRows; }
@@ -40,10 +41,11 @@ struct WarpGrid {
   constexpr int padded_bytes(int rows, int columns) const {
     return rows * (columns * element_bytes + 16);
   }
-  // A tile that a task keeps. In fp32 it stays in global memory, and only its rows' addresses
-  // count.
+  // A tile that a task keeps. In fp32, unless it is copied, it stays in global memory, and only its
+  // rows' addresses count.
+  constexpr bool reads_in_place() const { return element_bytes == 4 && copies_floats == 0; }
   constexpr int resident_bytes(int rows, int columns) const {
-    return element_bytes == 4 ? 8 * rows + 16 : padded_bytes(rows, columns);
+    return reads_in_place() ? 8 * rows + 16 : padded_bytes(rows, columns);
   }
 };
 

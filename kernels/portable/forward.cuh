@@ -1,24 +1,33 @@
 // Attention forward on `mma.sync` and `cp.async`. The generated source defines Element, kShape,
 // Mask, Score and Dropout in namespace `instance`, and then includes this file.
 //
-// All warps load and compute. A step's values arrive during its Q K^T, and the next keys during its
-// P V.
+// All warps load and compute. With one stage, a step's values arrive during its Q K^T, and the next
+// keys during its P V. With two, both arrive a step early, and a step has one barrier.
 #pragma once
 
 #include "kernels/forward/combine.cuh"
 #include "kernels/forward/pooling.cuh"
+#include "kernels/portable/steps.cuh"
 #include "kernels/portable/tiles.cuh"
-#include "kernels/walk/task_walk.cuh"
 
 namespace foveate::instance {
 
 constexpr int kThreads = kShape.threads(), kStrips = kShape.warps.strips;
+constexpr int kStages = kShape.portable_stages();
 constexpr int kSliceColumns = kShape.value_size / kShape.warps.slices;
 
+using Scores = Accumulator<kShape.tile_keys>;
+using Weights = RegisterTile<Element, kShape.tile_keys>;
+using Kept = KeptBits<kShape.tile_keys>;
+using Out = Accumulator<kSliceColumns>;
+
 struct Storage {
-  ResidentTile<Element, kShape.tile_queries(), kShape.head_size> query;
-  PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
-  PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
+  ResidentTile<Element, kShape.tile_queries(), kShape.head_size, kShape.warps.reads_in_place()>
+      query;
+  struct {
+    PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
+    PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
+  } stages[kStages];
 };
 static_assert(sizeof(Storage) == kShape.shared_bytes());
 
@@ -33,17 +42,17 @@ class KeySource {
                               : params.segment<kShape.varlen>(task.batch).keys) {}
 
   FOVEATE_INLINE void load(auto& tile, const StridedRows& from, const auto& columns) const {
-    tile.template load<kThreads>(from.columns, [&](int column) -> SourceRow {
-      const u32 key = columns.key_in(column);
-      if constexpr (kShape.page_size == 0) {
-        return {from.row<Element>(batch_, head_, key), key < keys_};
-      } else {
+    if constexpr (kShape.page_size == 0) {
+      tile.template load<kThreads>(HeadRows<Element>{from, batch_, head_, keys_}, columns);
+    } else {
+      tile.template load<kThreads>(from.columns, [&](int column) -> SourceRow {
+        const u32 key = columns.key_in(column);
         Pages pages = params_.pages;
         pages.size = kShape.page_size;
         const auto [page, row] = key < keys_ ? pages.place(batch_, key) : KeyPlace{-1, 0};
         return {from.row<Element>(page, head_, row), page >= 0};
-      }
-    });
+      });
+    }
   }
 
  private:
@@ -63,65 +72,106 @@ struct Strip {
       : epilogue{params, index * kWarpRows}, pooling(params, index) {}
 };
 
+// `OnlineSoftmax::update` for all strips behind the same branches. It rescales their output.
+FOVEATE_INLINE void update_softmax(const ForwardParams& params, Strip* strips, Scores* scores,
+                                   const Kept* undropped, Weights* weights, Out* out) {
+  bool search = params.results.max_scores != nullptr;
+  FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) search |= strips[i].softmax.far_from_zero;
+  float added[kStrips][kThreadRows];
+  for (;; search = true) {
+    if (search) {
+      FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
+        strips[i].softmax.raise_maximum(scores[i], params.exponent_scale);
+        out[i].scale_rows(strips[i].softmax.rescale);
+      }
+    }
+    bool in_range = true;
+    FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
+      strips[i].softmax.weigh(
+          scores[i], weights[i], params.exponent_scale, added[i],
+          [&](int row, int slot) { return kShape.drops && !undropped[i].has(row, slot); });
+      in_range &= OnlineSoftmax::in_range<Element>(added[i]);
+    }
+    if (__all_sync(kAllLanes, in_range || search)) break;
+  }
+  FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      strips[i].softmax.sum[row] += added[i][row];
+    }
+  }
+}
+
 FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, const Score& score,
                              const Dropout& dropout, Storage& storage, u32 ticket, Strip* strips,
                              int slice) {
-  TaskWalk<kShape.walk()> walk(params.walk, ticket);
-  const Task task = walk.task();
+  Steps<kShape.walk()> steps(params.walk, ticket);
+  const Task task = steps.task();
   const RowPlaces<kShape> places{params};
   storage.query.load<kThreads>(params.query_rows.columns, [&](int row) -> SourceRow {
     const RowPosition at = places.position(task, row);
     return {places.row<Element>(params.query_rows, at), places.is_real(at)};
   });
   const KeySource source(params, task);
-  auto next = walk.next().for_all_lanes();
-  source.load(storage.key, params.key_rows, next.columns);
+  const auto& next = steps.latest();
+  int stage = 0;
+  // After the last step this loads zeros, which costs less than a branch in every step.
+  const auto load_next = [&] {
+    auto& tiles = storage.stages[stage];
+    source.load(tiles.key, params.key_rows, next.columns);
+    if constexpr (kStages > 1) source.load(tiles.value, params.value_rows, next.columns);
+  };
+  steps.advance();
+  load_next();
 
-  Accumulator<kSliceColumns> out[kStrips];
+  Out out[kStrips] = {};
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
-    out[i].clear();
     strips[i].softmax.reset();
     strips[i].pooling.begin_task(next.columns.starts[0]);
     strips[i].score_rows = strips[i].epilogue.on_rows(score, task);
   }
   do {
     const auto step = next;
-    next = walk.next().for_all_lanes();
-    const auto evaluate = [&](const auto& functor, int strip, KeptBits<kShape.tile_keys>& bits) {
+    steps.advance();
+    const auto evaluate = [&](const auto& functor, int strip, Kept& bits) {
       bits.evaluate(functor, strips[strip].epilogue.on_rows(functor, task), step.columns,
                     params.walk.schedule.keys);
     };
-    KeptBits<kShape.tile_keys> kept[kStrips] = {};
-    FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
-      if (step.is(Step::kStoredBits)) {
-        kept[i].load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
-                     strips[i].epilogue.first_row * 2 + lane_index());
+    const bool partial = step.is(Step::kStoredBits | Step::kEvaluateMask);
+    Kept kept[kStrips] = {}, undropped[kStrips];
+    if (partial) {
+      FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
+        if (step.is(Step::kStoredBits)) {
+          kept[i].load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
+                       strips[i].epilogue.first_row * 2 + lane_index());
+        } else {
+          evaluate(mask, i, kept[i]);
+        }
       }
-      if (step.is(Step::kEvaluateMask)) evaluate(mask, i, kept[i]);
     }
 
+    auto& tiles = storage.stages[stage];
+    stage = (stage + 1) % kStages;
     await_tiles();
-    source.load(storage.value, params.value_rows, step.columns);
-    Accumulator<kShape.tile_keys> scores[kStrips];
+    if constexpr (kStages == 1) source.load(tiles.value, params.value_rows, step.columns);
+    Scores scores[kStrips];
     times_transposed<kShape.head_size, kStrips>(scores, storage.query, strips[0].epilogue.first_row,
-                                                storage.key);
-    await_tiles();
-    if (!next.is(Step::kStop)) source.load(storage.key, params.key_rows, next.columns);
+                                                tiles.key);
+    if constexpr (kStages == 1) await_tiles();
+    load_next();
 
-    RegisterTile<Element, kShape.tile_keys> weights[kStrips];
     FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
-      Strip& strip = strips[i];
-      modify_scores(scores[i], score, strip.score_rows, step.columns);
-      if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept[i].apply(scores[i]);
-      if (slice == 0) strip.pooling.note(scores[i], step.columns.starts[0]);
-      KeptBits<kShape.tile_keys> undropped;
-      if constexpr (kShape.drops) evaluate(dropout, i, undropped);
-      strip.softmax.update(
-          scores[i], weights[i], params.exponent_scale, params.results.max_scores != nullptr,
-          [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
-      if (strip.softmax.searched) out[i].scale_rows(strip.softmax.rescale);
+      if constexpr (kShape.drops) evaluate(dropout, i, undropped[i]);
+      modify_scores(scores[i], score, strips[i].score_rows, step.columns);
     }
-    add_times<kStrips>(out, weights, storage.value, slice * kSliceColumns);
+    if (partial) {
+      FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) kept[i].apply(scores[i]);
+    }
+    FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
+      if (slice == 0) strips[i].pooling.note(scores[i], step.columns.starts[0]);
+    }
+    Weights weights[kStrips];
+    update_softmax(params, strips, scores, undropped, weights, out);
+    add_times<kStrips>(out, weights, tiles.value, slice * kSliceColumns);
   } while (!next.is(Step::kStop));
 
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
@@ -131,6 +181,7 @@ FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, cons
     out[i].scale_rows(normalisers);
     strips[i].epilogue.store_output(task, out[i], slice * kSliceColumns);
   }
+  await_tiles();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm)

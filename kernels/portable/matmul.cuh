@@ -23,7 +23,8 @@ struct Square<float> {
 
   FOVEATE_INLINE void set(int index, float value) {
     high[index] = round_to_tf32(value);
-    low[index] = round_to_tf32(value - bit_cast<float>(high[index]));
+    // Of this, a tf32 lacks the last bit at most. It also carries a NaN.
+    low[index] = bit_cast<u32>(value - bit_cast<float>(high[index]));
   }
 
   FOVEATE_INLINE void multiply_into(float* sums, const Square& right) const {
@@ -53,10 +54,17 @@ FOVEATE_INLINE Square<Element> square_of(const RegisterTile<Element, kColumns>& 
   return square;
 }
 
+struct Nothing {
+  FOVEATE_INLINE void operator()(int) const {}
+};
+
 // For each of kStrips accumulators, adds `left(strip, depth)` times the transpose of
-// `right(column, depth)`. The strips share their loads of the right side.
-template <int kDepth, int kStrips, int kUnrolled, int kColumns, class Left, class Right>
-FOVEATE_INLINE void add_products(Accumulator<kColumns>* sums, Left left, Right right) {
+// `right(column, depth)`. The strips share their loads of the right side. `after(step)` follows
+// each step of 16.
+template <int kDepth, int kStrips, int kUnrolled, int kColumns, class Left, class Right,
+          class After = Nothing>
+FOVEATE_INLINE void add_products(Accumulator<kColumns>* sums, Left left, Right right,
+                                 After after = {}) {
 #pragma unroll kUnrolled
   for (int depth = 0; depth < kDepth; depth += 16) {
     decltype(left(0, 0)) lefts[kStrips];
@@ -67,6 +75,7 @@ FOVEATE_INLINE void add_products(Accumulator<kColumns>* sums, Left left, Right r
         lefts[strip].multiply_into(sums[strip].values + column / 2, square);
       }
     }
+    after(depth / 16);
   }
 }
 
@@ -75,12 +84,16 @@ template <int kDepth, int kStrips = 1, class A, class B, int kColumns>
 FOVEATE_INLINE void times_transposed(Accumulator<kColumns>* sums, const A& a, int first_row,
                                      const B& b, int first_column = 0) {
   FOVEATE_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
+  constexpr bool kShuffles = requires { a.shuffled_square(0, 0), b.shuffled_square(0, 0); };
   add_products<kDepth, kStrips, A::kStepsUnrolled>(
       sums,
       [&](int strip, int depth) {
-        return a.template square<false, false>(first_row + 16 * strip, first_column + depth);
+        const int row = first_row + 16 * strip;
+        if constexpr (kShuffles) return a.shuffled_square(row, first_column + depth);
+        return a.template square<false, false>(row, first_column + depth);
       },
       [&](int row, int depth) {
+        if constexpr (kShuffles) return b.shuffled_square(row, first_column + depth);
         return b.template square<true, false>(row, first_column + depth);
       });
 }
@@ -94,6 +107,21 @@ FOVEATE_INLINE void add_times(Accumulator<kColumns>* sums, const RegisterTile<El
       [&](int column, int depth) {
         return b.template square<true, true>(depth, first_column + column);
       });
+}
+
+// sums += a[a_row...] b[..., b_column...]
+template <int kStrips, class A, class B, int kColumns>
+FOVEATE_INLINE void add_times(Accumulator<kColumns>* sums, const A& a, int a_row, const B& b,
+                              int b_column, auto after) {
+  add_products<A::kWidth, kStrips, A::kStepsUnrolled>(
+      sums,
+      [&](int strip, int depth) {
+        return a.template square<false, false>(a_row + 16 * strip, depth);
+      },
+      [&](int column, int depth) {
+        return b.template square<true, true>(depth, b_column + column);
+      },
+      after);
 }
 
 // sums += a[..., a_column...]^T b[..., b_column...], over kDepth rows. Past b's last columns, those

@@ -1,6 +1,7 @@
 // The portable path's tiles. A whole block loads one, from rows that `row_at(row)` finds.
 #pragma once
 
+#include "kernels/params/rows.h"
 #include "kernels/params/walk.h"
 #include "kernels/portable/matmul.cuh"
 
@@ -10,6 +11,18 @@ namespace foveate {
 struct SourceRow {
   const void* data;
   bool real;
+};
+
+// One head's rows. Those from `end` on count as zeros.
+template <class Element>
+struct HeadRows {
+  const StridedRows& tensor;
+  int batch, head;
+  u32 end;
+
+  FOVEATE_INLINE const Element* row(u32 index) const {
+    return tensor.row<Element>(batch, head, 0) + index * tensor.strides[2];
+  }
 };
 
 // For a tile of floats with `pair(row, column)` and `at(row, column)`.
@@ -30,7 +43,7 @@ FOVEATE_INLINE Square<float> square_of_floats(const auto& tile, int first_row, i
 template <class Element, int kRows, int kColumns>
 struct alignas(16) PaddedTile {
   static constexpr int kChunk = 16 / sizeof(Element), kWidth = kColumns;
-  static constexpr int kStepsUnrolled = kSame<Element, float> ? 1 : 8;
+  static constexpr int kStepsUnrolled = kSame<Element, float> ? 1 : kColumns <= 256 ? 16 : 8;
 
   Element rows[kRows][kColumns + kChunk];
 
@@ -45,6 +58,33 @@ struct alignas(16) PaddedTile {
     });
   }
 
+  // The same for runs of consecutive rows, whose addresses then take one addition each.
+  template <int kThreads, class Runs>
+  FOVEATE_INLINE void load(const HeadRows<Element>& from, const Runs& runs) {
+    constexpr int kRowsAtOnce = kThreads / 8, kColumnsAtOnce = 8 * kChunk;
+    constexpr int kRunRows = kRows / Runs::kRuns;
+    const u32 own_row = threadIdx.x / 8, own_column = threadIdx.x % 8 * kChunk;
+    const Element* source;
+    int rows_left;
+    FOVEATE_UNROLL for (int row = 0; row < kRows; row += kRowsAtOnce) {
+      if (row + kRowsAtOnce > kRows && row + own_row >= kRows) break;
+      if (row % kRunRows == 0 || (Runs::kRuns > 1 && kRunRows % kRowsAtOnce != 0)) {
+        const u32 index = Runs::kRuns == 1 ? runs.starts[0] + own_row : runs.key_in(row + own_row);
+        source = as_base(from.row(index) + own_column), rows_left = from.end - index;
+      } else {
+        source = as_base(source + kRowsAtOnce * from.tensor.strides[2]), rows_left -= kRowsAtOnce;
+      }
+      FOVEATE_UNROLL for (int column = 0; column < kColumns; column += kColumnsAtOnce) {
+        if (column + kColumnsAtOnce > kColumns && column + own_column >= kColumns) break;
+        const bool past_end =
+            column + kColumnsAtOnce > kColumns - 64 && column + own_column >= from.tensor.columns;
+        start_copy(shared_address(&rows[own_row][own_column]) + row * sizeof rows[0] +
+                       column * sizeof(Element),
+                   source + column, rows_left <= 0 || past_end);
+      }
+    }
+  }
+
   // Through registers: `convert(row's data, column)` yields 16 bytes.
   template <int kThreads, class RowAt, class Convert>
   FOVEATE_INLINE void load_converted(RowAt row_at, Convert convert) {
@@ -54,10 +94,16 @@ struct alignas(16) PaddedTile {
     });
   }
 
-  FOVEATE_INLINE void write_warp_rows(int first_row, Accumulator<kColumns>& from) {
+  template <int kSome>
+  FOVEATE_INLINE void write_warp_rows(int first_row, Accumulator<kSome>& from, int column = 0) {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      from.template store_row<true, 0>(row, rows[first_row + row_in_warp(row)], kColumns);
+      from.template store_row<true, 0>(row, rows[first_row + row_in_warp(row)] + column, kSome);
     }
+  }
+
+  template <int kSome>
+  FOVEATE_INLINE const auto& rows_from(int first) const {
+    return *reinterpret_cast<const PaddedTile<Element, kSome, kColumns>*>(rows[first]);
   }
 
   // As a matmul's left or right operand.
@@ -76,6 +122,20 @@ struct alignas(16) PaddedTile {
                   : load_matrices(square.pairs, address);
       return square;
     }
+  }
+  // With each 8 columns in another order, which must be that of the other operand too.
+  FOVEATE_INLINE Square<float> shuffled_square(int row, int column) const
+    requires kSame<Element, float>
+  {
+    const int lane = lane_index();
+    Square<float> square;
+    FOVEATE_UNROLL for (int half = 0; half < 2; ++half) {
+      u32 four[4];
+      load_matrices(four, shared_address(&rows[lane % 8 + lane / 16 * 8][lane / 8 % 2 * 4]) +
+                              row * sizeof rows[0] + (column + 8 * half) * sizeof(float));
+      FOVEATE_UNROLL for (int i = 0; i < 4; ++i) square.set(4 * half + i, bit_cast<float>(four[i]));
+    }
+    return square;
   }
   FOVEATE_INLINE float at(int row, int column) const { return decode(rows[row][column]); }
   FOVEATE_INLINE float2 pair(int row, int column) const {
@@ -117,6 +177,13 @@ struct alignas(16) InPlaceTile {
     }
     if (threadIdx.x == 0) real_columns = columns;
   }
+  template <int kThreads>
+  FOVEATE_INLINE void load(const HeadRows<float>& from, const auto& runs) {
+    load<kThreads>(from.tensor.columns, [&](int row) -> SourceRow {
+      const u32 index = runs.key_in(row);
+      return {from.row(index), index < from.end};
+    });
+  }
 
   template <bool kRight, bool kTransposed>
   FOVEATE_INLINE Square<float> square(int row, int column) const {
@@ -136,9 +203,9 @@ struct alignas(16) InPlaceTile {
 };
 
 // What a task keeps while other tiles stream past.
-template <class Element, int kRows, int kColumns>
-using ResidentTile = Choose<kSame<Element, float>, InPlaceTile<kRows, kColumns>,
-                            PaddedTile<Element, kRows, kColumns>>;
+template <class Element, int kRows, int kColumns, bool kInPlace = kSame<Element, float>>
+using ResidentTile =
+    Choose<kInPlace, InPlaceTile<kRows, kColumns>, PaddedTile<Element, kRows, kColumns>>;
 
 struct alignas(16) UnusedTile {};
 

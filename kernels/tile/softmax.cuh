@@ -28,17 +28,21 @@ struct OnlineSoftmax {
   FOVEATE_INLINE void update(Accumulator<kColumns>& scores,
                              RegisterTile<Element, kColumns>& weights, float scale,
                              bool always_search, Drop drop) {
-    constexpr float kLargestSum = kSame<Element, Half> ? 0x1p15F : 0x1p30F;
     float added[kThreadRows];
     for (searched = always_search || far_from_zero;; searched = true) {
       if (searched) raise_maximum(scores, scale);
       weigh(scores, weights, scale, added, drop);
-      if (searched || __all_sync(kAllLanes, added[0] + added[1] < kLargestSum)) break;
+      if (searched || __all_sync(kAllLanes, in_range<Element>(added))) break;
     }
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) sum[row] += added[row];
   }
 
- private:
+  // The parts of `update`, for a warp that takes several strips through it at once.
+  template <class Element>
+  FOVEATE_INLINE static bool in_range(const float (&added)[kThreadRows]) {
+    return added[0] + added[1] < (kSame<Element, Half> ? 0x1p15F : 0x1p30F);
+  }
+
   template <int kColumns>
   FOVEATE_INLINE void raise_maximum(Accumulator<kColumns>& scores, float scale) {
     float top[kThreadRows] = {maximum[0], maximum[1]};

@@ -37,6 +37,14 @@ class KeptTiles {
     return step;
   }
 
+  // Takes the full tiles that lie right before the latest in its word, and counts them.
+  FOVEATE_INLINE int take_full_before(u32 latest) {
+    const int bit = latest % kTilesPerWord;
+    const int count = __clz(~__funnelshift_r(0, word_.kept & word_.full, bit));
+    word_.kept &= lowest_bits(bit - count);
+    return count;
+  }
+
  private:
   FOVEATE_INLINE int in_row(int index) const { return upwards_ ? words_ - 1 - index : index; }
 

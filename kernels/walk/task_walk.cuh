@@ -88,6 +88,15 @@ class TaskWalk {
     }
   }
 
+  // Takes the steps after the latest that need no mask and each start a tile earlier, and counts
+  // them.
+  FOVEATE_INLINE int take_full_steps(u32 latest_start) {
+    static_assert(!kShape.in_order);
+    const bool split = (kShape.packs_and_splits || kShape.may_have_list) && others_to_pass_ > 0;
+    if (TileColumns::kRuns > 1 || split) return 0;
+    return tiles_.take_full_before(latest_start / kShape.tile_keys);
+  }
+
  private:
   FOVEATE_INLINE void begin_row() {
     tiles_ = KeptTiles(walk_.plan.tiling.words_per_row(), kShape.in_order);

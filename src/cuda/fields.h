@@ -79,7 +79,7 @@ inline std::string literal(KeySums value) {
 }
 inline std::string literal(const WarpGrid& warps) {
   return concat("{", warps.down, ", ", warps.strips, ", ", warps.slices, ", ", warps.element_bytes,
-                "}");
+                ", ", warps.copies_floats, "}");
 }
 
 struct AnyValue {

@@ -106,7 +106,7 @@ std::vector<BackwardShape> allowed_shapes(const BackwardProblem& problem, Pass p
 std::vector<BackwardShape> deepest_shapes(const BackwardProblem& problem, Pass pass, int height) {
   std::vector<BackwardShape> shapes = allowed_shapes(problem, pass, height);
   const auto tile = [](const BackwardShape& shape) {
-    return std::tuple{shape.tile_columns, shape.paired, shape.relays};
+    return std::tuple{shape.tile_columns, shape.paired, shape.relays, shape.warps.strips};
   };
   shapes.erase(std::ranges::unique(shapes, {}, tile).begin(), shapes.end());
   return shapes;

@@ -42,9 +42,30 @@ def test_the_widest_heads_fit_the_smallest_cards(dtype):
         assert explain("sm_86", 512, dtype, backward).shared_bytes <= 99 * 1024
 
 
-def test_backward_takes_low_tiles_where_two_blocks_fit():
-    configs = [explain(arch, 128, torch.bfloat16, True).config for arch in ("sm_80", "sm_100")]
-    assert configs == ["dqkv-128x64-w8-s2", "dqkv-64x64-w4-s2"]
+@pytest.mark.parametrize(
+    ("arch", "E", "forward", "backward"),
+    [
+        ("sm_80", 64, "128x64-s2-w4", "dqkv-128x32-w4-s2"),
+        ("sm_80", 128, "128x64-w4", "dqkv-128x64-w8-s1-pair"),
+        ("sm_80", 256, "128x64-w8", "dqkv-64x64-w8-s1-pair"),
+        ("sm_100", 128, "128x64-s2-w4", "dqkv-128x64-w8-s2-pair"),
+    ],
+)
+def test_the_rules_follow_shared_memory(arch, E, forward, backward):
+    configs = [explain(arch, E, torch.bfloat16, b).config for b in (False, True)]
+    assert configs == [forward, backward]
+
+
+def test_deterministic_gradients_take_separate_launches():
+    with deterministic():
+        assert explain("sm_80", 256, torch.bfloat16, True).config.startswith(
+            "dkv-64x64-w8-s1-pair +"
+        )
+
+
+def test_a_configuration_may_fill_shared_memory():
+    report = explain("sm_86", 256, torch.bfloat16, False)
+    assert (report.config, report.shared_bytes) == ("64x64-w4", 99 * 1024)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +73,7 @@ def test_backward_takes_low_tiles_where_two_blocks_fit():
     [
         (64, "dqkv-128x64-w8-s2"),
         (96, "dqkv-64x32-w4-s2"),
-        (128, "dkv-128x32-w8-s2 + dq-128x64-w8-s2"),
+        (128, "dqkv-64x64-w8-s1-pair"),
     ],
 )
 def test_fp32_gradients_keep_to_their_registers(E, config):
@@ -98,14 +119,47 @@ def test_every_configuration(monkeypatch, share, backward):
 
 
 @gpu
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize(
+    "config", ["dqkv-128x64-w4-s2", "dqkv-128x64-w8-s2-pair", "dqkv-64x64-w8-s1-pair"]
+)
+def test_steps_in_two_parts(monkeypatch, config, learned):
+    """With gathered runs, or with sums along diagonals, which rule those out."""
+    monkeypatch.setenv("FOVEATE_PORTABLE", "1")
+    q, k, v = (t.requires_grad_() for t in make_qkv("cuda", 2, 4, 330, 300, Hkv=2))
+    bias = torch.randn(4, 630, device="cuda", requires_grad=learned)
+    table = torch.rand(21, 19, device="cuda") < 0.5
+    leaves = [q, k, v, bias] if learned else [q, k, v]
+
+    def gradients(config):
+        torch.manual_seed(0)
+        out = foveate.flex_attention(
+            q,
+            k,
+            v,
+            lambda s, b, h, q, kv: s + bias[h, q - kv + 300],
+            mask_mod=lambda b, h, q, kv: table[q // 16, kv // 16],
+            enable_gqa=True,
+            dropout_p=0.2,
+            kernel_options={"config": config},
+        )
+        return torch.autograd.grad(out, leaves, q.detach())
+
+    expected = gradients("dqkv-64x64-w4-s2")
+    torch.testing.assert_close(gradients(config), expected, atol=0.04, rtol=0.02)
+
+
+@gpu
 @pytest.mark.parametrize(
     ("dtype", "E", "Ev"),
     [
         (torch.bfloat16, 128, 128),
         (torch.float16, 31, 72),
+        (torch.float16, 250, 256),
         (torch.bfloat16, 512, 512),
         (torch.float16, 300, 40),
         (torch.float32, 64, 64),
+        (torch.float32, 128, 128),
         (torch.float32, 33, 270),
         (torch.float32, 512, 512),
     ],

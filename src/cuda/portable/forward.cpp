@@ -6,13 +6,14 @@ namespace foveate::cuda::portable {
 namespace {
 
 struct Layout {
-  int warps, strips, tile_keys;
+  int warps, strips, tile_keys, stages = 1;
 };
 
 // Best first. Two strips halve a warp's loads from shared memory.
 constexpr Layout kForManyRows[] = {{4, 2, 64}, {8, 1, 64}, {4, 1, 64},
                                    {4, 1, 32}, {2, 1, 32}, {2, 1, 16}};
 constexpr auto kForFewRows = std::span(kForManyRows).subspan(2);
+constexpr Layout kDeep[] = {{4, 2, 64, 2}};  // The first, with a second stage.
 // Narrower tiles spend most of a step at its barriers.
 constexpr int kFewKeys = 32;
 
@@ -33,7 +34,8 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     ForwardShape shape{};
     shape.warps = warps_for(problem.dtype, problem.value_size, layout.warps, layout.strips);
     shape.tile_keys = layout.tile_keys;
-    shape = completed(shape, problem);
+    if (layout.stages > 1) shape.stages = layout.stages;
+    shape = copying_if_room(completed(shape, problem), problem.target);
     shape.blocks_per_sm = blocks_that_fit(shape, problem.target);
     if (fits(shape, problem.target)) shapes.push_back(shape);
   }
@@ -46,14 +48,22 @@ class Forwards final : public ForwardKernels {
   std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
     std::vector<Layout> layouts;
     for (const auto& [warps, strips] : {std::pair{4, 2}, {8, 1}, {4, 1}, {2, 1}}) {
-      for (const int keys : {128, 64, 32, 16}) layouts.push_back({warps, strips, keys});
+      for (const int keys : {128, 64, 32, 16}) {
+        for (const int stages : {2, 1}) layouts.push_back({warps, strips, keys, stages});
+      }
     }
     return those_that_fit(problem, layouts);
   }
 
   std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
     if (few_rows) return those_that_fit(problem, kForFewRows);
-    return those_that_fit(problem, kForManyRows);
+    std::vector<ForwardShape> shapes = those_that_fit(problem, kForManyRows);
+    // Its second stage is worth less than a second block.
+    const std::vector<ForwardShape> deep = those_that_fit(problem, kDeep);
+    if (!deep.empty() && deep.front().blocks_per_sm == shapes.front().blocks_per_sm) {
+      shapes.front() = deep.front();
+    }
+    return shapes;
   }
 
   bool is_last_resort(const ForwardShape& shape, bool /*few_rows*/) const override {

@@ -30,4 +30,14 @@ int blocks_that_fit(const Shape& shape, const Target& target) {
   return std::max(1, std::min(kMostThreads / shape.threads(), by_memory));
 }
 
+// In fp32, it copies the tiles that a task keeps, unless that leaves room for fewer blocks.
+template <class Shape>
+Shape copying_if_room(const Shape& shape, const Target& target) {
+  Shape copying = shape;
+  copying.warps.copies_floats = int{shape.warps.element_bytes == 4};
+  const bool has_room = block_fits(copying, target) &&
+                        blocks_that_fit(copying, target) == blocks_that_fit(shape, target);
+  return has_room ? copying : shape;
+}
+
 }  // namespace foveate::cuda::portable
