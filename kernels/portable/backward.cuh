@@ -16,8 +16,8 @@ namespace foveate::instance {
 static_assert(kStrips <= 2 && kParts <= 2);
 // A burst of atomic additions would hold up all warps at once.
 constexpr bool kSpreadsSums = kMakesAll && kShape.paired && kShape.stages > 1 &&
-                              sizeof(Element) == 2 &&
-                              QueryPatch::kCount == kWarps&& QueryPatch::kWhole;
+                              sizeof(Element) == 2 && QueryPatch::kWhole &&
+                              (QueryPatch::kCount == kWarps);
 
 // The arithmetic between the matmuls takes a part for a whole tile.
 constexpr BackwardShape kPartShape = [] {

@@ -79,7 +79,7 @@ def test_options_survive_a_round_trip_to_disk():
     assert explain("usage=8").why_config == "pinned"
     with deterministic():
         assert (explain().config, explain().why_config[-15:]) == (
-            "128x128-s2-regs",
+            "192x80-s2-smem",
             "ignores timings",
         )
 
@@ -97,7 +97,7 @@ def test_options_stay_with_every_fallback():
 @pytest.mark.parametrize("stored", ["192x128-s3-regs", "128x128-s2-regs,speed=9"])
 def test_a_stored_result_that_cannot_be_used_is_explained(stored):
     _core.set_tuning_results(-1, {survey().key: stored})
-    assert (explain().config, stored in explain().why_config) == ("128x128-s2-regs", True)
+    assert (explain().config, stored in explain().why_config) == ("192x80-s2-smem", True)
 
 
 def test_keys_have_buckets_of_shape_and_sparsity():
