@@ -132,5 +132,5 @@ def test_settings_change_no_result(settings):
 def test_every_backward_configuration(E):
     qkv = make_qkv("cuda", 6, 8, 700, 650, E, Hkv=4)
     mask_mod = lambda b, h, q, kv: (kv <= q - 200) & (q - kv < 230 + 100 * b)
-    for config in foveate.explain(*qkv, enable_gqa=True, backward=True).configs:
+    for config in foveate.explain(*qkv, enable_gqa=True, mask_mod=mask_mod, backward=True).configs:
         check_both_passes(pinned(config, mask_mod=mask_mod), qkv, mask_mod=mask_mod)

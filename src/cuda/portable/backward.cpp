@@ -36,8 +36,9 @@ bool is_possible(const BackwardProblem& problem, Pass pass, const Division& divi
       std::max(problem.head_size, problem.value_size) > kWidestResult) {
     return false;
   }
-  if (division.warps == Warps::kPaired)
+  if (division.warps == Warps::kPaired) {
     return pass >= Pass::kKeyAndValue && division.height >= kLow;
+  }
   return division.height == kTall && pass != Pass::kSums && problem.dtype != DType::kFloat32;
 }
 
