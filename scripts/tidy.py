@@ -1,6 +1,6 @@
 """Runs clang-tidy on every source of ours in a build: python scripts/tidy.py BUILD_FOLDER
 
-Most of a file's time goes to the headers, so the files of a folder are checked as one. They are
+Most of a file's time goes to the headers, so files with the same flags are checked as one. They are
 joined as text, since some checks ignore what is included. A group that fails is halved: a finding
 is then reported with its own file and line, and two files may use one private name.
 """
@@ -40,7 +40,7 @@ def groups(build: Path) -> list[tuple[Flags, list[Path]]]:
         flags = tuple(shlex.split(UNWANTED.sub("", entry["command"]))[1:])
         for file in our_sources(Path(entry["file"])):
             alone = IMPORTS_A_NAME.search(file.read_text("utf-8"))
-            found[flags, file if alone else file.parent].append(file)
+            found[flags, file if alone else None].append(file)
     return sorted(
         ((key[0], sorted(files)) for key, files in found.items()), key=lambda g: -len(g[1])
     )
@@ -66,7 +66,8 @@ def findings(flags: Flags, files: list[Path]) -> str:
         joined.write(b"\n".join(file.read_bytes() for file in files))
         if not tidy(flags, Path(joined.name)):
             return ""
-    return findings(flags, files[::2]) + findings(flags, files[1::2])
+    half = len(files) // 2
+    return findings(flags, files[:half]) + findings(flags, files[half:])
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ int lanes_for(const VectorKernels& kernels, const Attention& call) {
 }
 
 template <class Products>
-class Worker {
+class BackwardWorker {
  public:
-  Worker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
-         const OwnedPlan& plan, const auto&... for_products)
+  BackwardWorker(const VectorKernels& kernels, const Attention& call, const Backward& backward,
+                 const OwnedPlan& plan, const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         backward_(backward),
@@ -230,7 +230,7 @@ void run_backward(const VectorKernels& kernels, const Attention& call, const Bac
   const OwnedPlan plan = plan_for(kernels, call, threads);
   const auto run = [&]<class Products>(const auto&... for_products) {
     const auto make_worker = [&] {
-      return Worker<Products>(kernels, call, backward, plan, for_products...);
+      return BackwardWorker<Products>(kernels, call, backward, plan, for_products...);
     };
     if (backward.partial_keys.adds) return add_row_sums(call, plan, threads, make_worker);
     differentiate(backward, {call, backward, plan, lanes_for(kernels, call)}, threads, make_worker);

@@ -17,10 +17,11 @@ namespace {
 
 // Takes one tile of queries at a time through its keys.
 template <class Products>
-class Worker {
+class ForwardWorker {
  public:
-  Worker(const VectorKernels& kernels, const Attention& call, const OwnedPlan& plan,
-         int packed_heads, const std::shared_ptr<PageTiles>& pages, const auto&... for_products)
+  ForwardWorker(const VectorKernels& kernels, const Attention& call, const OwnedPlan& plan,
+                int packed_heads, const std::shared_ptr<PageTiles>& pages,
+                const auto&... for_products)
       : kernels_(kernels),
         call_(call),
         plan_(plan),
@@ -124,7 +125,7 @@ void run_forward(const VectorKernels& kernels, const Attention& call, int thread
   };
   if (!uses_pairs(kernels, call.query.dtype)) {
     return share_items(threads, tasks, [&] {
-      return Worker<WideForward>(kernels, call, plan, packed_heads, own_pages());
+      return ForwardWorker<WideForward>(kernels, call, plan, packed_heads, own_pages());
     });
   }
   const TurnedTensor values(*kernels.pairs, call.value,
@@ -132,8 +133,8 @@ void run_forward(const VectorKernels& kernels, const Attention& call, int thread
                             threads);
   share_items(threads, tasks, [&] {
     const auto pages = own_pages();
-    return Worker<PairForward>(kernels, call, plan, packed_heads, pages,
-                               pages ? *pages->turned_values() : values);
+    return ForwardWorker<PairForward>(kernels, call, plan, packed_heads, pages,
+                                      pages ? *pages->turned_values() : values);
   });
 }
 
