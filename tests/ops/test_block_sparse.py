@@ -93,9 +93,8 @@ def test_small_blocks_with_dropout_and_a_learned_bias(device):
 
 
 @pytest.mark.parametrize(
-    ("grid", "E", "on"),
+    ("grid", "E", "both_modes"),
     [
-        ((21, 48), 128, False),
         ((21, 48), 128, True),
         ((3, 11, 32), 64, False),
         ((13, 80), 256, False),
@@ -103,14 +102,13 @@ def test_small_blocks_with_dropout_and_a_learned_bias(device):
     ],
     ids=str,
 )
-def test_windows_on_a_grid(device, grid, E, on):
+def test_windows_on_a_grid(device, grid, E, both_modes):
     mask_mod = masks.neighbourhood(grid, (2, 5, 7)[-len(grid) :])
     heads = 16 if device == "cuda" else 2
     qkv = make_qkv(device, 2, heads, math.prod(grid), E=E, Hkv=heads // 2)
     score_mod = (lambda score, b, h, q, kv: score + (q % 3 - kv % 5) / 4) if E == 64 else None
     check(qkv, score_mod, mask_mod)
-    with deterministic(on):
-        check_gradients(qkv, lambda: score_mod, mask_mod)
+    check_gradients(qkv, lambda: score_mod, mask_mod, both_modes=both_modes)
 
 
 @pytest.mark.gpu
