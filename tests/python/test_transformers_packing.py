@@ -94,11 +94,11 @@ def test_a_mask_that_is_used_again_sees_new_marks(device, lengths, change):
     q, marks = torch.randn(1, 2, 8, 16, device=device), marks_of(3, lengths, device)
     run, new = two_layers(q, lengths), marks_of(5, lengths, device)
     run(marks)
-    if change == "uncounted":
-        marks.data.copy_(new)
-        found = run(marks)
-    else:  # These count even within a pass.
-        found = run(marks.copy_(new) if change == "counted" else new, first=1)
+    if change == "replaced":
+        marks = new
+    else:
+        (marks if change == "counted" else marks.data).copy_(new)
+    found = run(marks, first=1)  # As if the first layer were dropped.
     assert torch.equal(found, two_layers(q, lengths)(new))
 
 

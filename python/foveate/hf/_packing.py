@@ -24,13 +24,15 @@ _COMPRESSING = {"compressed_sparse_attention", "heavily_compressed_attention"}
 
 
 class SharedStarts:
-    """The documents under one mask. Its first layer finds them in every pass, for the others too.
+    """The documents under one mask. One layer finds them in every pass, for the others too.
 
-    A mask may serve several passes, and no version counter sees every write between them.
+    A mask may serve several passes, and no version counter sees every write between them. So a
+    layer that comes again begins a new pass, and so does one of another model.
     """
 
     def __init__(self) -> None:
-        self._first_layer: Module | None = None
+        self._served: set[int] = set()
+        self._config: object = None
         self._marks: tuple[Tensor, ...] = ()  # Held, so that no other tensor takes their ids.
         self._versions: list[tuple[int, int]] = []
         self._starts: Tensor | None = None
@@ -41,11 +43,12 @@ class SharedStarts:
         """What `find` makes of the tensors `marks`."""
         if may_be_replayed(marks[0]):  # A graph must read them itself.
             return find()
-        if self._first_layer is None:
-            self._first_layer = layer
         versions = [(id(mark), 0 if mark.is_inference() else mark._version) for mark in marks]
-        if layer is self._first_layer or versions != self._versions:
+        config = getattr(layer, "config", None)
+        if id(layer) in self._served or config is not self._config or versions != self._versions:
             self._starts, self._marks, self._versions = find(), marks, versions
+            self._served, self._config = set(), config
+        self._served.add(id(layer))
         return self._starts
 
 
