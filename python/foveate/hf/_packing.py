@@ -31,7 +31,7 @@ class SharedStarts:
     """
 
     def __init__(self) -> None:
-        self._served: set[int] = set()
+        self._served: set[Module] = set()
         self._config: object = None
         self._marks: tuple[Tensor, ...] = ()  # Held, so that no other tensor takes their ids.
         self._versions: list[tuple[int, int]] = []
@@ -45,10 +45,10 @@ class SharedStarts:
             return find()
         versions = [(id(mark), 0 if mark.is_inference() else mark._version) for mark in marks]
         config = getattr(layer, "config", None)
-        if id(layer) in self._served or config is not self._config or versions != self._versions:
+        if layer in self._served or config is not self._config or versions != self._versions:
             self._starts, self._marks, self._versions = find(), marks, versions
             self._served, self._config = set(), config
-        self._served.add(id(layer))
+        self._served.add(layer)
         return self._starts
 
 
