@@ -48,9 +48,9 @@ class QueryPatches {
     }
   }
 
-  // In a warpgroup's turn, it starts the last step's patch and publishes this step's half. So the
-  // turns alone order all accesses to the two buffers. A task's first patch is of stale memory, and
-  // is not added: ptxas would serialise a matmul that ran only sometimes.
+  // In a warpgroup's turn, it starts the last step's patch. Where this step's half is published in
+  // the turn too, the turns alone order all accesses to the two buffers. A task's first patch is of
+  // stale memory, and is not added: ptxas would serialise a matmul that ran only sometimes.
   FOVEATE_INLINE void start(Patch& patch, u32 row_stage) const {
     // A lone warpgroup takes no turns.
     if constexpr (kShape.warpgroups == 1) named_barrier_wait<128>(1);
