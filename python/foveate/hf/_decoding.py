@@ -6,10 +6,8 @@ Between two layers the model's own code empties the processor's caches, so every
 from typing import Any
 
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
-from foveate._functions.record import record_mask
-from foveate._ops.flex.call import Call
+from foveate._ops.flex.attention import checked_call
 from foveate._tune import attend_directly
 from foveate.hf._keywords import IDLE_IN_DECODING
 from foveate.hf._mask import Window
@@ -30,13 +28,9 @@ def decode(
         and sizes[2] == 1
         and key_sizes[2] == window.columns
         and query.dtype is key.dtype is value.dtype
-        and (type(scale) is float or scale is None)
         and IDLE_IN_DECODING.issuperset(options)
-        and not _is_any_autocast_enabled()
     )
     if not is_plain:
         return None
-    function = window.function()
-    mask = None if function is None else record_mask(function, query.device)
-    call = Call(query, key, value, None, mask, None, (), (), scale, True, "", 0.0, None, False)
+    call = checked_call(query, key, value, None, None, scale, True, mask_mod=window.function())
     return attend_directly(call, True)
