@@ -79,26 +79,30 @@ def two_layers(q, lengths):
     """A function of the marks, whose every call has the same mask."""
     mask = make_mask(1, 8, 8, allow_is_causal_skip=True, device=q.device)
     layers = torch.nn.Identity(), torch.nn.Identity()
+    for number, layer in enumerate(layers):
+        layer.layer_idx = number
     names = ("cu_seq_lens_q", "cu_seq_lens_k") if lengths else ("position_ids",)
 
-    def run(marks, first=0):
+    def run(marks, first=0, end=2):
         given = dict.fromkeys(names, marks)
-        return [attend(q, q, q, mask, module=layer, **given) for layer in layers[first:]][-1]
+        return [attend(q, q, q, mask, module=layer, **given) for layer in layers[first:end]][-1]
 
     return run
 
 
 @pytest.mark.parametrize("lengths", [False, True])
 @pytest.mark.parametrize("change", ["uncounted", "counted", "replaced"])
-def test_a_mask_that_is_used_again_sees_new_marks(device, lengths, change):
+@pytest.mark.parametrize("dropped", ["now", "before"])
+def test_a_mask_that_is_used_again_sees_new_marks(device, lengths, change, dropped):
+    """One of the two passes drops its first layer."""
     q, marks = torch.randn(1, 2, 8, 16, device=device), marks_of(3, lengths, device)
     run, new = two_layers(q, lengths), marks_of(5, lengths, device)
-    run(marks)
+    run(marks, first=int(dropped == "before"))
     if change == "replaced":
         marks = new
     else:
         (marks if change == "counted" else marks.data).copy_(new)
-    found = run(marks, first=1)  # As if the first layer were dropped.
+    found = run(marks, first=1) if dropped == "now" else run(marks, end=1)
     assert torch.equal(found, two_layers(q, lengths)(new))
 
 
@@ -164,6 +168,14 @@ def test_lengths_that_do_not_fit(ends, key_ends, keys, error, words):
     key_ends = key_ends and torch.tensor(key_ends)
     with pytest.raises(error, match=words):
         attend(q, k, k, None, cu_seq_lens_q=torch.tensor(ends), cu_seq_lens_k=key_ends)
+
+
+def test_lengths_are_checked_again_after_a_write():
+    q, ends = torch.zeros(1, 1, 8, 16), torch.tensor([0, 3, 8])
+    attend(q, q, q, None, cu_seq_lens_q=ends, cu_seq_lens_k=ends)
+    ends[1] = 9
+    with pytest.raises(ValueError, match="must rise"):
+        attend(q, q, q, None, cu_seq_lens_q=ends, cu_seq_lens_k=ends)
 
 
 @pytest.mark.parametrize("lengths", [False, True])

@@ -26,12 +26,12 @@ _COMPRESSING = {"compressed_sparse_attention", "heavily_compressed_attention"}
 class SharedStarts:
     """The documents under one mask. One layer finds them in every pass, for the others too.
 
-    A mask may serve several passes, and no version counter sees every write between them. So a
-    layer that comes again begins a new pass, and so does one of another model.
+    A mask may serve several passes, and no version counter sees every write between them. So a pass
+    goes on only while the layers are one model's, and their numbers rise.
     """
 
     def __init__(self) -> None:
-        self._served: set[Module] = set()
+        self._layer: int | None = None
         self._config: object = None
         self._marks: tuple[Tensor, ...] = ()  # Held, so that no other tensor takes their ids.
         self._versions: list[tuple[int, int]] = []
@@ -43,13 +43,17 @@ class SharedStarts:
         """What `find` makes of the tensors `marks`."""
         if may_be_replayed(marks[0]):  # A graph must read them itself.
             return find()
-        versions = [(id(mark), 0 if mark.is_inference() else mark._version) for mark in marks]
-        config = getattr(layer, "config", None)
-        if layer in self._served or config is not self._config or versions != self._versions:
+        versions = _versions(marks)
+        config, number = getattr(layer, "config", None), getattr(layer, "layer_idx", None)
+        follows = number is not None and self._layer is not None and number > self._layer
+        if not follows or config is not self._config or versions != self._versions:
             self._starts, self._marks, self._versions = find(), marks, versions
-            self._served, self._config = set(), config
-        self._served.add(layer)
+        self._layer, self._config = number, config
         return self._starts
+
+
+def _versions(marks: tuple[Tensor, ...]) -> list[tuple[int, int]]:
+    return [(id(mark), 0 if mark.is_inference() else mark._version) for mark in marks]
 
 
 def has_lengths(options: dict[str, Any]) -> bool:
@@ -77,12 +81,14 @@ def check_other_layers(module: Module, options: dict[str, Any]) -> None:
 
 def _count_twice(positions: Any) -> bool:
     """Whether a row counts 0, 1 twice. Padding may repeat either number, but does not count."""
-    if not isinstance(positions, Tensor) or is_tracing(positions) or positions in _checked_for:
+    if not isinstance(positions, Tensor) or is_tracing(positions):
+        return False
+    if _checked_for.get(positions) == _versions((positions,)):
         return False
     counts = (positions[..., :-1] == 0) & (positions[..., 1:] == 1)
     if positions.dim() == 2 and (counts.sum(-1) > 1).any():
         return True
-    _checked_for[positions] = ()
+    _checked_for[positions] = _versions((positions,))
     return False
 
 
@@ -116,9 +122,9 @@ def starts_from_lengths(
             f"it got `cu_seq_lens_q` for {length} queries and {keys} keys",
             "pack documents only for self-attention, with no cached keys",
         )
-    if not is_tracing(ends) and _checked_for.get(key_ends) != (id(ends), batch, length):
+    if not is_tracing(ends) and _checked_for.get(key_ends) != (_versions(lengths), shape):
         _check_lengths(owner, ends, key_ends, batch, length)
-        _checked_for[key_ends] = (id(ends), batch, length)
+        _checked_for[key_ends] = (_versions(lengths), shape)
     ends = ends.to(device).flatten()
     tokens = torch.arange(batch * length, dtype=ends.dtype, device=device).view(batch, length)
     starts: Tensor = ends[torch.searchsorted(ends, tokens, right=True) - 1]
