@@ -96,6 +96,9 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--seed", type=int, help="of the shapes of --around (default: 0)")
     bench.add_argument(
+        "--kernels", action="store_true", help="with --models: also show each kernel's time"
+    )
+    bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"
     )
     bench.add_argument("--json", type=Path, help="also write the timings to this file")

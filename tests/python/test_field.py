@@ -18,6 +18,7 @@ from foveate._bench import (
     field,
     field_processes,
     field_rows,
+    kernels,
     models,
     peers,
     reference,
@@ -330,14 +331,29 @@ def test_bad_arguments(arguments, message, bench, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_kernels_that_are_launched_alike_share_a_line():
+    both = {"matmul": kernels.Spent(4, 0.004), "add": kernels.Spent(2, 0.001)}
+    profiles = {
+        "Foveate": both | {"ours": kernels.Spent(1, 0.002), "copy": kernels.Spent(1, 0.001)},
+        "SDPA": both | {"copy": kernels.Spent(3, 0.003)},
+    }
+    assert list(zip(*(c.cells for c in kernels.table(profiles, "").columns), strict=True)) == [
+        ("copy", "1.000", "1", "3.000", "3"),
+        ("ours", "2.000", "1", "", ""),
+        ("2 others, launched alike", "5.000", "6", "5.000", "6"),
+        ("all", "8.000", "8", "8.000", "9"),
+    ]
+
+
 @pytest.mark.parametrize(("task", "tokens"), [(models.generate, 2 * 3), (models.train, 2 * 40)])
 def test_a_model_is_checked_against_sdpa(task, tokens, device, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.setattr(models, "NEW_TOKENS", 3)
     sizes = dict(zip(models.LLAMA_1B, (99, 256, 64, 1, 4, 2), strict=True))
     run = partial(models.measure, task, sizes, (2, 40), "row", device, 1, True)
-    row = run()
+    row = run(by_kernel=True)
     assert (row.work, list(row.seconds)) == (tokens, ["Foveate", "SDPA"])
+    assert row.kernels["SDPA"].keys() - row.kernels["Foveate"].keys()
 
     monkeypatch.setattr(foveate.hf, "register", lambda: None)
     registered = transformers.AttentionInterface._global_mapping

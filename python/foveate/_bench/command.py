@@ -11,6 +11,7 @@ import torch
 from matplotlib.backend_bases import FigureCanvasBase
 from rich.console import Console
 from rich.progress import track
+from rich.table import Table
 
 from foveate import _core
 from foveate._bench import (
@@ -18,6 +19,7 @@ from foveate._bench import (
     deepseek,
     field_processes,
     field_rows,
+    kernels,
     latency,
     memory,
     models,
@@ -53,6 +55,8 @@ def _check(options: Namespace) -> None:
     for name in ("peers", "jobs", "shape", "around", "seed"):
         if getattr(options, name) is not None and options.subject != "field":
             raise ValueError(f"--{name} goes only with --field")
+    if options.kernels and options.subject != "models":
+        raise ValueError("--kernels goes only with --models")
     if options.seed is not None and options.around is None:
         raise ValueError("--seed goes only with --around")
 
@@ -134,6 +138,12 @@ def _pass_results(rows: list[throughput.Row]) -> dict[str, Any]:
     return results
 
 
+def _print_whole(table: Table, console: Console) -> None:
+    unlimited = console.options.update_width(1000)  # Rich would cut the figures short.
+    console.width = max(console.width, console.measure(table, options=unlimited).maximum)
+    console.print(table)
+
+
 def _field(options: Namespace, console: Console) -> None:
     device = options.device
     rivals = peers.chosen(options.peers, device) if options.with_peers else {}
@@ -157,9 +167,7 @@ def _field(options: Namespace, console: Console) -> None:
     for which, rows in passes.items():
         title = f"{which.capitalize()} on {_hardware(device)}"
         table = report.field_table(rows, f"{title}, in {rows[0].unit}")
-        unlimited = console.options.update_width(1000)  # Rich would cut the figures short.
-        console.width = max(console.width, console.measure(table, options=unlimited).maximum)
-        console.print(table)
+        _print_whole(table, console)
         for line in report.failures(rows):
             console.print(line)
         if timed := report.beside_fastest(rows):
@@ -173,7 +181,7 @@ def _field(options: Namespace, console: Console) -> None:
 
 def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     device, subject = options.device, _SUBJECTS[options.subject]
-    known = subject.workloads(device)
+    known = models.workloads(device, True) if options.kernels else subject.workloads(device)
     names, rows = _chosen(options, known), []
     results: dict[str, Any] = {"rows": []}
     for name in track(
@@ -183,6 +191,9 @@ def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
         results["rows"].append(dataclasses.asdict(rows[-1]))
         _write(options, results)
     title = f"{subject.title} on {_hardware(device)}"
+    for row in rows:
+        if row.kernels:
+            _print_whole(kernels.table(row.kernels, f"One call of {row.workload}"), console)
     console.print(report.table(rows, title, subject.with_times))
     for line in report.failures(rows):
         console.print(line)

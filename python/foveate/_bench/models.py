@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 import foveate
+from foveate._bench import kernels
 from foveate._bench.contenders import FOVEATE, Contender
 from foveate._bench.reference import WrongResultError
 from foveate._bench.throughput import Measure, Row, check_and_time
 
 SDPA = "SDPA"
 NEW_TOKENS = 64
+COMPILED_LAYERS = 4  # In `generate`, which compiles all layers as one graph.
 LLAMA_1B = {
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -59,9 +61,9 @@ def _compare(ours: Tensor, expected: Tensor) -> None:
 
 
 def generate(
-    models: dict[str, Any], prompt: Tensor
+    models: dict[str, Any], prompt: Tensor, **options: Any
 ) -> tuple[dict[str, Contender], Callable[[Any], None], int]:
-    options = {
+    options |= {
         "attention_mask": torch.ones_like(prompt),
         "max_new_tokens": NEW_TOKENS,
         "do_sample": False,
@@ -96,6 +98,27 @@ def train(
     return calls, partial(_compare, expected=calls[SDPA]()), tokens.numel()
 
 
+def compiled_generate(
+    models: dict[str, Any], prompt: Tensor
+) -> tuple[dict[str, Contender], Callable[[Any], None], int]:
+    """With a static cache on a GPU, Transformers compiles the steps, and replays CUDA graphs."""
+    from transformers import CompileConfig
+
+    compiling = CompileConfig(fullgraph=True)
+    compiling._compile_all_devices = True
+    return generate(models, prompt, cache_implementation="static", compile_config=compiling)
+
+
+def compiled_train(
+    models: dict[str, Any], tokens: Tensor
+) -> tuple[dict[str, Contender], Callable[[Any], None], int]:
+    """Each layer is compiled, and all of a model's share the code."""
+    for model in models.values():
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, dynamic=False)
+    return train(models, tokens)
+
+
 def _wall_seconds(call: Contender, device: str) -> float:
     """The host's time counts too, and a call is long enough to time alone."""
     wait: Contender = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -110,25 +133,38 @@ def measure(
     device: str,
     rounds: int,
     with_peers: bool,
+    *,
+    by_kernel: bool = False,
 ) -> Row:
     foveate.hf.register()
+    torch.compiler.reset()  # Or an earlier row's shapes would make this one's dynamic.
     models = {FOVEATE: _llama(sizes, "foveate", device), SDPA: _llama(sizes, "sdpa", device)}
     calls, check, tokens = task(models, torch.randint(1, sizes["vocab_size"], shape, device=device))
     if not with_peers:
         del calls[SDPA]
     row = Row(name, "tokens/s", tokens, in_geomean=False)
-    return check_and_time(row, calls, check, device, rounds, timer=_wall_seconds)
+    check_and_time(row, calls, check, device, rounds, timer=_wall_seconds)
+    if by_kernel:
+        row.kernels = {name: kernels.by_kernel(calls[name], device) for name in row.seconds}
+    return row
 
 
-def workloads(device: str) -> dict[str, Measure]:
+def workloads(device: str, by_kernel: bool = False) -> dict[str, Measure]:
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("--models needs Transformers: install foveate[hf]")
     rows: list[tuple[Task, int, int]]
     rows = [(generate, 1, 512), (generate, 8, 2048), (train, 8, 512), (train, 2, 8192)]
+    rows += [(compiled_generate, 1, 512), (compiled_generate, 8, 2048)]
+    rows += [(compiled_train, 8, 512), (compiled_train, 2, 8192)]
     sizes, shrink = (_FOR_A_CPU, 8) if device == "cpu" else (LLAMA_1B, 1)
+    fewer = sizes | {"num_hidden_layers": min(COMPILED_LAYERS, sizes["num_hidden_layers"])}
     return {
         f"{task.__name__}_{batch}x{length // shrink}": partial(
-            measure, task, sizes, (batch, length // shrink)
+            measure,
+            task,
+            fewer if task is compiled_generate else sizes,
+            (batch, length // shrink),
+            by_kernel=by_kernel,
         )
         for task, batch, length in rows
     }

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foveate._bench import reference
 from foveate._bench.contenders import FOVEATE, Contender, backward_contenders, contenders
+from foveate._bench.kernels import Profile
 from foveate._bench.workloads import Workload
 
 
@@ -26,6 +27,7 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     shape: Sequence[int] = ()  # B, Hq, Hkv, L, S and E, where the name does not fix them.
+    kernels: dict[str, Profile] = field(default_factory=dict)  # By contender, if asked for.
 
 
 # Takes the row's name, the device, the rounds, and whether to time peers.
