@@ -1,5 +1,8 @@
 #include "python/calls.h"
 
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <span>
 
@@ -101,6 +104,29 @@ SparseArguments CallReader::gather(nb::handle call) {
           is_deterministic()};
 }
 
+SelectedArguments CallReader::selected(nb::handle call) {
+  const auto optional_rows = [&](nb::handle field, nb::handle name) {
+    const nb::object value = call.attr(field);
+    return value.is_none() ? std::nullopt : std::optional(rows(value, name));
+  };
+  const nb::object offsets = call.attr("offsets"_name);
+  return {rows(call.attr("query"_name), "query"_name),
+          rows(call.attr("key"_name), "key"_name),
+          optional_rows("value"_name, "value"_name),
+          field(call, "indices"_name),
+          integer(call.attr("block_size"_name)),
+          nb::cast<bool>(call.attr("causal"_name)),
+          nb::cast<std::optional<Integer>>(call.attr("offset"_name)),
+          offsets.is_none() ? std::nullopt : std::optional(tensor(offsets, "q_offset"_name)),
+          integer(call.attr("window"_name)),
+          optional_rows("local_key"_name, "local's key"_name),
+          optional_rows("local_value"_name, "local's value"_name),
+          integer(call.attr("tokens_per_key"_name)),
+          optional_field(call, "sinks"_name),
+          nb::cast<std::optional<double>>(call.attr("scale"_name)),
+          is_deterministic()};
+}
+
 IndexerArguments CallReader::indexer(nb::handle call) {
   return {rows(call.attr("q"_name), "q"_name),
           rows(call.attr("k"_name), "k"_name),
@@ -187,6 +213,30 @@ Function structure_from(nb::handle tape) {
   const nb::object numbers = tape.attr("numbers"_name);
   return structure_from(tape.attr("code"_name), nb::cast<int>(tape.attr("result"_name)),
                         nb::len(numbers));
+}
+
+nb::dict fields_of(const Explanation& found) {
+  nb::dict fields;
+  fields["backend"] = found.backend;
+  fields["route"] = found.route;
+  fields["config"] = found.config;
+  fields["why_config"] = found.why_config;
+  fields["configs"] = nb::tuple(nb::cast(found.configs));
+  fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
+  fields["grid_line"] = found.grid_line;
+  fields["packed_heads"] = found.packed_heads;
+  fields["splits"] = found.splits;
+  fields["why_unsplit"] = found.why_unsplit;
+  fields["registers"] = found.registers;
+  fields["spilled_bytes"] = found.spilled_bytes;
+  fields["shared_bytes"] = found.shared_bytes;
+  fields["serialized_matmuls"] = found.serialized_matmuls;
+  fields["wide_integers"] = found.wide_integers;
+  fields["empty_tiles"] = found.tiles.empty;
+  fields["partial_tiles"] = found.tiles.partial;
+  fields["full_tiles"] = found.tiles.full;
+  fields["source"] = found.source;
+  return fields;
 }
 
 void set_tape_type(nb::handle type) { tape_type = type.inc_ref(); }

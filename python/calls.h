@@ -5,6 +5,7 @@
 
 #include "foveate/indexer.h"
 #include "foveate/paged_attention.h"
+#include "foveate/selected_attention.h"
 #include "python/conversions.h"
 
 namespace foveate {
@@ -15,6 +16,7 @@ class CallReader {
   AttentionArguments attention(nb::handle call);
   PagedArguments paged(nb::handle call, bool deterministic);
   SparseArguments gather(nb::handle call);
+  SelectedArguments selected(nb::handle call);
   IndexerArguments indexer(nb::handle call);
   Function function(nb::handle tape);
   // Counts and indices, then perhaps the full ones.
@@ -37,6 +39,8 @@ class CallReader {
 // `code` has four integers to each instruction. Its numbers are zeros, and it has no tensors.
 Function structure_from(nb::handle code, int result, std::size_t numbers);
 Function structure_from(nb::handle tape);
+
+nb::dict fields_of(const Explanation& found);
 
 // The recorder names its class when it is imported.
 void set_tape_type(nb::handle type);

@@ -130,29 +130,6 @@ void differentiate(const nb::tuple& context, nb::handle call, nb::handle trainab
   flex_attention_backward(borrowed, inputs, results, gradients);
 }
 
-nb::dict fields_of(const Explanation& found) {
-  nb::dict fields;
-  fields["backend"] = found.backend;
-  fields["config"] = found.config;
-  fields["why_config"] = found.why_config;
-  fields["configs"] = nb::tuple(nb::cast(found.configs));
-  fields["tile"] = std::pair(found.tile_queries, found.tile_keys);
-  fields["grid_line"] = found.grid_line;
-  fields["packed_heads"] = found.packed_heads;
-  fields["splits"] = found.splits;
-  fields["why_unsplit"] = found.why_unsplit;
-  fields["registers"] = found.registers;
-  fields["spilled_bytes"] = found.spilled_bytes;
-  fields["shared_bytes"] = found.shared_bytes;
-  fields["serialized_matmuls"] = found.serialized_matmuls;
-  fields["wide_integers"] = found.wide_integers;
-  fields["empty_tiles"] = found.tiles.empty;
-  fields["partial_tiles"] = found.tiles.partial;
-  fields["full_tiles"] = found.tiles.full;
-  fields["source"] = found.source;
-  return fields;
-}
-
 nb::dict explain_call(const nb::tuple& context, nb::handle call, nb::handle trainable,
                       const std::string& arch, bool backward, bool deterministic) {
   const Context borrowed = context_from(context);

@@ -1,4 +1,4 @@
-// DeepSeek's sparse attention in the extension module. Results come as addresses.
+// Selected and DeepSeek's sparse attention in the extension module. Results come as addresses.
 #include <nanobind/stl/vector.h>
 
 #include "foveate/indexer.h"
@@ -30,6 +30,31 @@ void define_sparse(nb::module_& module) {
   using Fields = const nb::tuple&;
   using Address = nb::handle;
   using Call = nb::handle;
+  module.def("selected_attention", [](Fields context, Call call, Address out, Address lse) {
+    call_unlocked(selected_attention, context, CallReader().selected(call),
+                  SelectedResults{address(out), address<float>(lse)});
+  });
+  module.def("selected_attention_backward", [](Fields context, Call call, Address out, Address lse,
+                                               nb::handle d_out, Address d_lse, nb::handle to) {
+    CallReader reader;
+    const SelectedArguments arguments = reader.selected(call);
+    call_unlocked(
+        selected_attention_backward, context, arguments,
+        SelectedResults{address(out), address<float>(lse)},
+        SelectedGradients{reader.rows(d_out, "out's gradient"_name), address<float>(d_lse),
+                          address(to[0]), address(to[1]), address(to[2]), address(to[3]),
+                          address(to[4]), address<float>(to[5])});
+  });
+  module.def("explain_selected",
+             [](Fields context, Call call, const std::string& arch, bool backward) {
+               Explanation found;
+               call_unlocked(
+                   [&](const Context& borrowed, const SelectedArguments& arguments) {
+                     found = explain(borrowed, arguments, arch, backward);
+                   },
+                   context, CallReader().selected(call));
+               return fields_of(found);
+             });
   module.def(
       "sparse_mla", [](Fields context, Call call, Address out, Address lse, Address max_scores) {
         call_unlocked(sparse_mla, context, CallReader().gather(call),

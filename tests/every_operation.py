@@ -39,6 +39,17 @@ def paged(query, cache, table, lengths, bias, sinks):
     )
 
 
+def selected(query, key, value, picks, sinks, offsets):
+    return foveate.selected_attention(
+        query, key, value, picks, block_size=4, q_offset=offsets, sinks=sinks, return_lse=True
+    )
+
+
+def selected_local(query, key, value, picks):
+    options = {"window": 3, "local": (value, value), "tokens_per_key": 2}
+    return (foveate.selected_attention(query, key, key, picks, **options),)
+
+
 def mla(q, kv, indices, sinks, offsets):
     return foveate.sparse_mla(q, kv, indices, sinks=sinks, q_offset=offsets)
 
@@ -75,7 +86,7 @@ def quantizer(kv):
     return (foveate.quantize_mla_cache(kv),)
 
 
-DIFFERENTIABLE = [flex, lists, block_sparse, targets, mla, mla_fwd, loss]
+DIFFERENTIABLE = [flex, lists, block_sparse, targets, selected, selected_local, mla, mla_fwd, loss]
 REAL = [*DIFFERENTIABLE, paged, decode]
 ALL = [*REAL, indexer, paged_indexer, top, quantizer]
 each = functools.partial(pytest.mark.parametrize, "operation", ids=lambda f: f.__name__)
@@ -96,6 +107,7 @@ def inputs_of(operation, device, B=1):
         "q": rand(B, 6, 2, 576).bfloat16(),
         "kv": rand(B, 6, 1, 576).bfloat16(),
         "indices": ints([[[0, 1, 2, 4]] * 6] * B),
+        "picks": ints([[[[3, 0, 1]] * 20]] * B),
         "offsets": ints([1] * B),
         "index_q": rand(B, 6, 2, 16).bfloat16(),
         "index_k": rand(B, 6, 16).bfloat16(),

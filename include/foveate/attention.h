@@ -94,6 +94,7 @@ struct Explanation {
   std::string why_unsplit{};  // In the backward pass on a GPU, if `splits` is 1.
   int grid_line = 0;          // If a tile's queries are a patch of a grid, the length of its lines.
   std::string why_config{};
+  std::string route{};  // For `selected_attention`.
 };
 
 // What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.

@@ -25,9 +25,9 @@ class GatherRowSums {
     sums_.finish([&](int row, RowSums sums) {
       const int head = first_head + row_in_warp(row);
       if (head >= task.heads) return;
-      const i64 number = task.row_number(params.schedule, head);
-      params.row_terms[number] =
-          scale_.terms(params.row_inputs, number, task.first_head + head, sums);
+      params.row_terms[task.row_number(params.schedule, head)] =
+          scale_.terms(params.row_inputs, task.statistic_number(params.schedule, head),
+                       task.first_head + head, sums);
     });
   }
 

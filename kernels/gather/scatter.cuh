@@ -10,7 +10,8 @@
 
 namespace foveate {
 
-template <class Element, GatherShape kShape>
+// Values that have rows of their own have sums and bounds of their own.
+template <class Element, GatherShape kShape, bool kOfValues = false>
 class Scatter {
  public:
   // A patch's rows are 16 of the step's slots, and its columns one slab.
@@ -20,12 +21,14 @@ class Scatter {
   FOVEATE_INLINE Scatter(const GatherParams& params, const GatherTask& task, const int* keys)
       : params_(params),
         keys_(keys),
-        first_key_(i64{task.batch} * params.selection.horizon.keys * params.schedule.groups +
-                   task.group) {
+        first_key_(kShape.selects
+                       ? params.selected.stream(task.batch, task.group)
+                       : i64{task.batch} * params.selection.horizon.keys * params.schedule.groups +
+                             task.group) {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int key = keys[row_in_warp(row)];
       const bool scales = kShape.sums == KeySums::kFixed && key >= 0;
-      sizes_[row] = scales ? units_for(params.bounds.values[number_of(key)]) : 0;
+      sizes_[row] = scales ? units_for(params.bounds.values[bound_of(params, number_of(key))]) : 0;
     }
   }
 
@@ -45,17 +48,17 @@ class Scatter {
             reduce_lanes<kQuad>(sizes_[row], [](float a, float b) { return max_or_nan(a, b); });
         const int key = keys_[row_in_warp(row)];
         if (threadIdx.x % kQuad == row && key >= 0) {
-          add_to<true>(params_.bounds, number_of(key), size + kLeastBound);
+          add_to<true>(params_.bounds, bound_of(params_, number_of(key)), size + kLeastBound);
         }
       }
     }
   }
 
   // One warp to each key.
-  FOVEATE_INLINE static void finish(const GatherParams& params) {
-    const i64 number = warp_in_grid();
-    if (number >= params.bounds.count) return;
-    const float* sums = params.key_sums + number * kColumns;
+  FOVEATE_INLINE static void finish(const GatherParams& params, i64 number) {
+    const float* sums = sums_of(params, number);
+    const JoinedGradients& gradients = kOfValues ? params.d_values : params.d_keys;
+    auto* to = static_cast<Element*>(gradients.row(number, kRealColumns * sizeof(Element)));
     FOVEATE_UNROLL for (int first = 0; first < kColumns; first += kSlabColumns) {
       const int column = first + 2 * lane_index();
       float2 two;
@@ -66,19 +69,19 @@ class Scatter {
         };
         two = {at(column / 8 * 2), at(column / 8 * 2 + 1)};
       } else {
-        const float bound = params.bounds.values[number];
+        const float bound = params.bounds.values[bound_of(params, number)];
         const float unit = bound < infinity() ? 1 / units_for(bound) : bound - bound;
         const i64 both = *reinterpret_cast<const i64*>(sums + column);
         const int low = static_cast<int>(both);
         two = {low * unit, static_cast<int>((both - low) >> 32) * unit};
       }
-      Element* to = static_cast<Element*>(params.d_keys) + number * kShape.columns + column;
-      if (column < kShape.columns) store_pair(to, two.x, two.y);
+      if (column < kRealColumns) store_pair(to + column, two.x, two.y);
     }
   }
 
  private:
-  static constexpr int kColumns = kShape.padded_columns();
+  static constexpr int kRealColumns = kOfValues ? kShape.value_columns : kShape.columns;
+  static constexpr int kColumns = round_up(kRealColumns, kSlabColumns);
   static constexpr bool kFixed = kShape.sums == KeySums::kFixed;
   static constexpr int kWords = kFixed ? 2 : (kShape.warps.portable() ? 1 : 4);  // Of one addition.
   static constexpr float kLeastBound = 0x1p-80F;  // Where exact sums end.
@@ -90,7 +93,14 @@ class Scatter {
   }
 
   FOVEATE_INLINE i64 number_of(int key) const {
+    if constexpr (kShape.selects) return params_.selected.row_number(first_key_, key);
     return first_key_ + i64{key} * params_.schedule.groups;
+  }
+  FOVEATE_INLINE static i64 bound_of(const GatherParams& params, i64 number) {
+    return kOfValues ? params.key_rows + number : number;
+  }
+  FOVEATE_INLINE static float* sums_of(const GatherParams& params, i64 number) {
+    return (kOfValues ? params.value_sums : params.key_sums) + number * kColumns;
   }
 
   // The cache takes a line of additions about as fast as a part of one. So a few quads trade their
@@ -101,9 +111,10 @@ class Scatter {
     float* to[kQuads];
     FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
       const int key = keys_[row_in_warp(row) / kQuads * kQuads + quad];
-      to[quad] = key < 0 ? nullptr
-                         : as_base(params_.key_sums + number_of(key) * kColumns +
-                                   threadIdx.x % (kQuads * kQuad) * kWords);
+      to[quad] =
+          key < 0
+              ? nullptr
+              : as_base(sums_of(params_, number_of(key)) + threadIdx.x % (kQuads * kQuad) * kWords);
     }
     FOVEATE_UNROLL for (int first = 0; first < Patch::kSlots; first += kLineSlots) {
       Choose<kFixed, int, float> words[kLineSlots];
@@ -136,7 +147,7 @@ class Scatter {
 
   const GatherParams& params_;
   const int* keys_;
-  i64 first_key_;
+  i64 first_key_;             // In selected attention, its stream.
   float sizes_[kThreadRows];  // When measuring, the largest entry. In fixed point, units in 1.
 };
 

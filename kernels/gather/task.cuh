@@ -17,14 +17,23 @@ struct GatherTask {
     return split * schedule.slots_per_split;
   }
   // It ends where the task's split does.
-  FOVEATE_INLINE SlotList slots(const GatherParams& params) const {
-    SlotList list = params.selection.of(batch, query, group);
+  template <bool kSelects = false>
+  FOVEATE_INLINE auto slots(const GatherParams& params) const {
+    Choose<kSelects, BlockSlots, SlotList> list;
+    if constexpr (kSelects) {
+      list = params.selected.of(batch, query, group);
+    } else {
+      list = params.selection.of(batch, query, group);
+    }
     list.length =
         lesser<u32>(list.length, first_slot(params.schedule) + params.schedule.slots_per_split);
     return list;
   }
   FOVEATE_INLINE i64 row_number(const GatherSchedule& schedule, int head_in_task) const {
     return query_number(schedule) * schedule.heads() + first_head + head_in_task;
+  }
+  FOVEATE_INLINE i64 statistic_number(const GatherSchedule& schedule, int head_in_task) const {
+    return schedule.statistic_of(batch, query, first_head + head_in_task);
   }
 };
 

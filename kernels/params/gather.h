@@ -3,13 +3,14 @@
 #pragma once
 
 #include "kernels/params/backward.h"
+#include "kernels/params/block_slots.h"
 #include "kernels/params/results.h"
 #include "kernels/params/row_format.h"
-#include "kernels/params/selection.h"
 
 namespace foveate {
 
 constexpr int kTaskHeads = kWarpgroupRows, kStepSlots = 64;
+static_assert(BlockSlots::kWindowGrain % kStepSlots == 0);
 
 enum class GatherJob : int {
   kAttend,
@@ -26,19 +27,21 @@ enum class KeySums : int { kFloat, kMeasure, kFixed };
 
 struct GatherShape {
   GatherJob job;
-  int columns;        // A multiple of 8.
-  int value_columns;  // A row's first. A multiple of 128, and at most a slab short of all.
+  int columns;  // A multiple of 8.
+  // Unless the values have rows of their own, a key's first: all, or whole slabs.
+  int value_columns;
   RowFormat format;
   KeySums sums;
+  bool selects = false;  // Whether `GatherParams::selected` says which keys, and where they lie.
+  bool own_values = false;
   WarpGrid warps{};  // With four slices, which also share out the depth of Q K^T.
-  int portable_stages = 0;
+  int portable_stages = 0, portable_slots = 0;
 
   constexpr bool expands() const { return format != RowFormat::kPlain; }
   constexpr int task_heads() const { return warps.portable() ? warps.rows() : kTaskHeads; }
-  constexpr int step_slots() const {
-    return warps.portable() ? 64 / warps.element_bytes : kStepSlots;
-  }
+  constexpr int step_slots() const { return warps.portable() ? portable_slots : kStepSlots; }
   constexpr int padded_columns() const { return round_up(columns, kSlabColumns); }
+  constexpr int padded_value_columns() const { return round_up(value_columns, kSlabColumns); }
   constexpr bool sums_heads() const {
     return job == GatherJob::kSumWeights || job == GatherJob::kSumScores;
   }
@@ -66,10 +69,11 @@ struct GatherShape {
   constexpr int portable_bytes() const {
     const bool both = has_d_out();
     const int heads = task_heads(), slots = step_slots(), floats = warps.slices * heads * slots;
+    const int values = own_values ? warps.padded_bytes(slots, padded_value_columns()) : 16;
     return warps.resident_bytes(heads, padded_columns()) +
-           (both ? warps.resident_bytes(heads, value_columns) : 16) +
+           (both ? warps.resident_bytes(heads, padded_value_columns()) : 16) +
            (both ? 2 : 1) * (warps.padded_bytes(heads, slots) + 4 * floats) +
-           portable_stages * (warps.padded_bytes(slots, padded_columns()) + 4 * slots);
+           portable_stages * (warps.padded_bytes(slots, padded_columns()) + values + 4 * slots);
   }
   constexpr int hopper_bytes() const {
     const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
@@ -83,9 +87,15 @@ struct GatherSchedule {
   int queries, groups, heads_per_group, head_blocks;
   int splits, slots_per_split;
   u32 tasks;  // Where heads are summed, one of these takes all the blocks of heads in turn.
+  bool heads_first = false;  // Whether lse and its kin are [batch][head][query].
 
   FOVEATE_INLINE int heads() const { return groups * heads_per_group; }
   FOVEATE_INLINE int heads_in_tile() const { return lesser(heads_per_group, kTaskHeads); }
+  // A row's place in lse and its kin.
+  FOVEATE_INLINE i64 statistic_of(int batch, int query, int head) const {
+    return heads_first ? (i64{batch} * heads() + head) * queries + query
+                       : (i64{batch} * queries + query) * heads() + head;
+  }
 };
 
 enum RowDoubt : u8 { kLikeNeighbour = 1, kFar = 2 };
@@ -125,9 +135,14 @@ struct GatherParams {
   u8* row_doubts;
   i64 rows;
 
-  void *d_query, *d_keys;
-  float* key_sums;    // [batch][key][group][padded column]
-  SharedSums bounds;  // [batch][key][group]
+  void* d_query;
+  JoinedGradients d_keys, d_values;
+  // Sparse MLA's are numbered [batch][key][group].
+  i64 key_rows;
+  float *key_sums, *value_sums;  // [key row][padded column]
+  SharedSums bounds;             // [key row], and then the same for values of their own.
+
+  SelectedKeys selected;  // In the place of `selection` and `keys`.
 };
 constexpr int kGatherHelperThreads = 256, kWarpsToCombine = 8;  // The last is for each row.
 

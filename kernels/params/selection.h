@@ -13,14 +13,19 @@ struct PerQuery {
   i64 strides[2] = {};
   bool wide = false;
 
-  // The value plus `extra`, held within [0, most].
-  FOVEATE_INLINE int at(int batch, int query, int most, i64 extra = 0) const {
+  // Held within kFar of 0.
+  FOVEATE_INLINE i64 of(int batch, int query) const {
     const i64 offset = batch * strides[0] + query * strides[1];
     i64 value = otherwise;
     if (data != nullptr) {
       value = wide ? static_cast<const i64*>(data)[offset] : static_cast<const int*>(data)[offset];
     }
-    return static_cast<int>(lesser<i64>(greater<i64>(lesser(value, kFar) + extra, 0), most));
+    return greater(lesser(value, kFar), -kFar);
+  }
+
+  // The value plus `extra`, held within [0, most].
+  FOVEATE_INLINE int at(int batch, int query, int most, i64 extra = 0) const {
+    return static_cast<int>(lesser<i64>(greater<i64>(of(batch, query) + extra, 0), most));
   }
 };
 

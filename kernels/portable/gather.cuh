@@ -1,5 +1,5 @@
-// Sparse MLA and the indexer's loss on `mma.sync` and `cp.async`. The generated source defines
-// Element and kShape in namespace `instance`, and then includes this file.
+// Selected attention, sparse MLA and the indexer's loss on `mma.sync` and `cp.async`. The generated
+// source defines Element and kShape in namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/gather/helpers.cuh"
@@ -13,7 +13,8 @@ using Products = Steps::Products;
 
 // Each of a strip's warps holds a slice of the output's columns.
 FOVEATE_INLINE void attend(const auto& steps) {
-  constexpr int kColumns = kShape.value_columns / Steps::kSlices;
+  constexpr int kColumns = Steps::kValueColumns / Steps::kSlices;
+  constexpr int kPadding = Steps::kValueColumns == kShape.value_columns ? 0 : kColumns;
   const GatherParams& params = steps.params;
   const Results& results = params.results;
   const int first_column = steps.slice() * kColumns, splits = params.schedule.splits;
@@ -30,22 +31,25 @@ FOVEATE_INLINE void attend(const auto& steps) {
     softmax.update(scores, weights, results.score_factor * kLog2E, results.max_scores != nullptr,
                    [](int, int) { return false; });
     if (softmax.searched) out.scale_rows(softmax.rescale);
-    add_times(&out, &weights, keys.rows, first_column);
+    add_times(&out, &weights, keys.values(), first_column);
   });
 
   const int own = row_to_finish(), head = steps.is_real(own) ? steps.head(own) : 0;
   float factors[kThreadRows];
-  finish_rows(results, softmax, {steps.row_number(own), steps.task.first_head + head},
-              steps.is_real(own) && first_column == 0, steps.task.split, splits, factors);
+  const ResultRow result{steps.task.statistic_number(params.schedule, head),
+                         steps.task.first_head + head, steps.row_number(own)};
+  finish_rows(results, softmax, result, steps.is_real(own) && first_column == 0, steps.task.split,
+              splits, factors);
   out.scale_rows(factors);
   FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
     if (results.out.data == nullptr || !steps.is_real(row)) continue;
     const i64 first =
         (steps.row_number(row) * splits + steps.task.split) * kShape.value_columns + first_column;
+    const int columns = kShape.value_columns - first_column;
     if (splits > 1) {
-      out.store_row<true, 0>(row, results.split_out + first, kColumns);
+      out.store_row<true, kPadding>(row, results.split_out + first, columns);
     } else {
-      out.store_row<true, 0>(row, static_cast<Element*>(results.out.data) + first, kColumns);
+      out.store_row<true, kPadding>(row, static_cast<Element*>(results.out.data) + first, columns);
     }
   }
 }
@@ -85,20 +89,24 @@ FOVEATE_INLINE void sum_rows(const auto& steps) {
   if (steps.slice() == 0) sums.store(steps.params, steps.task, steps.first_head());
 }
 
-// The warps share out the patches of a step's share of the keys' gradients.
+// The warps share out the patches of a step's share of the keys' gradients, or the values'.
+template <bool kOfValues>
 FOVEATE_INLINE void add_to_keys(const auto& steps, const int* keys) {
   constexpr int kStrips = Steps::kSlots / kWarpRows;
+  constexpr int kColumns = kOfValues ? Steps::kValueColumns : kShape.padded_columns();
   const auto& storage = steps.storage;
   const int first = steps.warp % kStrips * kWarpRows;
-  Scatter<Element, kShape> scatter(steps.params, steps.task, keys + first);
+  Scatter<Element, kShape, kOfValues> scatter(steps.params, steps.task, keys + first);
 #pragma unroll 1
-  for (int slab = steps.warp / kStrips; slab < kShape.padded_columns() / kSlabColumns;
+  for (int slab = steps.warp / kStrips; slab < kColumns / kSlabColumns;
        slab += Steps::kWarps / kStrips) {
     Accumulator<kSlabColumns> patch;
     patch.clear();
     const int column = slab * kSlabColumns;
-    add_transposed_times<Steps::kHeads>(&patch, storage.pairs[0], first, storage.query, column);
-    if constexpr (Steps::kHasValues) {
+    if constexpr (!kOfValues) {
+      add_transposed_times<Steps::kHeads>(&patch, storage.pairs[0], first, storage.query, column);
+    }
+    if constexpr (Steps::kHasValues && kOfValues == kShape.own_values) {
       if (column < kShape.value_columns) {
         add_transposed_times<Steps::kHeads>(&patch, storage.pairs[1], first, storage.d_out, column);
       }
@@ -146,7 +154,8 @@ FOVEATE_INLINE void differentiate(const auto& steps) {
     d_scores.round_from(d);
     if constexpr (kMakesQuery) add_times(&d_query, &d_scores, keys.rows, first_column);
     __syncthreads();
-    add_to_keys(steps, keys.indices);
+    add_to_keys<false>(steps, keys.indices);
+    if constexpr (kShape.own_values) add_to_keys<true>(steps, keys.indices);
   });
 
   FOVEATE_UNROLL for (int row = 0; kMakesQuery && row < kThreadRows; ++row) {

@@ -14,16 +14,26 @@ class GatherSteps {
  public:
   static constexpr int kHeads = kShape.task_heads(), kSlots = kShape.step_slots();
   static constexpr int kSlices = kShape.warps.slices, kWarps = kShape.threads() / kWarpSize;
+  static constexpr int kValueColumns = kShape.padded_value_columns();
   static constexpr bool kHasValues = kShape.has_d_out();
   using Products = Accumulator<kSlots>;
 
   struct Keys {
     PaddedTile<Element, kSlots, kShape.padded_columns()> rows;
+    Choose<kShape.own_values, PaddedTile<Element, kSlots, kValueColumns>, UnusedTile> value_rows;
     int indices[kSlots];  // -1 in an unused slot.
+
+    FOVEATE_INLINE const auto& values() const {
+      if constexpr (kShape.own_values) {
+        return value_rows;
+      } else {
+        return rows;
+      }
+    }
   };
   struct Storage {
     ResidentTile<Element, kHeads, kShape.padded_columns()> query;
-    Choose<kHasValues, ResidentTile<Element, kHeads, kShape.value_columns>, UnusedTile> d_out;
+    Choose<kHasValues, ResidentTile<Element, kHeads, kValueColumns>, UnusedTile> d_out;
     // For the scores' gradients and the weights, and the products that make them.
     PaddedTile<Element, kHeads, kSlots> pairs[kHasValues ? 2 : 1];
     float4 parts[kHasValues ? 2 : 1][kWarps][kSlots / 8][kWarpSize];
@@ -61,7 +71,7 @@ class GatherSteps {
   FOVEATE_INLINE void for_each(Take take) const {
     load_heads(storage.query, params.query_rows);
     if constexpr (kHasValues) load_heads(storage.d_out, params.d_out_rows);
-    const SlotList list = task.slots(params);
+    const auto list = task.slots<kShape.selects>(params);
     Slots next = fetch(list, task.first_slot(params.schedule), storage.keys[0]);
     for (int stage = 0; next.used != 0;) {
       const Slots slots = next;
@@ -72,8 +82,8 @@ class GatherSteps {
       };
       await_tiles();
       if constexpr (kShape.portable_stages > 1) fetch_next();
-      multiply_slice(0, storage.query, keys);
-      if constexpr (kHasValues) multiply_slice(1, storage.d_out, keys);
+      multiply_slice(0, storage.query, keys.rows);
+      if constexpr (kHasValues) multiply_slice(1, storage.d_out, keys.values());
       __syncthreads();
       Products products = total(0), d_weights = total(kHasValues ? 1 : 0);
       take(slots, keys, products, d_weights);
@@ -90,25 +100,47 @@ class GatherSteps {
   }
 
   // Starts to load the first step from this slot on that has one in use.
-  FOVEATE_INLINE Slots fetch(const SlotList& list, u32 first, Keys& to) const {
+  FOVEATE_INLINE Slots fetch(const auto& list, u32 first, Keys& to) const {
     for (; first < list.length; first += kSlots) {
       const int key = lane_index() < kSlots ? list.key(first + lane_index()) : -1;
       const u32 used = __ballot_sync(kAllLanes, key >= 0);
       if (used == 0) continue;
       if (threadIdx.x < kSlots) to.indices[threadIdx.x] = key;
-      const auto row_at = [&](int slot) -> SourceRow {
-        const int own = __shfl_sync(kAllLanes, key, slot);
-        return {params.keys.first(task.batch, task.group) + params.keys.offset(max(own, 0)),
-                own >= 0};
-      };
-      if constexpr (kShape.format == RowFormat::kMlaFp8) {
-        to.rows.template load_converted<kShape.threads()>(row_at, expand);
+      if constexpr (kShape.selects) {
+        load_selected(to.rows, kShape.columns, params.selected.keys, key);
+        if constexpr (kShape.own_values) {
+          load_selected(to.value_rows, kShape.value_columns, params.selected.values, key);
+        }
       } else {
-        to.rows.template load<kShape.threads()>(kShape.columns, row_at);
+        load_listed(to.rows, key);
       }
       return {first, used};
     }
     return {};
+  }
+
+  // In these two, each lane has the key of one slot.
+  FOVEATE_INLINE void load_selected(auto& tile, int columns, const JoinedRows& from,
+                                    int key) const {
+    const int head = params.selected.key_head(task.group);
+    const u8* row = key < 0 ? nullptr : params.selected.row(from, task.batch, head, key);
+    tile.template load<kShape.threads()>(columns, [&](int slot) -> SourceRow {
+      const u64 own = __shfl_sync(kAllLanes, reinterpret_cast<u64>(row), slot);
+      // The copy of an unused slot reads nothing, but is given an address all the same.
+      return {own != 0 ? reinterpret_cast<const void*>(own) : params.query_rows.data, own != 0};
+    });
+  }
+  FOVEATE_INLINE void load_listed(auto& tile, int key) const {
+    const auto row_at = [&](int slot) -> SourceRow {
+      const int own = __shfl_sync(kAllLanes, key, slot);
+      return {params.keys.first(task.batch, task.group) + params.keys.offset(max(own, 0)),
+              own >= 0};
+    };
+    if constexpr (kShape.format == RowFormat::kMlaFp8) {
+      tile.template load_converted<kShape.threads()>(row_at, expand);
+    } else {
+      tile.template load<kShape.threads()>(kShape.columns, row_at);
+    }
   }
 
   FOVEATE_INLINE static uint4 expand(const u8* data, int column) {
@@ -118,10 +150,10 @@ class GatherSteps {
   }
 
   template <class Heads>
-  FOVEATE_INLINE void multiply_slice(int which, const Heads& heads, const Keys& keys) const {
+  FOVEATE_INLINE void multiply_slice(int which, const Heads& heads, const auto& rows) const {
     constexpr int kDepth = Heads::kWidth / kSlices;
     Products part;
-    times_transposed<kDepth>(&part, heads, first_head(), keys.rows, slice() * kDepth);
+    times_transposed<kDepth>(&part, heads, first_head(), rows, slice() * kDepth);
     FOVEATE_UNROLL for (int i = 0; i < kSlots / 8; ++i) {
       const float* four = part.values + 4 * i;
       storage.parts[which][warp][i][lane_index()] = {four[0], four[1], four[2], four[3]};

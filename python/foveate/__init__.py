@@ -31,6 +31,7 @@ from foveate._ops.flex.explain import Explanation, Stats, explain, stats
 from foveate._ops.merge import merge_states
 from foveate._ops.paged import paged_attention
 from foveate._ops.sdpa.attention import scaled_dot_product_attention
+from foveate._ops.selected.attention import explain_selected, selected_attention
 from foveate._ops.varlen.attention import varlen_attention
 from foveate._plot import plot_mask
 from foveate._tune import autotune
@@ -54,6 +55,7 @@ __all__ = [
     "create_mask",
     "distributed",
     "explain",
+    "explain_selected",
     "flex_attention",
     "hf",
     "indexer_loss",
@@ -69,6 +71,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "scores",
     "seer",
+    "selected_attention",
     "sparse_mla",
     "sparse_mla_decode",
     "sparse_mla_fwd",

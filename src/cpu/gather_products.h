@@ -1,4 +1,4 @@
-// Sparse MLA's two matmuls and the softmax between them: in fp32, or on pairs of bf16.
+// A gather's two matmuls and the softmax between them: in fp32, or on pairs of bf16.
 #pragma once
 
 #include <vector>
@@ -22,7 +22,7 @@ class WideGather : public GatheredKeys {
 
   void absorb(HeadBlock block, float* scores, float scale, SoftmaxState& state) {
     kernels_.softmax(scores, nullptr, count, block.width, scale, state);
-    if (results_.out != nullptr) accumulate(out_, block, state.rescale, scores);
+    if (results_.out != nullptr) accumulate_values(out_, block, state.rescale, scores);
   }
 
   void write(HeadBlock block, const float* factors) const {
@@ -44,6 +44,7 @@ class PairGather : public GatherTask {
         results_(results),
         unit_(*kernels.pairs),
         rows_(call.columns()),
+        value_rows_(call.own_values ? call.value_columns : 0),
         turner_(*kernels.pairs, call.value_columns) {
     for_each_block([&](HeadBlock) {
       blocks_.push_back({PairLanes(call.columns()), LaneSums(call.value_columns)});
@@ -64,8 +65,12 @@ class PairGather : public GatherTask {
 
   bool next_tile() {
     if (!take_slots()) return false;
-    for (int i = 0; i < count; ++i) rows_.set(i, reinterpret_cast<const u16*>(row(i)));
-    if (results_.out != nullptr) turner_(turned_.data(), rows_.row(0), count, rows_.size);
+    for (int i = 0; i < count; ++i) {
+      rows_.set(i, reinterpret_cast<const u16*>(row(i)));
+      if (call_.own_values) value_rows_.set(i, reinterpret_cast<const u16*>(row(i, true)));
+    }
+    const PaddedRows& values = call_.own_values ? value_rows_ : rows_;
+    if (results_.out != nullptr) turner_(turned_.data(), values.row(0), count, values.size);
     return true;
   }
 
@@ -99,9 +104,9 @@ class PairGather : public GatherTask {
 
   const SparseResults& results_;
   PairUnit unit_;
-  PaddedRows rows_;
+  PaddedRows rows_, value_rows_;
   Turner turner_;
-  Buffer<u16> turned_{static_cast<std::size_t>(call_.value_columns) * kTileKeys};
+  Buffer<u16> turned_{static_cast<std::size_t>(turner_.columns) * kTileKeys};
   std::vector<Heads> blocks_;
 };
 

@@ -20,22 +20,35 @@ class GatherTask {
     batch = static_cast<int>(task / call_.groups / call_.q.sizes[1]);
     first_head = group * call_.heads_per_group();
     first_row = task * call_.heads_per_group();
-    list_ = call_.selection.of(batch, query, group);
+    if (call_.selected) {
+      blocks_ = call_.selected->of(batch, query, group);
+    } else {
+      list_ = call_.selection.of(batch, query, group);
+    }
     next_slot_ = 0;
   }
 
   // Takes the next slots that count. Returns false if there are none.
-  bool take_slots() {
-    for (count = 0; count < kTileKeys && next_slot_ < list_.length; ++next_slot_) {
-      slots[count] = next_slot_;
-      keys[count] = list_.key(next_slot_);
-      count += keys[count] >= 0 ? 1 : 0;
-    }
-    return count > 0;
+  bool take_slots() { return call_.selected ? take_from(blocks_) : take_from(list_); }
+
+  const u8* row(int index, bool of_values = false) const {
+    const auto& selected = call_.selected;
+    if (!selected) return call_.keys.first(batch, group) + call_.keys.offset(keys[index]);
+    return selected->row(of_values ? selected->values : selected->keys, batch,
+                         selected->key_head(group), keys[index]);
   }
 
-  const u8* row(int index) const {
-    return call_.keys.first(batch, group) + call_.keys.offset(keys[index]);
+  // Among the rows of the keys' gradients.
+  i64 number_of(int key) const {
+    if (call_.selected)
+      return call_.selected->row_number(call_.selected->stream(batch, group), key);
+    return (i64{batch} * call_.selection.horizon.keys + key) * call_.groups + group;
+  }
+
+  // A head's place in lse and its kin.
+  i64 statistic_of(int head_in_task) const {
+    if (!call_.selected) return first_row + head_in_task;
+    return (batch * call_.q.sizes[2] + first_head + head_in_task) * call_.q.sizes[1] + query;
   }
 
   template <class Visit>
@@ -48,7 +61,18 @@ class GatherTask {
   const Gather& call_;
 
  private:
+  template <class List>
+  bool take_from(const List& list) {
+    for (count = 0; count < kTileKeys && next_slot_ < list.length; ++next_slot_) {
+      slots[count] = next_slot_;
+      keys[count] = list.key(next_slot_);
+      count += keys[count] >= 0 ? 1 : 0;
+    }
+    return count > 0;
+  }
+
   SlotList list_{};
+  BlockSlots blocks_{};
   int next_slot_ = 0;
 };
 
@@ -58,7 +82,8 @@ class GatheredKeys : public GatherTask {
   GatheredKeys(const VectorKernels& kernels, const Gather& call)
       : GatherTask(kernels, call),
         query_(kernels, call.heads_per_group(), call.columns()),
-        rows_(i64{kTileKeys} * call.columns()) {}
+        rows_(i64{kTileKeys} * call.columns()),
+        value_rows_(call.own_values ? i64{kTileKeys} * call.value_columns : 0) {}
 
   void begin(i64 task) {
     begin_task(task);
@@ -74,21 +99,34 @@ class GatheredKeys : public GatherTask {
       } else {
         kernels_.widen(&rows_[i * columns], row(i), call_.q.dtype, 1, columns, 0, 1);
       }
+      if (call_.own_values) {
+        kernels_.widen(&value_rows_[i * call_.value_columns], row(i, true), call_.q.dtype, 1,
+                       call_.value_columns, 0, 1);
+      }
     }
     return true;
   }
 
-  void multiply(HeadBlock block, float* to) const { multiply(query_, block, to); }
-  void multiply(const HeadLanes& heads, HeadBlock block, float* to) const {
-    heads.multiply(block, rows_.data(), call_.columns(), count, to);
+  void multiply(HeadBlock block, float* to) const {
+    query_.multiply(block, rows_.data(), call_.columns(), count, to);
+  }
+  void multiply_values(const HeadLanes& heads, HeadBlock block, float* to) const {
+    heads.multiply(block, values(), value_stride(), count, to);
   }
   void accumulate(HeadLanes& to, HeadBlock block, const float* carry, const float* weights) const {
     to.accumulate(block, carry, rows_.data(), call_.columns(), count, weights);
   }
+  void accumulate_values(HeadLanes& to, HeadBlock block, const float* carry,
+                         const float* weights) const {
+    to.accumulate(block, carry, values(), value_stride(), count, weights);
+  }
 
  private:
+  const float* values() const { return (call_.own_values ? value_rows_ : rows_).data(); }
+  int value_stride() const { return call_.own_values ? call_.value_columns : call_.columns(); }
+
   HeadLanes query_;
-  Buffer<float> rows_;
+  Buffer<float> rows_, value_rows_;
 };
 
 // One value for each head, and zeros up to whole vectors.

@@ -1,4 +1,4 @@
-// DeepSeek's sparse attention on the CPU.
+// Selected attention and DeepSeek's sparse attention on the CPU.
 #pragma once
 
 #include "src/cpu/vector_kernels.h"
@@ -11,10 +11,11 @@ struct Team {
   int threads;
 };
 
+void run_sets(Team team, const SetsParams& params);
 void run_attend(Team team, const Gather& call, const SparseResults& results);
 void run_sum_heads(Team team, const Gather& call, GatherJob job, const float* per_row,
                    float* per_slot);
-// `key_sums` is scratch: a float for each entry of the keys.
+// `key_sums` is scratch: a float for each entry of the keys, and of values of their own.
 void run_differentiate(Team team, const Gather& call, const GatherGradients& gradients,
                        float* key_sums);
 void run_indexer(Team team, const Indexing& call);

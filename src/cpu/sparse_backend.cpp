@@ -21,8 +21,26 @@ class CpuSparseBackend final : public SparseBackend {
   }
 
   void differentiate(const Gather& call, const GatherGradients& gradients) override {
-    void* key_sums = context_.allocate(call.key_rows() * call.columns() * sizeof(float));
-    run_differentiate(team_, call, gradients, static_cast<float*>(key_sums));
+    const int columns = call.columns() + (call.own_values ? call.value_columns : 0);
+    run_differentiate(team_, call, gradients, allocate<float>(call.key_rows() * columns));
+  }
+
+  void attend(const Selected& call) override {
+    attend(gather_of(call, make_sets(call)), {call.out.data, call.lse});
+  }
+
+  void differentiate(const Selected& call, const SelectedBackward& backward) override {
+    differentiate(gather_of(call, make_sets(call)), gather_gradients_of(call, backward));
+  }
+
+  Explanation describe(const Selected& call, const SelectedBackward* /*backward*/) override {
+    return {.backend = "cpu",
+            .config = team_.kernels.name,
+            .tile_queries = 1,
+            .tile_keys = kTileKeys,
+            .packed_heads = std::min(gather_of(call, call.sets()).heads_per_group(), kTileQueries),
+            .why_config = "the best that this processor has",
+            .route = "gather"};
   }
 
   void quantize(DType dtype, const QuantizeParams& params) override {
@@ -40,6 +58,19 @@ class CpuSparseBackend final : public SparseBackend {
   void select(const SelectParams& params) override { run_select(team_, params); }
 
  private:
+  template <class T>
+  T* allocate(i64 count) const {
+    return static_cast<T*>(context_.allocate(count * sizeof(T)));
+  }
+
+  BlockSets make_sets(const Selected& call) const {
+    BlockSets sets = call.sets();
+    sets.blocks = allocate<int>(sets.sets() * sets.count);
+    sets.lengths = allocate<int>(sets.sets());
+    run_sets(team_, {call.lists, call.sight, sets});
+    return sets;
+  }
+
   Watch watch_;
   const Context& context_;
   Team team_;

@@ -20,6 +20,7 @@ class Differentiator {
         key_sums_(key_sums),
         heads_(call.heads_per_group()),
         width_(round_up(call.columns(), kernels.lanes)),
+        value_width_(call.own_values ? round_up(call.value_columns, kernels.lanes) : width_),
         keys_(kernels, call),
         d_query_(kernels, heads_, call.columns()),
         d_out_(kernels, heads_, call.value_columns),
@@ -29,11 +30,12 @@ class Differentiator {
         head_weights_(lanes_for_heads(heads_)),
         d_head_weights_(lanes_for_heads(heads_)),
         query_rows_(i64{heads_} * width_),
-        d_out_rows_(i64{heads_} * width_),
-        shares_(i64{call.selection.slots} * width_) {
-    std::fill_n(ones_.data(), std::max(width_, kTileQueries), 1);
+        d_out_rows_(i64{heads_} * value_width_),
+        shares_(i64{call.selection.slots} * width_),
+        value_shares_(call.own_values ? i64{call.selection.slots} * value_width_ : 0) {
+    std::fill_n(ones_.data(), widest(), 1);
     std::fill_n(query_rows_.data(), i64{heads_} * width_, 0);
-    std::fill_n(d_out_rows_.data(), i64{heads_} * width_, 0);
+    std::fill_n(d_out_rows_.data(), i64{heads_} * value_width_, 0);
     share_keys_.reserve(call.selection.slots);
   }
 
@@ -55,16 +57,21 @@ class Differentiator {
   }
 
   void commit() {
-    const float* share = shares_.data();
-    for (const int key : share_keys_) {
-      const i64 row =
-          (i64{keys_.batch} * call_.selection.horizon.keys + key) * call_.groups + keys_.group;
-      kernels_.add(key_sums_ + row * call_.columns(), share, call_.columns());
-      share += width_;
+    const auto add = [&](float* sums, int columns, const float* share, int width) {
+      for (const int key : share_keys_) {
+        kernels_.add(sums + keys_.number_of(key) * columns, share, columns);
+        share += width;
+      }
+    };
+    add(key_sums_, call_.columns(), shares_.data(), width_);
+    if (call_.own_values) {
+      add(key_sums_ + call_.key_rows() * call_.columns(), call_.value_columns, value_shares_.data(),
+          value_width_);
     }
   }
 
  private:
+  int widest() const { return std::max({width_, value_width_, kTileQueries}); }
   float scale() const { return gradients_.of_attention() ? call_.scale : 1; }
 
   void read_row(const TensorView& tensor, int head, float* to) const {
@@ -84,7 +91,7 @@ class Differentiator {
       read_row(call_.q, head, query);
       for (int i = 0; i < call_.columns(); ++i) query[i] *= scale();
       if (gradients_.of_attention()) {
-        read_row(gradients_.d_out, head, &d_out_rows_[i64{head} * width_]);
+        read_row(gradients_.d_out, head, &d_out_rows_[i64{head} * value_width_]);
       }
     }
     if (gradients_.of_attention()) {
@@ -104,9 +111,9 @@ class Differentiator {
       const int head = keys_.first_head + own;
       const OutputSums output =
           output_.sums_of({keys_.batch, keys_.query, head, 1}, {keys_.batch, neighbour, head, 1});
-      set_terms(own, gradients_.rows.terms(keys_.first_row + own, head, output.dot));
+      set_terms(own, gradients_.rows.terms(keys_.statistic_of(own), head, output.dot));
       alike += int{output.is_like_neighbour(size_of(call_.q.dtype))};
-      far |= is_far(gradients_.rows.lse[keys_.first_row + own]);
+      far |= is_far(gradients_.rows.lse[keys_.statistic_of(own)]);
     }
     return far || are_mostly_alike(alike, heads_);
   }
@@ -123,8 +130,9 @@ class Differentiator {
       });
     }
     for (int head = 0; head < heads_; ++head) {
-      set_terms(head, scale.terms(gradients_.rows, keys_.first_row + head, keys_.first_head + head,
-                                  row_sums_[head / kTileQueries].of(head % kTileQueries)));
+      set_terms(head,
+                scale.terms(gradients_.rows, keys_.statistic_of(head), keys_.first_head + head,
+                            row_sums_[head / kTileQueries].of(head % kTileQueries)));
     }
     keys_.begin_task(task);
   }
@@ -135,7 +143,7 @@ class Differentiator {
 
   void multiply(HeadBlock block) {
     keys_.multiply(block, weights_.data());
-    keys_.multiply(d_out_, block, d_products_.data());
+    keys_.multiply_values(d_out_, block, d_products_.data());
   }
 
   void step(i64 task, HeadBlock block) {
@@ -155,31 +163,32 @@ class Differentiator {
                                        block.width, d_sums, &d_head_weights_[block.first]);
     }
     keys_.accumulate(d_query_, block, ones_.data(), d_products_.data());
-    add_to_shares(block, d_products_, query_rows_, block.first > 0);
-    if (gradients_.of_attention()) add_to_shares(block, weights_, d_out_rows_, true);
+    add_to_shares(shares_, width_, block, d_products_, query_rows_, block.first > 0);
+    if (!gradients_.of_attention()) return;
+    add_to_shares(call_.own_values ? value_shares_ : shares_, value_width_, block, weights_,
+                  d_out_rows_, !call_.own_values || block.first > 0);
   }
 
-  void add_to_shares(HeadBlock block, const Buffer<float>& tile, const Buffer<float>& rows,
-                     bool keeps) {
-    kernels_.multiply({&shares_[share_keys_.size() * width_], keeps ? ones_.data() : nullptr,
-                       tile.data(), block.width, 1, &rows[i64{block.first} * width_], keys_.count,
-                       block.heads, width_});
+  void add_to_shares(const Buffer<float>& shares, int width, HeadBlock block,
+                     const Buffer<float>& tile, const Buffer<float>& rows, bool keeps) {
+    kernels_.multiply({&shares[share_keys_.size() * width], keeps ? ones_.data() : nullptr,
+                       tile.data(), block.width, 1, &rows[i64{block.first} * width], keys_.count,
+                       block.heads, width});
   }
 
   const VectorKernels& kernels_;
   const Gather& call_;
   const GatherGradients& gradients_;
   float* key_sums_;
-  int heads_, width_;
+  int heads_, width_, value_width_;
   GatheredKeys keys_;
   HeadLanes d_query_, d_out_;
   OutputReader output_;
   std::vector<LaneTerms> terms_;  // For each block of heads.
   std::vector<LaneRowSums> row_sums_;
-  Buffer<float> head_weights_, d_head_weights_;     // The indexer's.
-  Buffer<float> query_rows_, d_out_rows_, shares_;  // With rows of `width_`.
-  Buffer<float> ones_ = Buffer<float>(std::max(width_, kTileQueries)), weights_{kTileEntries},
-                d_products_{kTileEntries};
+  Buffer<float> head_weights_, d_head_weights_;                    // The indexer's.
+  Buffer<float> query_rows_, d_out_rows_, shares_, value_shares_;  // With rows of those widths.
+  Buffer<float> ones_ = Buffer<float>(widest()), weights_{kTileEntries}, d_products_{kTileEntries};
   std::vector<int> share_keys_;
 };
 
@@ -187,15 +196,23 @@ class Differentiator {
 
 void run_differentiate(Team team, const Gather& call, const GatherGradients& gradients,
                        float* key_sums) {
-  const i64 columns = call.columns();
-  std::fill_n(key_sums, call.key_rows() * columns, 0);
+  const i64 value_columns = call.own_values ? call.value_columns : 0;
+  std::fill_n(key_sums, call.key_rows() * (call.columns() + value_columns), 0);
   share_in_order(team.threads, call.rows() > 0 ? call.queries() * call.groups : 0,
                  [&] { return Differentiator(team.kernels, call, gradients, key_sums); });
-  const TensorView d_keys =
-      dense_view(gradients.d_keys, call.q.dtype, kCpu, {1, 1, call.key_rows(), columns});
-  share_items(team.threads, call.key_rows(), [&] {
-    return [&](i64 row) { write_row(d_keys, 0, 0, row, key_sums + row * columns, 1, 1); };
-  });
+  const auto write = [&](const JoinedGradients& to, const float* sums, i64 columns) {
+    share_items(team.threads, call.key_rows(), [&] {
+      return [&](i64 row) {
+        void* data = to.row(row, columns * size_of(call.q.dtype));
+        write_row(dense_view(data, call.q.dtype, kCpu, {1, 1, 1, columns}), 0, 0, 0,
+                  sums + row * columns, 1, 1);
+      };
+    });
+  };
+  write(gradients.d_keys, key_sums, call.columns());
+  if (call.own_values) {
+    write(gradients.d_values, key_sums + call.key_rows() * call.columns(), value_columns);
+  }
 }
 
 }  // namespace foveate::cpu

@@ -37,7 +37,7 @@ class Attender {
   void finish_rows(HeadBlock block) {
     float factors[kTileQueries];
     for (int lane = 0; lane < block.heads; ++lane) {
-      const i64 row = task_.first_row + block.first + lane;
+      const i64 row = task_.statistic_of(block.first + lane);
       const FinishedRow finished =
           finish(softmax_[block.first / kTileQueries], lane, call_.softmax_factor(), call_.sinks,
                  task_.first_head + block.first + lane);

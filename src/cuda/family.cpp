@@ -12,8 +12,10 @@ const Family& family_for(const Target& target, const Demands& demands) {
   // The only list of them, fastest first. The last supports everything.
   static const std::array families{hopper::family(), portable::family()};
   if (target.portable_only) return families.back();
-  return *std::ranges::find_if(
-      families, [&](const Family& family) { return family.supports(target, demands); });
+  return *std::ranges::find_if(families, [&](const Family& family) {
+    return family.supports(target, demands) &&
+           (demands.gather == nullptr || family.gather.takes(*demands.gather, demands.job));
+  });
 }
 
 }  // namespace foveate::cuda

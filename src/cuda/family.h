@@ -65,6 +65,8 @@ class BackwardKernels {
 class GatherKernels {
  public:
   virtual const char* header() const = 0;
+  // If not, the call goes to the next family.
+  virtual bool takes(const Gather& /*call*/, GatherJob /*job*/) const { return true; }
   // Adds the warps and stages. Shared memory leaves room for one layout alone.
   virtual GatherShape laid_out(GatherShape shape, const Target& target, DType dtype,
                                int heads) const = 0;
@@ -90,10 +92,12 @@ class IndexerKernels {
   ~IndexerKernels() = default;
 };
 
-// What a call asks of a family. The sparse kernels give only their dtype.
+// What a call asks of a family. The indexer gives only its dtype.
 struct Demands {
   DType dtype;
   int page_size = 0;
+  const Gather* gather = nullptr;
+  GatherJob job{};
 };
 
 struct Family {

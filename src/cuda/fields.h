@@ -58,7 +58,7 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
-  FIELD(warps), FIELD(portable_stages))
+  FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
 FOVEATE_FIELDS(IndexerShape, FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps))
 
 #undef FIELD

@@ -13,6 +13,7 @@ GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
   params.query_rows = rows_of(call.q);
   params.selection = call.selection;
   params.keys = call.keys;
+  params.selected = call.selected.value_or(SelectedKeys{});
   params.scale = call.scale;
   params.rows = call.rows();
   return params;
@@ -65,9 +66,13 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
   params.d_per_row = gradients.d_weights;
   params.d_query = gradients.d_query;
   params.d_keys = gradients.d_keys;
+  params.d_values = gradients.d_values;
+  params.key_rows = call.key_rows();
+  const i64 summed_rows = (call.own_values ? 2 : 1) * params.key_rows;
   params.key_sums = queue.zero(scratch[launch.key_sums], launch.key_sums.count);
+  params.value_sums = queue.zero(scratch[launch.value_sums], launch.value_sums.count);
   params.bounds =
-      queue.begin_sums(scratch[launch.bounds], call.key_rows(), scratch[launch.exact_bounds]);
+      queue.begin_sums(scratch[launch.bounds], summed_rows, scratch[launch.exact_bounds]);
   if (launch.row_sums.blocks > 0) {
     params.d_out = launch.family->gather.map_of(gradients.d_out, launch.schedule);
     params.out_rows = rows_of(gradients.out);
@@ -81,7 +86,7 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
   run_kernel(queue, launch.main, params);
   queue.finish_sums(params.bounds);
   run_kernel(queue, launch.fixed_sums, params);
-  run_helper(queue, launch.main.module.finish, call.key_rows(), params);
+  run_helper(queue, launch.main.module.finish, summed_rows, params);
 }
 
 }  // namespace foveate::cuda

@@ -21,13 +21,14 @@ struct GatherLaunch : tune::Choice {
   // For gradients: the sums of doubtful rows, before it, and a repeatable sum's second pass.
   GatherKernel row_sums, fixed_sums;
   ScratchLayout scratch;
-  Room<float> splits, key_sums, bounds;
+  Room<float> splits, key_sums, value_sums, bounds;
   Room<ExactSum> exact_bounds;
   Room<RowTerms> row_terms;
   Room<u8> row_doubts;
 };
 
 GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& config);
+Explanation describe(const GatherLaunch& launch, const GatherProblem& problem);
 tune::Alternatives alternatives_to(const tune::Config& config, const GatherProblem& problem);
 
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,

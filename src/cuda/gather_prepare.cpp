@@ -17,8 +17,9 @@ bool may_split(const GatherProblem& problem) {
 
 GatherShape shape_for(const GatherProblem& problem, GatherJob job, KeySums sums = KeySums::kFloat) {
   return problem.family->gather.laid_out(
-      {job, problem.columns, problem.value_columns, problem.format, sums}, problem.target,
-      problem.dtype, problem.heads_per_group);
+      {job, problem.columns, problem.value_columns, problem.format, sums, problem.block_size > 0,
+       problem.own_values},
+      problem.target, problem.dtype, problem.heads_per_group);
 }
 
 GatherShape main_shape(const GatherProblem& problem) {
@@ -39,9 +40,14 @@ GatherSchedule schedule_for(const GatherProblem& problem, const GatherShape& sha
     throw ValueError(
         concat("this call has ", tasks, " tiles of heads but must have fewer than 2^31"));
   }
-  GatherSchedule schedule{
-      problem.queries, problem.groups,         problem.heads_per_group, head_blocks, 1,
-      problem.slots,   static_cast<u32>(tasks)};
+  GatherSchedule schedule{problem.queries,
+                          problem.groups,
+                          problem.heads_per_group,
+                          head_blocks,
+                          1,
+                          problem.slots,
+                          static_cast<u32>(tasks),
+                          shape.selects};
   // Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
   // depend on the batch if the result may not.
   const int steps = ceil_div(problem.slots, kStepSlots);
@@ -77,10 +83,12 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
   if (!makes_gradients(problem.job)) return launch;
 
   launch.key_sums = scratch.reserve<float>(problem.key_rows * shape.padded_columns());
+  const i64 value_rows = problem.own_values ? problem.key_rows : 0;
+  launch.value_sums = scratch.reserve<float>(value_rows * shape.padded_value_columns());
   if (problem.deterministic) {
     launch.fixed_sums = kernel_for(shape_for(problem, problem.job, KeySums::kFixed), config);
-    launch.bounds = scratch.reserve<float>(problem.key_rows);
-    launch.exact_bounds = scratch.reserve<ExactSum>(problem.key_rows);
+    launch.bounds = scratch.reserve<float>(problem.key_rows + value_rows);
+    launch.exact_bounds = scratch.reserve<ExactSum>(problem.key_rows + value_rows);
   }
   if (problem.job == GatherJob::kDifferentiate && problem.rows() > 0) {
     // It has nothing to do in most calls, so it is not tuned.
@@ -89,6 +97,28 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
     launch.row_doubts = scratch.reserve<u8>(problem.rows());
   }
   return launch;
+}
+
+Explanation describe(const GatherLaunch& launch, const GatherProblem& problem) {
+  const GatherShape shape = main_shape(problem);
+  Explanation found{.backend = launch.family->name,
+                    .config = name_of(launch.config),
+                    .tile_queries = 1,
+                    .tile_keys = shape.step_slots(),
+                    .packed_heads = std::min(shape.task_heads(), problem.heads_per_group),
+                    .splits = launch.schedule.splits,
+                    .shared_bytes = shape.shared_bytes(),
+                    .why_config = launch.why_config,
+                    .route = "gather"};
+  for (const GatherKernel* kernel : {&launch.main, &launch.row_sums, &launch.fixed_sums}) {
+    const SparseModule& module = kernel->module;
+    if (module.source == nullptr) continue;
+    found.registers = std::max(found.registers, module.resources.registers);
+    found.spilled_bytes = std::max(found.spilled_bytes, module.resources.spilled_bytes);
+    found.serialized_matmuls |= module.resources.serialized_matmuls;
+    found.source += *module.source;
+  }
+  return found;
 }
 
 tune::Alternatives alternatives_to(const tune::Config& /*config*/, const GatherProblem& problem) {

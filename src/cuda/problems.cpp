@@ -24,7 +24,7 @@ BackwardProblem problem_of(const Target& target, const Attention& call, const Ba
 
 GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job, bool has_output) {
   return {.target = target,
-          .family = &family_for(target, {call.q.dtype}),
+          .family = &family_for(target, {.dtype = call.q.dtype, .gather = &call, .job = job}),
           .job = job,
           .dtype = call.q.dtype,
           .batches = call.q.sizes[0],
@@ -38,7 +38,9 @@ GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job
           .value_columns = call.value_columns,
           .format = call.format,
           .has_output = has_output,
-          .deterministic = call.deterministic};
+          .deterministic = call.deterministic,
+          .block_size = call.selected ? call.selected->sets.block_size : 0,
+          .own_values = call.own_values};
 }
 
 IndexerProblem problem_of(const Target& target, const Indexing& call) {

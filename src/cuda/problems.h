@@ -39,6 +39,8 @@ struct GatherProblem {
   int value_columns;
   RowFormat format;
   bool has_output, deterministic;
+  int block_size;  // In selected attention, and else 0.
+  bool own_values;
 
   bool operator==(const GatherProblem&) const = default;
 

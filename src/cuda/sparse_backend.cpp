@@ -2,13 +2,14 @@
 #include "src/cuda/gather.h"
 #include "src/cuda/indexer.h"
 #include "src/cuda/prepare.h"
+#include "src/cuda/selected.h"
 
 namespace foveate::cuda {
 namespace {
 
 class CudaSparseBackend final : public SparseBackend {
  public:
-  explicit CudaSparseBackend(const Context& context) : queue_(context) {}
+  CudaSparseBackend(const Context& context, const std::string& arch) : queue_(context, arch) {}
 
   void attend(const Gather& call, const SparseResults& results) override {
     run(queue_, *launch_for(call, GatherJob::kAttend, results.out != nullptr), call, results);
@@ -21,6 +22,20 @@ class CudaSparseBackend final : public SparseBackend {
 
   void differentiate(const Gather& call, const GatherGradients& gradients) override {
     run(queue_, *launch_for(call, gradients.job()), call, gradients);
+  }
+
+  void attend(const Selected& call) override {
+    route_for(queue_.target, call, nullptr).attend(queue_, call, make_sets(queue_, call));
+  }
+
+  void differentiate(const Selected& call, const SelectedBackward& backward) override {
+    route_for(queue_.target, call, &backward)
+        .differentiate(queue_, call, make_sets(queue_, call), backward);
+  }
+
+  Explanation describe(const Selected& call, const SelectedBackward* backward) override {
+    sets_module(queue_.target);
+    return route_for(queue_.target, call, backward).describe(queue_, call, backward);
   }
 
   void quantize(DType dtype, const QuantizeParams& params) override {
@@ -45,8 +60,9 @@ class CudaSparseBackend final : public SparseBackend {
 
 }  // namespace
 
-std::unique_ptr<SparseBackend> make_sparse_backend(const Context& context) {
-  return std::make_unique<CudaSparseBackend>(context);
+std::unique_ptr<SparseBackend> make_sparse_backend(const Context& context,
+                                                   const std::string& arch) {
+  return std::make_unique<CudaSparseBackend>(context, arch);
 }
 
 }  // namespace foveate::cuda

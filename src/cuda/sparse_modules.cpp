@@ -22,7 +22,8 @@ SparseModule module_for(const Target& target, const std::string& key, Entry entr
                         const tune::Config& config, Source source) {
   static auto& modules = *new LruCache<SparseModule>(kModulesKept);
   return *modules.get(key + entry.name, [&] {
-    const jit::Binary& binary = jit::compile(source(), target.arch, config.compiler_flags());
+    const std::string text = source();
+    const jit::Binary& binary = jit::compile(text, target.arch, config.compiler_flags());
     const jit::Resources resources = jit::resources_of(binary, entry.name);
     if (entry.trades_registers) check_registers(resources, entry.threads, 1);
     const auto helper = [&](const char* name) {
@@ -31,7 +32,7 @@ SparseModule module_for(const Target& target, const std::string& key, Entry entr
     };
     return std::make_shared<SparseModule>(SparseModule{
         resources, kernel_of(target, binary, entry.name, entry.threads, entry.shared_bytes),
-        helper("foveate_prepare"), helper("foveate_finish")});
+        helper("foveate_prepare"), helper("foveate_finish"), std::make_shared<std::string>(text)});
   });
 }
 
@@ -68,6 +69,11 @@ SparseModule select_module(const Target& target) {
 SparseModule short_select_module(const Target& target) {
   return module_for(target, key_of(target), {"foveate_select_short", kShortSelectThreads, 0}, {},
                     [] { return "#include \"kernels/indexer/select_short.cuh\"\n"; });
+}
+
+SparseModule sets_module(const Target& target) {
+  return module_for(target, key_of(target), {"foveate_sets", kSetsThreads, 0}, {},
+                    [] { return "#include \"kernels/selected/sets.cuh\"\n"; });
 }
 
 SparseModule quantize_module(const Target& target, DType dtype) {

@@ -10,6 +10,7 @@ namespace foveate::cuda {
 struct SparseModule {
   jit::Resources resources;
   jit::Kernel kernel, prepare, finish;  // Only a gather has the last two.
+  std::shared_ptr<const std::string> source;
 };
 
 SparseModule gather_module(const Target& target, const Family& family, DType dtype,
@@ -18,6 +19,7 @@ SparseModule indexer_module(const Target& target, const Family& family, DType dt
                             const IndexerShape& shape, const tune::Config& config = {});
 SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
+SparseModule sets_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 SparseModule merge_module(const Target& target, DType dtype);
 

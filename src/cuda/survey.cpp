@@ -5,6 +5,7 @@
 #include "src/cuda/gather.h"
 #include "src/cuda/indexer.h"
 #include "src/cuda/prepare.h"
+#include "src/cuda/selected.h"
 
 namespace foveate::cuda {
 namespace {
@@ -47,7 +48,7 @@ class Surveyor final : public Backend {
 
 class SparseSurveyor final : public SparseBackend {
  public:
-  explicit SparseSurveyor(const Context& context) : queue_(context) {}
+  SparseSurveyor(const Context& context, const std::string& arch) : queue_(context, arch) {}
 
   void attend(const Gather& call, const SparseResults& results) override {
     survey(queue_.context,
@@ -60,6 +61,15 @@ class SparseSurveyor final : public SparseBackend {
 
   void differentiate(const Gather& call, const GatherGradients& gradients) override {
     survey(queue_.context, problem_of(queue_.target, call, gradients.job()));
+  }
+
+  void attend(const Selected& call) override { describe(call, nullptr); }
+  void differentiate(const Selected& call, const SelectedBackward& backward) override {
+    describe(call, &backward);
+  }
+  Explanation describe(const Selected& call, const SelectedBackward* backward) override {
+    route_for(queue_.target, call, backward).survey(queue_, call, backward);
+    return {.backend = "none"};
   }
 
   void index(const Indexing& call) override {
@@ -79,8 +89,9 @@ std::unique_ptr<Backend> make_surveyor(const Context& context, const std::string
   return std::make_unique<Surveyor>(context, arch);
 }
 
-std::unique_ptr<SparseBackend> make_sparse_surveyor(const Context& context) {
-  return std::make_unique<SparseSurveyor>(context);
+std::unique_ptr<SparseBackend> make_sparse_surveyor(const Context& context,
+                                                    const std::string& arch) {
+  return std::make_unique<SparseSurveyor>(context, arch);
 }
 
 }  // namespace foveate::cuda

@@ -58,11 +58,19 @@ std::string tuning_key(const BackwardProblem& problem) {
 std::string tuning_key(const GatherProblem& problem) {
   constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                    "index_scores", "index_scores_backward"};
+  const std::string sizes =
+      concat(" heads=", problem.heads_per_group,
+             " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
+             " topk=", bucket_of(problem.slots), " keys=", bucket_of(problem.keys));
+  if (problem.block_size > 0) {
+    return concat(problem.job == GatherJob::kAttend ? "selected" : "selected_backward",
+                  kernels_of(problem), " size=", problem.columns, "/",
+                  problem.own_values ? problem.value_columns : 0, " block=", problem.block_size,
+                  sizes);
+  }
   return concat(kJobs[static_cast<int>(problem.job)], problem.has_output ? "" : "_lse",
                 problem.format == RowFormat::kMlaFp8 ? "+fp8" : "", kernels_of(problem),
-                " size=", problem.columns, " heads=", problem.heads_per_group,
-                " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
-                " topk=", bucket_of(problem.slots), " keys=", bucket_of(problem.keys));
+                " size=", problem.columns, sizes);
 }
 
 std::string tuning_key(const IndexerProblem& problem) {

@@ -16,11 +16,12 @@ inline std::unique_ptr<Backend> backend_for(const Context& context, const std::s
   return (tune::is_survey(context) ? cuda::make_surveyor : cuda::make_backend)(context, arch);
 }
 
-inline std::unique_ptr<SparseBackend> sparse_backend_for(const Context& context) {
-  raise_faults();
-  if (context.device == kCpu) return cpu::make_sparse_backend(context);
-  return (tune::is_survey(context) ? cuda::make_sparse_surveyor
-                                   : cuda::make_sparse_backend)(context);
+inline std::unique_ptr<SparseBackend> sparse_backend_for(const Context& context,
+                                                         const std::string& arch = {}) {
+  if (arch.empty()) raise_faults();
+  if (context.device == kCpu && arch.empty()) return cpu::make_sparse_backend(context);
+  return (tune::is_survey(context) ? cuda::make_sparse_surveyor : cuda::make_sparse_backend)(
+      context, arch);
 }
 
 }  // namespace foveate

@@ -120,7 +120,7 @@ void sparse_mla_backward(const Context& context, const SparseArguments& argument
   check_rows(kName, d_out);
   sparse_backend_for(context)->differentiate(
       call, {gradients.q,
-             gradients.kv,
+             {gradients.kv},
              out,
              d_out,
              {results.lse, gradients.lse, gradients.sinks, call.sinks}});
@@ -155,7 +155,7 @@ void index_scores_backward(const Context& context, const SparseArguments& index,
                            const float* weights, const IndexGradients& gradients) {
   const Gather call = checked_for_loss(context, index, Use::kIndex);
   sparse_backend_for(context)->differentiate(call, {.d_query = gradients.q,
-                                                    .d_keys = gradients.kv,
+                                                    .d_keys = {gradients.kv},
                                                     .weights = weights,
                                                     .d_scores = gradients.scores,
                                                     .d_weights = gradients.weights});

@@ -1,9 +1,11 @@
-// What a device must do for DeepSeek's sparse attention. Arguments have been checked.
+// What a device must do where each query has its own keys. Arguments have been checked.
 #pragma once
 
+#include "foveate/attention.h"
 #include "foveate/indexer.h"
 #include "kernels/params/gather.h"
 #include "kernels/params/indexer.h"
+#include "src/plan/selected.h"
 
 namespace foveate {
 
@@ -19,10 +21,15 @@ struct Gather {
   Sinks sinks;
   float scale;
   bool deterministic;
+  // With this, `keys` is not used, and `selection` gives only the numbers of slots and keys.
+  std::optional<SelectedKeys> selected{};
+  bool own_values = false;  // Whether they have rows apart from the keys'.
 
   i64 queries() const { return q.sizes[0] * q.sizes[1]; }
   i64 rows() const { return queries() * q.sizes[2]; }
-  i64 key_rows() const { return key_batches * selection.horizon.keys * groups; }
+  i64 key_rows() const {
+    return selected ? selected->rows() : key_batches * selection.horizon.keys * groups;
+  }
   int heads_per_group() const { return static_cast<int>(q.sizes[2] / groups); }
   int columns() const { return static_cast<int>(q.sizes[3]); }
   // The online softmax needs a positive factor. Any other scale is applied to the scores before it.
@@ -31,13 +38,16 @@ struct Gather {
 
 // The gradients of either kind of gather: of attention, or of the indexer's scores.
 struct GatherGradients {
-  void *d_query, *d_keys;
+  void* d_query;
+  JoinedGradients d_keys;
 
   TensorView out{}, d_out{};
   RowInputs rows{};
 
   const float *weights = nullptr, *d_scores = nullptr;
   float* d_weights = nullptr;
+
+  JoinedGradients d_values{};
 
   bool of_attention() const { return d_out.rank > 0; }
   GatherJob job() const {
@@ -67,6 +77,11 @@ class SparseBackend {
   virtual void sum_heads(const Gather& call, GatherJob job, const float* per_row,
                          float* per_slot) = 0;
   virtual void differentiate(const Gather& call, const GatherGradients& gradients) = 0;
+
+  // The first and the last take a call with at least one row.
+  virtual void attend(const Selected& call) = 0;
+  virtual void differentiate(const Selected& call, const SelectedBackward& backward) = 0;
+  virtual Explanation describe(const Selected& call, const SelectedBackward* backward) = 0;
 
   virtual void quantize(DType dtype, const QuantizeParams& params) = 0;
   virtual void index(const Indexing& call) = 0;

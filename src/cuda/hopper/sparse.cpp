@@ -8,6 +8,8 @@ namespace {
 class Gathers final : public GatherKernels {
   const char* header() const override { return "kernels/gather/kernel.cuh"; }
 
+  bool takes(const Gather& call, GatherJob /*job*/) const override { return !call.selected; }
+
   GatherShape laid_out(GatherShape shape, const Target& /*target*/, DType /*dtype*/,
                        int /*heads*/) const override {
     return shape;

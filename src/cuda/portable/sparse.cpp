@@ -13,13 +13,17 @@ constexpr int kWarps = 4;  // Across a gather's columns, and down the indexer's 
 class Gathers final : public GatherKernels {
   const char* header() const override { return "kernels/portable/gather.cuh"; }
 
-  // More heads read each key less often. A second stage matters less.
+  // More heads read each key less often. A second stage matters less. Only the widest keys with
+  // values of their own need a shorter step.
   GatherShape laid_out(GatherShape shape, const Target& target, DType dtype,
                        int heads) const override {
-    for (int strips = heads > kWarpRows && !shape.sums_heads() ? 2 : 1; strips > 0; --strips) {
-      for (shape.portable_stages = 2; shape.portable_stages > 0; --shape.portable_stages) {
-        shape.warps = {strips, 1, kWarps, size_of(dtype)};
-        if (shape.shared_bytes() <= target.shared_bytes) return shape;
+    for (shape.portable_slots = 64 / size_of(dtype); shape.portable_slots >= kWarpRows;
+         shape.portable_slots /= 2) {
+      for (int strips = heads > kWarpRows && !shape.sums_heads() ? 2 : 1; strips > 0; --strips) {
+        for (shape.portable_stages = 2; shape.portable_stages > 0; --shape.portable_stages) {
+          shape.warps = {strips, 1, kWarps, size_of(dtype)};
+          if (shape.shared_bytes() <= target.shared_bytes) return shape;
+        }
       }
     }
     throw std::logic_error("no configuration fits");

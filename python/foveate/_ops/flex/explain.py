@@ -15,6 +15,7 @@ class Explanation:
     """How a call runs. Registers and shared memory are 0 on the CPU."""
 
     backend: str
+    route: str = ""  # Which kernels take a call of selected_attention.
     config: str
     why_config: str = ""  # Whether it is pinned, tuned or the rules' choice.
     configs: tuple[str, ...] = field(repr=False)  # Kernels that kernel_options could pin.
@@ -35,7 +36,8 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [
-            f"back end: {self.backend}, configuration {self.config} ({self.why_config})",
+            f"back end: {self.backend}{self.route and ', ' + self.route}, "
+            f"configuration {self.config} ({self.why_config})",
             f"tiles of {self.tile[0]} x {self.tile[1]}: {self.full_tiles:,} full, "
             f"{self.partial_tiles:,} partial, {self.empty_tiles:,} empty",
             f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}"
@@ -49,6 +51,11 @@ class Explanation:
         return "\n".join(lines)
 
 
+def check_arch(arch: str | None) -> None:
+    if arch is not None and not isinstance(arch, str):
+        raise TypeError(f'arch is {type(arch).__name__} but must be a string, such as "sm_90a"')
+
+
 def explain(
     *args: Any, arch: str | None = None, backward: bool = False, **kwargs: Any
 ) -> Explanation:
@@ -57,8 +64,7 @@ def explain(
     With `arch="sm_90a"` it compiles for an H100, also from CPU tensors on a machine without one.
     With `backward`, it reports on the backward pass, and on the worst of its kernels.
     """
-    if arch is not None and not isinstance(arch, str):
-        raise TypeError(f'arch is {type(arch).__name__} but must be a string, such as "sm_90a"')
+    check_arch(arch)
     call = checked_call(*args, **kwargs)
     if call.dropout_p > 0:
         call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))

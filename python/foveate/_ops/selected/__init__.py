@@ -1,0 +1,1 @@
+"""Attention in which each query selects its own blocks of keys."""
