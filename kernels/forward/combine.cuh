@@ -9,7 +9,7 @@ namespace foveate::instance {
 // One warp to each row.
 extern "C" __global__ void __launch_bounds__(kCombineThreads, 4)
     foveate_combine(const __grid_constant__ ForwardParams params) {
-  if constexpr (kShape.packs_and_splits()) {
+  if constexpr (kShape.may_split()) {
     await_earlier_kernels();
     const Schedule& schedule = params.walk.schedule;
     const i64 row = warp_in_grid();

@@ -19,9 +19,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
   const auto store_output = [&](const Task& of, Accumulator<kShape.value_size>& out) {
     if constexpr (kShape.stages_output()) {
-      const int query = kShape.order().query_of(of.first_query + epilogue.first_row);
-      storage.out.store_warp_rows(epilogue.first_row, out, params.out,
-                                  {query, of.first_head, of.batch});
+      const auto [batch, head, query] = epilogue.start(of);
+      storage.out.store_warp_rows(epilogue.first_row, out, params.out, {query, head, batch});
     } else {
       epilogue.store_output(of, out);
     }
@@ -36,7 +35,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   scores.clear(), out.clear(), weights.round_from(scores);
   OnlineSoftmax softmax{};
   Pooling<kShape> pooling(params, warp);
-  OnRows<Score, kShape.packs_and_splits()> score_rows{};
+  OnRows<Score, kShape.is_low()> score_rows{};
 
   Cursor<kShape.stages> at;
   Cursor<kShape.query_stages()> query_at;
@@ -50,7 +49,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     KeptBits<kShape.tile_keys> kept{};
     if (step.is(Step::kStoredBits)) {
       kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
-                threadIdx.x - 128);
+                kShape.heads > 1 ? (threadIdx.x - 128) % (2 * kShape.tile_queries()) : threadIdx.x - 128);
     }
     if (first) {
       storage.query_ring.await(query_at);

@@ -17,9 +17,11 @@ struct RowPlaces {
   FOVEATE_INLINE RowPosition position(const Task& task, u32 in_tile) const {
     const Schedule& schedule = params.walk.schedule;
     int head = 0;
-    if constexpr (kShape.packs_and_splits()) {
+    if constexpr (kShape.is_low()) {
       head = min(in_tile / schedule.packed_queries, schedule.packed_heads - 1);
       in_tile -= head * schedule.packed_queries;
+    } else if constexpr (kShape.heads > 1) {
+      head = in_tile / kShape.tile_queries(), in_tile %= kShape.tile_queries();
     }
     return {task.batch, task.first_head + head,
             static_cast<int>(kShape.order().query_of(task.first_query + in_tile))};
@@ -52,14 +54,19 @@ struct Epilogue {
   const ForwardParams& params;
   int first_row;  // The strip's, in the tile.
 
+  FOVEATE_INLINE RowPosition start(const Task& task) const {
+    return places().position(task, first_row);
+  }
   // Of one of the thread's rows.
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
-    return places().position(task, first_row + row_in_warp(row));
+    if constexpr (kShape.is_low()) return places().position(task, first_row + row_in_warp(row));
+    const auto [batch, head, query] = start(task);
+    return {batch, head, static_cast<int>(static_cast<u32>(query) + row_in_warp(row))};
   }
 
   template <class Functor>
   FOVEATE_INLINE auto on_rows(const Functor& functor, const Task& task) const {
-    return OnRows<Functor, kShape.packs_and_splits()>::at(
+    return OnRows<Functor, kShape.is_low()>::at(
         functor, [&](int row) { return position(task, row); });
   }
 
@@ -96,7 +103,7 @@ struct Epilogue {
  private:
   FOVEATE_INLINE RowPlaces<kShape> places() const { return {params}; }
   FOVEATE_INLINE int splits() const {
-    return kShape.packs_and_splits() ? params.walk.schedule.splits : 1;
+    return kShape.may_split() ? params.walk.schedule.splits : 1;
   }
 };
 

@@ -55,7 +55,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
       const auto [batch, head, row] =
           RowPlaces<kShape>{params}.in_tensors({task.batch, task.first_head, task.first_query});
       const Coordinates first{row, head, batch};
-      if constexpr (kShape.packs_and_splits()) {
+      if constexpr (kShape.may_pack()) {
         storage.query[query_at.stage].load(params.query, first, loaded,
                                            schedule.packed_heads * schedule.packed_queries);
       } else {

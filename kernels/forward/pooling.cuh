@@ -108,7 +108,7 @@ class Pooling {
   }
 
   FOVEATE_INLINE float* cells() const {
-    const i64 warp = blockIdx.x * (kShape.tile_queries() / kWarpRows) + warp_;
+    const i64 warp = blockIdx.x * (kShape.tile_rows() / kWarpRows) + warp_;
     return params_.pooling.cells + warp * params_.pooling.cells_per_warp * kWarpRows;
   }
 

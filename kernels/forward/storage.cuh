@@ -13,8 +13,8 @@ constexpr int kTaskSlots = 4;
 
 template <class Element, ForwardShape kShape, class Score>
 struct ForwardStorage {
-  using QueryTile = SharedTile<Element, kShape.tile_queries(), kShape.head_size>;
-  using OutputTile = SharedTile<Element, kShape.tile_queries(), kShape.value_size>;
+  using QueryTile = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
+  using OutputTile = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   struct NoTile {};
 
@@ -23,7 +23,7 @@ struct ForwardStorage {
   SharedTile<Element, kShape.tile_keys, kShape.head_size> key[kShape.stages];
   SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
   // It comes with the keys.
-  [[no_unique_address]] BiasStages<Score, kShape.tile_queries(), kShape.tile_keys,
+  [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_keys,
                                    kShape.bias_bytes, kShape.stages> bias;
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
@@ -38,13 +38,13 @@ struct ForwardStorage {
   // All threads call this.
   FOVEATE_INLINE void init() {
     if (threadIdx.x == 0) {
-      constexpr int kConsumerWarps = kShape.tile_queries() / kWarpRows;
+      constexpr int kConsumerWarps = kShape.tile_rows() / kWarpRows;
       queue.init();
       query_ring.init(kConsumerWarps);
       key_ring.init(kConsumerWarps);
       value_ring.init(kConsumerWarps);
     }
-    if constexpr (kShape.packs_and_splits()) {
+    if constexpr (kShape.is_low()) {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.
       for (QueryTile& tile : query) tile.clear();
     }

@@ -60,7 +60,7 @@ struct BackwardShape {
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
-    return {tile_rows(), tile_columns, run_columns, false, by_key(), true,
+    return {tile_rows(), tile_columns, run_columns, false, false, by_key(), true,
             1,           sums_bias(),  in_order};
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }

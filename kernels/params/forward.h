@@ -10,7 +10,7 @@ namespace foveate {
 constexpr int kLeastPieceRows = 16;
 
 struct ForwardShape {
-  int warpgroups;  // Consumers, each with 64 queries.
+  int warpgroups;  // Consumers, each with 64 rows.
   int tile_keys;
   int stages;
   bool query_in_registers;
@@ -28,16 +28,21 @@ struct ForwardShape {
   int cluster = 1;
   int bias_bytes = 0;  // Of an entry, if the score's pair read arrives as tiles.
   bool has_ends = false;
+  int heads = 1;        // That share their keys and a tall tile, each with whole strips of it.
+  bool splits = false;  // Whether a tall tile's task may be a share of the keys.
 
-  constexpr int tile_queries() const { return warps.rows() + warpgroups * kWarpgroupRows; }
+  constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
+  constexpr int tile_queries() const { return tile_rows() / heads; }
   constexpr RowOrder order() const { return {tile_queries(), line}; }
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
   }
-  // A low tile can hold several heads, and its task a share of the keys.
-  constexpr bool packs_and_splits() const { return tile_queries() <= kWarpgroupRows; }
+  // For a low tile, the schedule says how many heads it holds, and how many tasks share its keys.
+  constexpr bool is_low() const { return tile_rows() <= kWarpgroupRows; }
+  constexpr bool may_pack() const { return is_low() || heads > 1; }
+  constexpr bool may_split() const { return is_low() || splits; }
   constexpr WalkShape walk() const {
-    return {tile_queries(), tile_keys, run_keys, packs_and_splits(), false, false, cluster};
+    return {tile_queries(), tile_keys, run_keys, may_pack(), may_split(), false, false, cluster};
   }
 
   // TMA copies pages in pieces, each within one page and one tile.
@@ -72,18 +77,18 @@ struct ForwardShape {
   }
   constexpr bool holds_whole_query() const { return held_columns() == head_size; }
 
-  constexpr int query_bytes() const { return tile_bytes(tile_queries(), head_size); }
-  constexpr int output_bytes() const { return tile_bytes(tile_queries(), value_size); }
+  constexpr int query_bytes() const { return tile_bytes(tile_rows(), head_size); }
+  constexpr int output_bytes() const { return tile_bytes(tile_rows(), value_size); }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm); }
   constexpr int essential_bytes() const {
     constexpr int kBarriersAndQueues = 1024;
     return kBarriersAndQueues + query_bytes() +
            stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size) +
-                     bias_tile_bytes(tile_queries(), tile_keys, bias_bytes));
+                     bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !packs_and_splits() && !warps.portable() && !varlen &&
+    return aligned_output && !may_split() && !warps.portable() && !varlen &&
            essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {
@@ -95,7 +100,7 @@ struct ForwardShape {
   }
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
-    return warps.resident_bytes(tile_queries(), head_size) +
+    return warps.resident_bytes(tile_rows(), head_size) +
            portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
                                 warps.padded_bytes(tile_keys, value_size));
   }

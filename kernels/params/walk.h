@@ -51,7 +51,7 @@ struct WarpGrid {
 
 struct WalkShape {
   int tile_queries, tile_keys, run_keys;
-  bool packs_and_splits, has_members, may_have_list;
+  bool may_pack, may_split, has_members, may_have_list;
   int cluster = 1;
   bool one_tile = false;  // A task's steps are the same tile of its members.
   bool in_order = false;  // The last tiles of rows come first, and each one's steps go upwards.

@@ -22,7 +22,7 @@ using Kept = KeptBits<kShape.tile_keys>;
 using Out = Accumulator<kSliceColumns>;
 
 struct Storage {
-  ResidentTile<Element, kShape.tile_queries(), kShape.head_size, kShape.warps.reads_in_place()>
+  ResidentTile<Element, kShape.tile_rows(), kShape.head_size, kShape.warps.reads_in_place()>
       query;
   struct {
     PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
@@ -66,7 +66,7 @@ struct Strip {
   Epilogue<Element, kShape> epilogue;
   Pooling<kShape> pooling;
   OnlineSoftmax softmax{};
-  OnRows<Score, kShape.packs_and_splits()> score_rows{};
+  OnRows<Score, kShape.is_low()> score_rows{};
 
   FOVEATE_INLINE Strip(const ForwardParams& params, int index)
       : epilogue{params, index * kWarpRows}, pooling(params, index) {}

@@ -74,9 +74,7 @@ struct alignas(1024) SharedTile {
       tma_prefetch(&map, slab * kSlabColumns, at);
     }
   }
-  template <int kRunRows>
-  FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at,
-                                      const Columns<kRows, kRunRows>& rows) {
+  FOVEATE_INLINE static void prefetch(const TensorMap& map, Coordinates at, const auto& rows) {
     FOVEATE_UNROLL for (const int start : rows.starts) prefetch(map, {start, at.head, at.batch});
   }
 

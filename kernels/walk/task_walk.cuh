@@ -38,7 +38,7 @@ class TaskWalk {
       const int tile = place.rank * kShape.cluster + ticket % kShape.cluster;
       task_ = {place.batch, place.first_head, tile * kShape.tile_queries, 0};
     } else {
-      const u32 splits = kShape.packs_and_splits ? schedule.splits : 1;
+      const u32 splits = kShape.may_split ? schedule.splits : 1;
       const Place place = schedule.place(ticket / splits, schedule.query_tiles, heads_per_stream);
       others_to_pass_ = ticket % splits;
       task_ = {place.batch, place.first_head, walk.tile_at(place) * kShape.tile_queries,
@@ -80,7 +80,7 @@ class TaskWalk {
         const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
         masking = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
       }
-      if constexpr (kShape.packs_and_splits || kShape.may_have_list) {
+      if constexpr (kShape.may_split || kShape.may_have_list) {
         if (others_to_pass_-- > 0) continue;  // Splits take the steps in turn.
         others_to_pass_ = (kShape.may_have_list ? listed_splits_ : schedule.splits) - 1;
       }
@@ -92,7 +92,7 @@ class TaskWalk {
   // them.
   FOVEATE_INLINE int take_full_steps(u32 latest_start) {
     static_assert(!kShape.in_order);
-    const bool split = (kShape.packs_and_splits || kShape.may_have_list) && others_to_pass_ > 0;
+    const bool split = (kShape.may_split || kShape.may_have_list) && others_to_pass_ > 0;
     if (TileColumns::kRuns > 1 || split) return 0;
     return tiles_.take_full_before(latest_start / kShape.tile_keys);
   }
@@ -107,7 +107,7 @@ class TaskWalk {
     return static_cast<u32>(task_.first_query) / kShape.tile_queries;
   }
   FOVEATE_INLINE int packed_heads() const {
-    return kShape.packs_and_splits ? walk_.schedule.packed_heads : 1;
+    return kShape.may_pack ? walk_.schedule.packed_heads : 1;
   }
 
   const Walk& walk_;

@@ -48,7 +48,7 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
-  FIELD(has_ends))
+  FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),

@@ -22,14 +22,32 @@ ForwardShape shape_named(const ForwardProblem& problem, const std::string& name)
   throw unknown_config(problem.config, feasible_kernels(problem));
 }
 
+int workers_for(const ForwardProblem& problem, const ForwardShape& shape) {
+  return problem.target.multiprocessors * shape.blocks_per_sm;
+}
+
+Schedule schedule_for(const ForwardProblem& problem, const ForwardShape& shape,
+                      const tune::Config& config) {
+  return schedule_tasks(problem, shape, workers_for(problem, shape), problem.target.cache_bytes,
+                        {config.splits, config.group});
+}
+
+bool can_split(const ForwardProblem& problem, const ForwardShape& shape) {
+  return !problem.pools() && shape.cluster == 1;
+}
+
 std::vector<ForwardShape> shapes_to_try(const ForwardProblem& problem, const tune::Config& config) {
   const bool few_rows = config.splits > 1 || wants_few_rows(problem);
   std::vector<ForwardShape> shapes = config.kernel.empty()
                                          ? problem.family->forward.by_rule(problem, few_rows)
                                          : std::vector{shape_named(problem, config.kernel)};
-  if (config.splits > 1 && (!shapes.front().packs_and_splits() || problem.pools())) {
+  if (config.splits > 1 && !can_split(problem, shapes.front())) {
     throw ValueError(concat("splits is ", config.splits,
-                            " but must be 1 unless the tile has 64 queries or fewer"));
+                            " but must be 1 in a cluster, and for SeerAttention's targets"));
+  }
+  for (ForwardShape& shape : shapes) {
+    shape.splits = !shape.is_low() && can_split(problem, shape);
+    if (shape.splits) shape.splits = schedule_for(problem, shape, config).splits > 1;
   }
   return shapes;
 }
@@ -43,9 +61,8 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
   const ForwardShape& shape = launch.module->shape;
   launch.config = config.with_kernel(name_of(shape));
 
-  const int workers = problem.target.multiprocessors * shape.blocks_per_sm;
-  const Schedule schedule = schedule_tasks(problem, shape, workers, problem.target.cache_bytes,
-                                           {config.splits, config.group});
+  const int workers = workers_for(problem, shape);
+  const Schedule schedule = schedule_for(problem, shape, config);
   int tiles = problem.pools() ? 0 : problem.family->tiles_per_block(config.tiles);
   // A cluster's blocks must keep to neighbouring tasks, so they draw none.
   if (shape.cluster > 1 && tiles == 0) {
@@ -66,7 +83,7 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
     const i64 cells =
         round_up<i64>((problem.shape.keys + shape.tile_keys) / shape.pooled_keys, kPooledAtOnce);
     launch.cells_per_warp = static_cast<int>(cells);
-    launch.pooled_cells = scratch.reserve<float>(cells * launch.walk.blocks * shape.tile_queries());
+    launch.pooled_cells = scratch.reserve<float>(cells * launch.walk.blocks * shape.tile_rows());
   }
   return launch;
 }
@@ -76,7 +93,7 @@ tune::Alternatives alternatives_to(const tune::Config& config, const ForwardProb
   const bool few_rows = wants_few_rows(problem);
   tune::Alternatives others;
   for (const ForwardShape& shape : kernels.candidates(problem)) {
-    const bool mostly_padding = shape.tile_queries() - kWarpgroupRows >= problem.shape.queries;
+    const bool mostly_padding = shape.tile_rows() - kWarpgroupRows >= shape.heads * problem.shape.queries;
     if (mostly_padding) continue;
     (kernels.is_last_resort(shape, few_rows) ? others.smaller : others.kernels)
         .push_back(name_of(shape));
@@ -92,7 +109,7 @@ tune::Alternatives alternatives_to(const tune::Config& config, const ForwardProb
   const i64 tasks = ceil_div<i64>(problem.rows(), kWarpgroupRows);
   const i64 most = std::min({kMostTasksPerSm * problem.target.multiprocessors / tasks,
                              problem.shape.keys / shape.tile_keys, kMostSplits});
-  for (int splits = 1; shape.packs_and_splits() && splits <= most;
+  for (int splits = 1; can_split(problem, shape) && splits <= most;
        splits += std::max(1, splits / 2)) {
     others.knobs.splits.push_back(splits);
   }

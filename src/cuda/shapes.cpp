@@ -37,9 +37,10 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
     shape.run_keys = shape.tile_keys;
     shape.pooled_keys = static_cast<int>(std::gcd<i64>(problem.pooled_block, shape.tile_keys));
   } else {
-    shape.line = shape.packs_and_splits() ? 0 : line_for(problem.grain, problem.shape.queries);
+    shape.line = shape.may_pack() ? 0 : line_for(problem.grain, problem.shape.queries);
     shape.run_keys =
         run_for(problem.grain, shape.tile_keys, shape.line > 0 ? kMostRunsOfPatch : kMostRuns);
+    if (shape.heads > 1 && problem.grain.two_ends && !getenv("NORUNS")) shape.run_keys = shortest_run(shape.tile_keys);
   }
   return shape;
 }
@@ -69,7 +70,7 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
 }
 
 std::string name_of(const ForwardShape& shape) {
-  return tile_name(shape.tile_queries(), shape.tile_keys) + marks_of(shape);
+  return tile_name(shape.tile_rows(), shape.tile_keys) + marks_of(shape);
 }
 
 std::string name_of(const BackwardShape& shape) {
@@ -86,7 +87,9 @@ bool wants_few_rows(const ForwardProblem& problem) {
   const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
   // Half-size tiles and split keys would put the idle multiprocessors to work.
   const bool half_idle = 2 * tasks <= problem.target.multiprocessors;
-  return shape.queries <= kWarpgroupRows || (half_idle && !problem.batch_invariant) ||
+  constexpr i64 kKeysToSplitTallTiles = 8192;
+  const bool splits_tall_tiles = has_even_rows(problem) && shape.keys >= kKeysToSplitTallTiles && !problem.pools();
+  return shape.queries <= kWarpgroupRows || (half_idle && !splits_tall_tiles && !problem.batch_invariant) ||
          (is_fine(problem.grain.queries) && line_for(problem.grain, shape.queries) == 0);
 }
 

@@ -14,26 +14,28 @@ i64 divisor_of(const Graph& graph, const Node& node, Op op, Dependence axis) {
   return matches ? greater<i64>(graph[node.operands[1]].value, 0) : 0;
 }
 
-// Whether a conjunction gives a row's keys two ends, neither of them the diagonal. `abs(x) < n` and
-// `f(q) == g(kv)` give both, and another comparison one.
-bool has_loose_ends(const Graph& graph, int result) {
+// The ends that a conjunction gives a row's keys. `abs(x) < n` and `f(q) == g(kv)` give both, and
+// another comparison one.
+Grain ends_of(const Graph& graph, int result) {
   const auto on_both = [&](int index) { return (graph[index].dependence & kOnBoth) == kOnBoth; };
   const auto is_position = [&](int index) { return graph[index].operands.empty(); };
-  int ends = 0;
+  int ends = 0, diagonals = 0;
   for (const int index :
        graph.needed_by({&result, 1}, [](const Node& node) { return node.op != Op::kAnd; })) {
     const Node& node = graph[index];
     if (node.op == Op::kAnd || !on_both(index)) continue;
     const bool orders = node.op == Op::kLess || node.op == Op::kLessEqual;
-    if (orders && !std::ranges::all_of(node.operands, is_position)) {
+    if (orders && std::ranges::all_of(node.operands, is_position)) {
+      ++diagonals;
+    } else if (orders) {
       ends += graph[node.operands[0]].op == Op::kAbs ? 2 : 1;
     } else if (node.op == Op::kEqual && std::ranges::none_of(node.operands, on_both)) {
       ends += 2;
     } else {
-      return false;
+      return {};
     }
   }
-  return ends >= 2;
+  return {.two_ends = ends + diagonals >= 2, .loose_ends = ends >= 2 && diagonals == 0};
 }
 
 }  // namespace
@@ -61,7 +63,7 @@ Grain grain_of(const Graph& graph, int result) {
     }
     if (table.queries > 0 || table.keys > 0) return table;
   }
-  if (key_line == 0) return {.loose_ends = has_loose_ends(graph, result)};
+  if (key_line == 0) return ends_of(graph, result);
   return {kShortestLine, kShortestLine, key_line, query_line == key_line ? key_line : 0};
 }
 

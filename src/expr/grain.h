@@ -11,13 +11,16 @@ struct Grain {
   i64 key_line = 0;  // The n, if it comes from `kv % n`. No table then bounds the size of the plan.
   i64 line = 0;      // That n, if `q % n` occurs too.
 
-  // A row's keys both start and end anywhere, as in a window to both sides or a document that is
-  // not causal. Tiles that start near them then take fewer steps.
-  bool loose_ends = false;
+  // A row's keys both start and end somewhere, as in a window or a document. Tiles that start near
+  // them take fewer steps, unless one end is the diagonal and the rows end on the tiles' grid.
+  bool two_ends = false;
+  bool loose_ends = false;  // Neither is the diagonal.
 
   bool operator==(const Grain&) const = default;
 
-  Grain transposed() const { return {keys, queries, key_line, line, loose_ends}; }
+  // Whether tiles of any size follow it about as well.
+  bool is_smooth() const { return queries == 0 && keys == 0 && !loose_ends; }
+  Grain transposed() const { return {keys, queries, key_line, line, two_ends, loose_ends}; }
 };
 
 // With fewer lines, a row's keys are a few long runs, which whole tiles follow well.

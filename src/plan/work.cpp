@@ -148,6 +148,11 @@ ValueError unknown_config(const std::string& config, const std::vector<std::stri
                            "\" but for this call must be one of: ", join(known, ", ")));
 }
 
+bool has_even_rows(const AttentionProblem& problem) {
+  const auto [batches, heads, queries, keys] = problem.shape;
+  return !problem.masked() || (4 * queries <= keys && 4 * problem.band.value_or(0) >= 3 * keys);
+}
+
 int packable_heads(const AttentionProblem& problem, int rows) {
   const int group = problem.pools() || problem.bias_bytes > 0 ? 1 : problem.heads_per_key_head();
   int heads = static_cast<int>(std::clamp<i64>(rows / problem.shape.queries, 1, group));
@@ -159,15 +164,17 @@ Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& til
                         i64 cache_bytes, ScheduleWishes wishes) {
   Schedule schedule = numbered(problem, problem.shape, tile.order());
   schedule.query_tiles = ceil_div(schedule.query_tiles, tile.cluster);
-  if (tile.packs_and_splits() && !problem.pools()) {
-    schedule.packed_heads = packable_heads(problem, tile.tile_queries());
-    if (schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
-    if (problem.batch_invariant) wishes.splits = 1;
+  schedule.packed_heads = tile.is_low() ? packable_heads(problem, tile.tile_rows()) : tile.heads;
+  if (tile.is_low() && schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
+  if (tile.may_split() && !problem.pools() && !problem.batch_invariant) {
+    // A tall tile's splits leave so much more to combine that only this many steps count as one.
+    constexpr int kStepsForOne = 4;
+    const i64 keys_for_one = i64{tile.tile_keys} * (tile.is_low() ? 1 : kStepsForOne);
+    const bool by_rule = tile.is_low() || has_even_rows(problem);
     schedule.splits =
-        wishes.splits > 0
-            ? wishes.splits
-            : choose_splits(count_tasks(schedule),
-                            ceil_div<i64>(problem.shape.keys, tile.tile_keys), workers);
+        wishes.splits > 0 || !by_rule
+            ? std::max(wishes.splits, 1)
+            : choose_splits(count_tasks(schedule), ceil_div(problem.shape.keys, keys_for_one), workers);
   }
   schedule.tasks = count_tasks(schedule, tile.cluster);
   group_streams(problem, problem.shape.batches * problem.key_heads,

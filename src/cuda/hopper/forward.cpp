@@ -10,7 +10,7 @@ namespace {
 struct Layout {
   int warpgroups, tile_keys, stages;
   bool query_in_registers;
-  int blocks_per_sm = 1, cluster = 1;
+  int blocks_per_sm = 1, cluster = 1, heads = 1;
 };
 constexpr bool kRegisters = true, kShared = false;
 
@@ -52,7 +52,7 @@ constexpr int kFewKeys = 64;
 
 // Under a band, a row meets half of it or more.
 bool has_many_keys(const ForwardProblem& problem) {
-  return problem.masked() ? problem.band.value_or(0) >= 2 * kManyKeys && problem.grain == Grain{}
+  return problem.masked() ? problem.band.value_or(0) >= 2 * kManyKeys && problem.grain.is_smooth()
                           : problem.shape.keys >= kManyKeys;
 }
 
@@ -77,7 +77,7 @@ bool has_long_rows(const ForwardProblem& problem) {
            ceil_div<i64>(batches * heads * ceil_div(queries, tile), problem.target.multiprocessors);
   };
   return reads_in_place(problem) && !problem.drops() && problem.bias_bytes == 0 &&
-         problem.grain == Grain{} && suits_tallest_tile(problem) &&
+         problem.grain.is_smooth() && suits_tallest_tile(problem) &&
          (problem.masked() ? problem.band.value_or(0) : keys) >= kLongRows &&
          20 * rows_in_turn(3 * kWarpgroupRows) <= 21 * rows_in_turn(2 * kWarpgroupRows);
 }
@@ -114,6 +114,9 @@ std::vector<Layout> all_layouts() {
           if (warpgroups > 1 && keys > kFewKeys) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 2});
           }
+          for (int heads = 2; warpgroups > 1 && heads <= 4 * warpgroups; ++heads) {
+            layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 1, heads});
+          }
         }
       }
     }
@@ -128,15 +131,23 @@ bool fits(const ForwardShape& shape) {
          shape.spare_registers() >= 0 && (!shape.query_in_registers || shape.held_columns() > 0);
 }
 
+// Each head has whole strips, and all have the same plan.
+bool can_pack(const ForwardProblem& problem, const Layout& layout) {
+  return problem.heads_per_key_head() % layout.heads == 0 && 4 * layout.warpgroups % layout.heads == 0 &&
+         (problem.programs.mask_varies & kOnHead) == 0 && !problem.pools() && problem.bias_bytes == 0;
+}
+
 std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
     if (layout.cluster > 1 && !shares_all_tiles(problem)) continue;
-    if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain == Grain{})) {
+    if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain.is_smooth())) {
       continue;
     }
+    if (layout.heads > 1 && !can_pack(problem, layout)) continue;
     ForwardShape shape{};
+    shape.heads = layout.heads;
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
     shape.blocks_per_sm = layout.blocks_per_sm, shape.cluster = layout.cluster;
@@ -179,7 +190,7 @@ class Forwards final : public ForwardKernels {
       params.value_row = tensor_map(tensors.value, 1);
     }
     if (shape.bias_bytes > 0) {
-      params.bias = bias_map(tensors.bias, shape.tile_queries(), shape.tile_keys);
+      params.bias = bias_map(tensors.bias, shape.tile_rows(), shape.tile_keys);
     }
     if (shape.stages_output()) params.out = tensor_map(tensors.out, kWarpRows);
   }
