@@ -34,7 +34,7 @@ struct BackwardConsumer {
     turns.begin();
     Cursor<kShape.stages> at;
     for (typename Storage::KeptAt kept_at;; kept_at.advance()) {
-      TileStep<TileColumns> step = storage.await_step(at);
+      auto step = storage.await_step(at);
       if (step.is(Step::kStop)) return await_tma_stores();
       storage.kept_ring.await(kept_at);
       Tile scores, d_weights;
@@ -118,7 +118,7 @@ struct BackwardConsumer {
     ThreadRowSums sums{rows.score_factor()};
     typename Storage::KeptAt kept_at;
     for (Stage at;; at.advance()) {
-      const TileStep<TileColumns> step = storage.await_step(at);
+      const auto step = storage.await_step(at);
       if (step.is(Step::kStop)) return;
       if (step.is(Step::kFirstOfTask)) storage.kept_ring.await(kept_at);
       const Task task = storage.tasks[at.stage];
@@ -147,7 +147,7 @@ struct BackwardConsumer {
     sums.clear();
     typename Storage::KeptAt kept_at;
     for (Stage at;; at.advance()) {
-      const TileStep<TileColumns> step = storage.await_step(at);
+      const auto step = storage.await_step(at);
       if (step.is(Step::kStop)) return;
       Tile scores, d_weights;
       turns.take();
@@ -165,7 +165,6 @@ struct BackwardConsumer {
   }
 
  private:
-  using TileColumns = Columns<kColumns, kShape.run_columns>;
   using Stage = Cursor<kShape.stages>;
 
   FOVEATE_INLINE auto bias_at(Stage at) const {
@@ -189,7 +188,7 @@ struct BackwardConsumer {
   }
 
   // Masks while the step's two matmuls run, and then turns them into weights and their gradients.
-  FOVEATE_INLINE void weigh(const TileStep<TileColumns>& step, Stage at,
+  FOVEATE_INLINE void weigh(const auto& step, Stage at,
                             const OwnTerms (&row_terms)[kThreadRows], Tile& scores, Tile& d_weights,
                             typename Rows::Shares& shares) const {
     const Task& task = storage.tasks[at.stage];

@@ -3,9 +3,20 @@
 
 #include "kernels/backward/parts.cuh"
 #include "kernels/backward/query_sums.cuh"
+#include "kernels/selected/round_sums.cuh"
 #include "kernels/tile/row_sums.cuh"
 
 namespace foveate::instance {
+
+// A bundle's last head also writes its padding.
+FOVEATE_INLINE void set_terms(const RowTermsParams& params, u32 stream, i64 query, RowTerms terms) {
+  const u32 rows = greater(kShape.bundle_rows, 1), heads = kShape.selects() ? params.bundle_heads : 1;
+  const i64 first = stream / heads * params.terms.padded_rows + query * rows;
+  params.terms.set(first + stream % heads, terms, kShape.plain_score);
+  for (u32 row = heads; row < rows && stream % heads == heads - 1; ++row) {
+    params.terms.set(first + row, {}, kShape.plain_score);
+  }
+}
 
 // One warp to each group of rows that vote together, and one lane to each row. A stream's last warp
 // also writes its padding.
@@ -27,7 +38,7 @@ FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
             row = stream * params.queries + query,
             index = stream * params.terms.padded_queries + query;
   for (int past = kVotingRows; group == groups - 1 && past <= kPaddingRows; past += kVotingRows) {
-    params.terms.set(index + past, {}, kShape.plain_score);
+    set_terms(params, stream, query + past, {});
     params.terms.votes[(index + past) / kVotingRows] = 0;
   }
   const bool real = query < params.queries;
@@ -49,7 +60,7 @@ FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
   } else if (real) {
     terms = params.inputs.terms(row, head, output.dot);
   }
-  params.terms.set(index, terms, kShape.plain_score);
+  set_terms(params, stream, query, terms);
   const int alike =
       __popc(__ballot_sync(kAllLanes, real && output.is_like_neighbour(sizeof(Element))));
   const bool some_far = __any_sync(kAllLanes, far);
@@ -69,13 +80,18 @@ extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
 extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
     foveate_finish_query(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.sums_queries()) QuerySums<Element, kShape>::finish(params);
+  using Sums = Choose<kShape.selects(), BundleSums<Element, kShape>, QuerySums<Element, kShape>>;
+  if constexpr (kShape.sums_queries()) Sums::finish(params);
 }
 
 extern "C" __global__ void __launch_bounds__(kMergeThreads)
     foveate_merge(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
-  if constexpr (kShape.makes_rows()) Parts<Element, kShape>::merge(params);
+  if constexpr (kShape.selects()) {
+    if constexpr (kShape.by_key()) ChosenKeySums<Element, kShape>::finish(params);
+  } else if constexpr (kShape.makes_rows()) {
+    Parts<Element, kShape>::merge(params);
+  }
 }
 
 }  // namespace foveate::instance

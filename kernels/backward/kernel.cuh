@@ -5,13 +5,36 @@
 #include "kernels/backward/consumer.cuh"
 #include "kernels/backward/helpers.cuh"
 #include "kernels/backward/paired_consumer.cuh"
+#include "kernels/selected/schedulers.cuh"
 
 namespace foveate::instance {
 
 using Storage = BackwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
-// These two are templates, so that only what runs is instantiated.
+// These are templates, so that only what runs is instantiated.
+template <BackwardShape kOwn>
+FOVEATE_INLINE void schedule_steps(const BackwardParams& params, const auto& mask, auto& queue) {
+  const auto begin = [&](const Task& task) {
+    if (!has_work<kOwn>(params, task)) return false;
+    const bool has_plain_rows = !kOwn.sums_bias() && (kOwn.by_key() || !kOwn.selects());
+    if (has_plain_rows && elected()) {
+      const Coordinates at = coordinates_of<kOwn.by_key()>(params, task, 0);
+      const auto rows = runs_of_rows<kOwn.order()>(task.first_query);
+      Storage::RowProducts::prefetch(params.row_products, at, rows);
+      if constexpr (kOwn.needs_d_scores()) Storage::RowValues::prefetch(params.row_values, at, rows);
+    }
+    return true;
+  };
+  if constexpr (!kOwn.selects()) {
+    run_scheduler<kOwn.walk()>(params.walk, queue, begin);
+  } else if constexpr (kOwn.by_key()) {
+    walk_choosers<kOwn.tile_rows(), kOwn.bundle_rows>(mask, queue, begin);
+  } else {
+    walk_unions<kOwn.tile_rows() / kOwn.bundle_rows, kOwn.bundle_rows, kOwn.run_columns>(params.walk, mask, queue, begin);
+  }
+}
+
 template <BackwardShape kOwn>
 FOVEATE_INLINE void run_relay(const BackwardParams& params,
                               BackwardStorage<Element, kOwn, Score>& storage, int warp) {
@@ -65,18 +88,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if (warp == 0) {
       if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {
-      run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
-        if (!has_work<kShape>(params, task)) return false;
-        if (!kShape.sums_bias() && elected()) {
-          const Coordinates at = coordinates_of<kShape.by_key()>(params, task, 0);
-          const auto rows = runs_of_rows<kShape.order()>(task.first_query);
-          Storage::RowProducts::prefetch(params.row_products, at, rows);
-          if constexpr (kShape.needs_d_scores()) {
-            Storage::RowValues::prefetch(params.row_values, at, rows);
-          }
-        }
-        return true;
-      });
+      schedule_steps<kShape>(params, mask, storage.queue);
     } else {
       run_relay<kShape>(params, storage, warp);
     }

@@ -19,13 +19,36 @@ FOVEATE_INLINE const StridedRows& d_products_of(const BackwardParams& params) {
 }
 
 FOVEATE_INLINE i64 terms_at(const BackwardParams& params, const Task& task, u32 query) {
-  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_queries +
+  return (i64{task.batch} * params.query_heads + task.first_head) * params.terms.padded_rows +
          query;
 }
 
-FOVEATE_INLINE bool is_doubtful(const BackwardParams& params, const Task& task, u32 query) {
-  if (query >= params.walk.schedule.queries) return false;
-  const u8* own = params.terms.votes + terms_at(params, task, query) / kVotingRows;
+template <BackwardShape kShape>
+FOVEATE_INLINE Bundles bundles_of(const BackwardParams& params) {
+  return {greater(kShape.bundle_rows, 1), kShape.selects() ? params.walk.schedule.packed_heads : 1};
+}
+
+// Of a task's row, where those are queries.
+template <BackwardShape kShape>
+FOVEATE_INLINE bool is_real_query(const BackwardParams& params, u32 row) {
+  return row < params.walk.schedule.queries && bundles_of<kShape>(params).is_head(row);
+}
+template <BackwardShape kShape>
+FOVEATE_INLINE Coordinates query_in_tensors(const BackwardParams& params, const Task& task, int row) {
+  return bundles_of<kShape>(params).in_tensors({row, task.first_head, task.batch});
+}
+template <BackwardShape kShape>
+FOVEATE_INLINE i64 stream_of(const BackwardParams& params, Coordinates query) {
+  return i64{query.batch} * params.query_heads * bundles_of<kShape>(params).heads + query.head;
+}
+
+template <BackwardShape kShape>
+FOVEATE_INLINE bool is_doubtful(const BackwardParams& params, const Task& task, u32 row) {
+  if (!is_real_query<kShape>(params, row)) return false;
+  const Coordinates at = query_in_tensors<kShape>(params, task, row);
+  const u32 query = at.row;
+  const u8* own = params.terms.votes +
+                  (stream_of<kShape>(params, at) * params.terms.padded_queries + query) / kVotingRows;
   return (own[query < kVotingRows ? 0 : -1] | own[0] | own[1]) != 0;
 }
 
@@ -33,8 +56,13 @@ FOVEATE_INLINE bool is_doubtful(const BackwardParams& params, const Task& task, 
 template <BackwardShape kShape>
 FOVEATE_INLINE bool has_work(const BackwardParams& params, const Task& task) {
   if constexpr (!kShape.sums_rows()) return true;
-  const u32 row = task.first_query + lane_index() * kWarpRows % kShape.tile_rows();
-  return __any_sync(kAllLanes, is_doubtful(params, task, kShape.order().query_of(row)));
+  // A bundle's heads each have their own votes.
+  constexpr int kApart = kShape.selects() ? 1 : kWarpRows;
+  bool any = false;
+  for (int row = lane_index() * kApart; row < kShape.tile_rows(); row += kWarpSize * kApart) {
+    any |= is_doubtful<kShape>(params, task, kShape.order().query_of(task.first_query + row));
+  }
+  return __any_sync(kAllLanes, any);
 }
 
 // What to add to the flags of every step.

@@ -3,13 +3,14 @@
 #pragma once
 
 #include "kernels/backward/storage.cuh"
+#include "kernels/selected/round_sums.cuh"
 #include "kernels/tile/matmul.cuh"
 
 namespace foveate {
 
 template <class Element, BackwardShape kShape, class Score>
 class QueryPatches {
-  using Sums = QuerySums<Element, kShape>;
+  using Sums = Choose<kShape.selects(), BundleSums<Element, kShape>, QuerySums<Element, kShape>>;
   using Storage = BackwardStorage<Element, kShape, Score>;
   using DScores = RegisterTile<Element, kShape.tile_columns>;
 
@@ -24,7 +25,7 @@ class QueryPatches {
                                  bool first) {
     if constexpr (!kShape.relays) {
       buffer_ = uniform(buffer_);
-      noted_ = Sums::strip_at(params_, task, columns.key_in(strip() * kWarpRows));
+      noted_ = Sums::place_of(params_, task, columns, strip() * kWarpRows);
     }
     if constexpr (kShape.publishes_early()) {
       // The patches of the turns before must have read the buffer.
@@ -83,7 +84,7 @@ class QueryPatches {
       }
     } else {
       Sums::add(params_, due_, slab(), patch);
-      due_ = noted_, noted_ = Sums::kNowhere;
+      due_ = noted_, noted_ = Sums::nowhere();
     }
   }
 
@@ -114,7 +115,7 @@ class QueryPatches {
   int warp_;
   u32 buffer_ = 0;
   // The strips of this step's patch and the last.
-  u32 noted_ = Sums::kNowhere, due_ = Sums::kNowhere;
+  typename Sums::Place noted_ = Sums::nowhere(), due_ = Sums::nowhere();
   typename Relay<Element, kShape>::At at_;
   int role_ = 0;
 };

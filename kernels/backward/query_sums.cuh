@@ -12,7 +12,9 @@ struct QuerySums {
   static constexpr int kPatchColumns =
       kShape.warps.portable() ? kSlabColumns : lesser(kSlabColumns, kShape.head_size);
   using Patch = Accumulator<kPatchColumns>;
+  using Place = u32;  // A strip.
   static constexpr u32 kNowhere = ~0U;
+  FOVEATE_INLINE static Place nowhere() { return kNowhere; }
 
   FOVEATE_INLINE static u32 count_streams(const BackwardParams& params) {
     return params.walk.schedule.batches * params.walk.schedule.member_batches * params.query_heads;
@@ -23,6 +25,11 @@ struct QuerySums {
     const u32 stream = task.batch * params.query_heads + task.first_head;
     const u32 strip = stream * count_strips(params) + first_query / kWarpRows;
     return first_query < params.walk.schedule.keys ? strip : kNowhere;
+  }
+
+  FOVEATE_INLINE static Place place_of(const BackwardParams& params, const Task& task,
+                                       const auto& columns, u32 first_column) {
+    return strip_at(params, task, columns.key_in(first_column));
   }
 
   FOVEATE_INLINE static void add(const BackwardParams& params, u32 strip, int slab, Patch& patch) {

@@ -3,6 +3,7 @@
 
 #include "kernels/backward/captured.cuh"
 #include "kernels/backward/parts.cuh"
+#include "kernels/selected/round_sums.cuh"
 #include "kernels/tile/row_sums.cuh"
 
 namespace foveate {
@@ -137,18 +138,22 @@ struct BackwardRows {
   };
 
   // It evaluates the masks, which needs no scores.
-  FOVEATE_INLINE Pairs pairs_of(const Task& task, const TileStep<TileColumns>& step,
+  FOVEATE_INLINE Pairs pairs_of(const Task& task, const auto& step,
                                 const OwnTerms (&row_terms)[kThreadRows],
                                 const ColumnTerms<kColumns>& column_terms) const {
+    constexpr int kMasking = Step::kEvaluateMask | (kShape.selects() ? Step::kSomePicked | Step::kNothingPicked : Step::kStoredBits);
     const int columns = params.walk.schedule.keys;
     Pairs pairs{*this,
                 task,
                 step.columns,
                 row_terms,
                 column_terms,
-                step.is(Step::kStoredBits | Step::kEvaluateMask | Step::kFarRows),
+                step.is(kMasking | Step::kFarRows),
                 step.is(Step::kFarRows)};
-    if (step.is(Step::kStoredBits)) {
+    if constexpr (kShape.selects()) {
+      if (step.is(kMasking)) pairs.kept = picked(task, step);
+      return pairs;
+    } else if (step.is(Step::kStoredBits)) {
       pairs.kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
                       2 * first_row + lane_index());
     } else if (step.is(Step::kEvaluateMask)) {
@@ -168,6 +173,16 @@ struct BackwardRows {
     return pairs;
   }
 
+  FOVEATE_INLINE KeptBits<kColumns> picked(const Task& task, const auto& step) const {
+    const int own[] = {position(task, 0).query, position(task, 1).query};
+    if constexpr (kShape.by_key()) {
+      return step.by_key(mask, task.batch, own);
+    } else {
+      return step.by_query(mask.sight, task.batch,
+                           [&](int row) { return query_in_tensors<kShape>(params, task, own[row]).row; });
+    }
+  }
+
   FOVEATE_INLINE void load_terms(const Task& task, OwnTerms (&terms)[kThreadRows]) const {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const i64 index = terms_at(params, task, padded_query(task, row));
@@ -179,14 +194,15 @@ struct BackwardRows {
   FOVEATE_INLINE void store_sums(const Task& task, const ThreadRowSums& all) const {
     all.finish([&](int row, RowSums sums) {
       const u32 query = position(task, row).query;
-      if (!is_doubtful(params, task, query)) return;
-      const i64 stream = i64{task.batch} * params.query_heads + task.first_head,
-                number = stream * params.walk.schedule.queries + query;
+      if (!is_doubtful<kShape>(params, task, query)) return;
+      const Coordinates at = query_in_tensors<kShape>(params, task, query);
+      const u32 queries = params.walk.schedule.queries / bundles_of<kShape>(params).rows;
+      const i64 number = stream_of<kShape>(params, at) * queries + at.row;
       if (RowSums* so_far = params.partial_keys.sums; so_far != nullptr) {
         so_far[number] = so_far[number].joined(sums, score_factor());
       } else {
         params.terms.set(terms_at(params, task, query),
-                         params.inputs.terms(number, task.first_head, sums, score_factor()),
+                         params.inputs.terms(number, at.head, sums, score_factor()),
                          kShape.plain_score);
       }
     });
@@ -204,11 +220,14 @@ struct BackwardRows {
                             Send send) const {
     const float factor = kOfValue ? params.kept_scale : params.factor;
     gradient.scale_rows({factor, factor});
+    const int among_gradients = (kOfValue ? kShape.d_value_column() : 0) + first_column;
+    if constexpr (kShape.selects() && kShape.by_key()) {
+      return ChosenKeySums<Element, kShape>::add(params, task, first_row, among_gradients, gradient);
+    }
     if (task.split != Task::kWhole) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
         float* part = Parts<Element, kShape>::row(params, task.split, first_row + row_in_warp(row));
-        gradient.template store_row<true, 0>(
-            row, part + (kOfValue ? kShape.d_value_column() : 0) + first_column, kWidth);
+        gradient.template store_row<true, 0>(row, part + among_gradients, kWidth);
       }
       return;
     }
@@ -217,11 +236,12 @@ struct BackwardRows {
     if constexpr (kShape.stages_output()) return send(at);
     const StridedRows& to = kOfValue ? params.d_value : d_products_of<kShape>(params);
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const int index = position(task, row).query;
-      if (!is_real(index)) continue;
+      at.row = position(task, row).query;
+      if (!is_real_query<kShape>(params, at.row)) continue;
+      const auto [index, head, batch] = bundles_of<kShape>(params).in_tensors(at);
       gradient.template store_row<kShape.aligned_output != 0,
                                   kShape.warps.slices <= 1 && !kShape.is_wide() ? 16 : kWidth>(
-          row, to.row<Element>(at.batch, at.head, index) + first_column, to.columns - first_column);
+          row, to.row<Element>(batch, head, index) + first_column, to.columns - first_column);
     }
   }
 

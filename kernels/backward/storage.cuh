@@ -7,6 +7,8 @@
 
 #include "kernels/backward/handover.cuh"
 #include "kernels/backward/relay.cuh"
+#include "kernels/selected/bundles.cuh"
+#include "kernels/selected/picks.cuh"
 #include "kernels/tile/bias_tile.cuh"
 #include "kernels/tile/ended_map.cuh"
 #include "kernels/walk/scheduler.cuh"
@@ -20,6 +22,7 @@ struct BackwardStorage {
   using RowValues =
       SharedTile<Element, kShape.tile_rows(), kShape.value_size - kShape.held_columns()>;
   using TileColumns = Columns<kShape.tile_columns, kShape.run_columns>;
+  using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.selects() && kShape.by_key() ? kWarpRows : kShape.bundle_rows>;
   // Counts the buffers of what a task keeps.
   using KeptAt = Cursor<kShape.sums_bias() ? 1 : kShape.row_stages()>;
   struct NoTile {};
@@ -41,9 +44,9 @@ struct BackwardStorage {
       handovers[greater(kShape.handed_tiles(), 1)];
   ColumnTerms<kShape.tile_columns> column_terms[kShape.stages];
 
-  StepQueue<TileColumns> queue;
+  StepQueue<QueuedStep> queue;
   Task tasks[kShape.stages];
-  TileStep<TileColumns> steps[kShape.stages];
+  QueuedStep steps[kShape.stages];
   Ring<kShape.sums_bias() ? 1 : kShape.row_stages()> kept_ring;
   Ring<kShape.stages> column_ring;
   Choose<kShape.relays, Relay<Element, kShape>, NoTile> relay;
@@ -59,12 +62,17 @@ struct BackwardStorage {
       kept_ring.init(4 * kShape.warpgroups);
       column_ring.init(4 * kShape.warpgroups);
     }
+    if constexpr (kShape.selects() && kShape.by_key()) {
+      for (int i = 0; i < kShape.stages; ++i) column_products[i].clear(), column_values[i].clear();
+    } else if constexpr (kShape.selects()) {
+      for (int i = 0; i < kShape.row_stages(); ++i) row_products[i].clear(), row_values[i].clear();
+    }
     fence_async_proxy();
     __syncthreads();
   }
 
   // The consumers' warps call these.
-  FOVEATE_INLINE TileStep<TileColumns> await_step(Cursor<kShape.stages> at) {
+  FOVEATE_INLINE auto await_step(Cursor<kShape.stages> at) {
     column_ring.await(at);
     return steps[at.stage].for_warp();
   }
@@ -84,10 +92,11 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
                                BackwardStorage<Element, kShape, Score>& storage) {
   using Storage = BackwardStorage<Element, kShape, Score>;
   using TileColumns = typename Storage::TileColumns;
-  typename StepQueue<TileColumns>::At queue_at;
+  typename decltype(storage.queue)::At queue_at;
   typename Storage::KeptAt kept_at;
   const int far_rows = far_rows_flag(params);
   const Walk& walk = params.walk;
+  const int heads = bundles_of<kShape>(params).heads;
   const int real_rows = walk.real_queries<kShape.has_ends>(),
             real_columns = walk.real_keys<kShape.has_ends>();
   const EndedMap<kShape.has_ends> row_products(params.row_products, real_rows, walk, 0),
@@ -96,7 +105,7 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
       column_values(params.column_values, real_columns, walk, 3);
   for (Cursor<kShape.stages> at;; at.advance()) {
     Task task;
-    TileStep<TileColumns> step;
+    typename Storage::QueuedStep step;
     storage.queue.pop(queue_at, task, step);
     step.flags |= far_rows;
     Barrier& loaded = storage.column_ring.claim(at);
@@ -118,6 +127,11 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
       }
     }
     const auto join_rows = [&](u32 stage, Barrier& done) {
+      if constexpr (kShape.selects() && !kShape.by_key()) {
+        join_bundles<kShape.bundle_rows>(storage.row_values[stage], params.row_values, task, heads, done);
+        join_bundles<kShape.bundle_rows>(storage.row_products[stage], params.row_products, task, heads, done);
+        return;
+      }
       const Coordinates own = row_products.place(coordinates_of<kShape.by_key()>(params, task, 0));
       const auto rows = runs_of_rows<kShape.order()>(task.first_query);
       if constexpr (kShape.needs_d_scores()) {
@@ -131,10 +145,17 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
                              step.columns.starts[0], done);
     };
     kShape.sums_bias() ? join_rows(at.stage, loaded) : join_bias(at.stage, loaded);
-    const Coordinates stream =
-        column_products.place(coordinates_of<!kShape.by_key()>(params, task, 0));
-    storage.column_values[at.stage].join_load(column_values.map(), stream, loaded, step.columns);
-    storage.column_products[at.stage].load(column_products.map(), stream, loaded, step.columns);
+    if constexpr (kShape.selects() && kShape.by_key()) {
+      const auto query = [&](int run) { return static_cast<u32>(step.columns.starts[run]) / kShape.bundle_rows; };
+      join_bundles<kShape.bundle_rows>(storage.column_products[at.stage], params.column_products, task, heads, loaded, query);
+      join_bundles<kShape.bundle_rows>(storage.column_values[at.stage], params.column_values, task, heads, loaded, query);
+      loaded.arrive();
+    } else {
+      const Coordinates stream =
+          column_products.place(coordinates_of<!kShape.by_key()>(params, task, 0));
+      storage.column_values[at.stage].join_load(column_values.map(), stream, loaded, step.columns);
+      storage.column_products[at.stage].load(column_products.map(), stream, loaded, step.columns);
+    }
 
     if (step.is(Step::kFirstOfTask)) {
       Barrier& kept = storage.kept_ring.claim(kept_at);

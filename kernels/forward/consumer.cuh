@@ -47,7 +47,7 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   for (auto step = storage.first_step.for_warp(); !step.is(Step::kStop); at.advance()) {
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
-    if (step.is(Step::kStoredBits)) {
+    if (!kShape.selects() && step.is(Step::kStoredBits)) {
       kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
                 kShape.heads > 1 ? (threadIdx.x - 128) % (2 * kShape.tile_queries()) : threadIdx.x - 128);
     }
@@ -81,7 +81,17 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
       bits.evaluate(functor, epilogue.on_rows(functor, task(tasks_begun - 1)), step.columns,
                     params.walk.schedule.keys);
     };
-    if (step.is(Step::kEvaluateMask)) evaluate(mask, kept);
+    if constexpr (kShape.selects()) {
+      if (step.is(Step::kSomePicked | Step::kEvaluateMask)) {
+        const Task& own = task(tasks_begun - 1);
+        kept = step.by_query(mask.sight, own.batch, [&](int row) -> int {
+          if (kShape.inverted) return gathered_query(step.picks[row]);
+          return static_cast<u32>(own.first_query + epilogue.first_row + row_in_warp(row)) / kShape.bundle_rows;
+        });
+      }
+    } else if (step.is(Step::kEvaluateMask)) {
+      evaluate(mask, kept);
+    }
     KeptBits<kShape.tile_keys> undropped;
     if constexpr (kShape.drops) evaluate(dropout, undropped);
 
@@ -100,8 +110,12 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     await_matmul<0>(out);
     storage.value_ring.release_for_warp(at);
 
-    softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr,
-                   [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
+    if (kShape.selects() && step.is(Step::kNothingPicked)) {
+      weights = {}, softmax.searched = false;
+    } else {
+      softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr,
+                     [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
+    }
     if (first) {
       out.scale_rows(normalisers);
       if (tasks_begun > 1) store_output(task(tasks_begun - 2), out);

@@ -16,6 +16,13 @@ struct RowPlaces {
   // Padding gets a real head and a query past the end.
   FOVEATE_INLINE RowPosition position(const Task& task, u32 in_tile) const {
     const Schedule& schedule = params.walk.schedule;
+    if constexpr (kShape.inverted) return {0, 0, static_cast<int>(task.first_query + in_tile)};
+    if constexpr (kShape.selects()) {
+      const Bundles bundles{kShape.bundle_rows, schedule.packed_heads};
+      const int row = task.first_query + in_tile;
+      const auto [query, head, batch] = bundles.in_tensors({row, task.first_head, task.batch});
+      return bundles.is_head(row) ? RowPosition{batch, head, query} : RowPosition{batch, 0, schedule.queries};
+    }
     int head = 0;
     if constexpr (kShape.is_low()) {
       head = min(in_tile / schedule.packed_queries, schedule.packed_heads - 1);
@@ -59,7 +66,7 @@ struct Epilogue {
   }
   // Of one of the thread's rows.
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
-    if constexpr (kShape.is_low()) return places().position(task, first_row + row_in_warp(row));
+    if constexpr (kShape.is_low() || kShape.selects()) return places().position(task, first_row + row_in_warp(row));
     const auto [batch, head, query] = start(task);
     return {batch, head, static_cast<int>(static_cast<u32>(query) + row_in_warp(row))};
   }

@@ -5,11 +5,47 @@
 #include "kernels/forward/combine.cuh"
 #include "kernels/forward/consumer.cuh"
 #include "kernels/forward/loader.cuh"
+#include "kernels/selected/schedulers.cuh"
 
 namespace foveate::instance {
 
 using Storage = ForwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) == kShape.shared_bytes());
+
+// These two are templates, so that only what runs is instantiated.
+template <ForwardShape kOwn>
+FOVEATE_INLINE bool has_tasks(const auto& mask) {
+  if constexpr (kOwn.selects()) {
+    return mask.is_needed() && (!kOwn.inverted || blockIdx.x < mask.choosers.counts->tasks);
+  }
+  return true;
+}
+
+template <ForwardShape kOwn>
+FOVEATE_INLINE void schedule_steps(const ForwardParams& params, const auto& mask, auto& queue) {
+  if constexpr (kOwn.selects()) {
+    constexpr int kQueries = kOwn.tile_rows() / kOwn.bundle_rows;
+    const auto prefetch = [&](const Task& task, int query) {
+      Storage::QueryTile::prefetch(params.query, bundle_at(task, params.walk.schedule.packed_heads, query));
+    };
+    if constexpr (kOwn.inverted) {
+      gather_choosers<kQueries, kOwn.bundle_rows, kOwn.tile_keys>(mask, queue, prefetch);
+    } else {
+      walk_unions<kQueries, kOwn.bundle_rows, kOwn.run_keys>(params.walk, mask, queue, [&](const Task& task) {
+        if (lane_index() < kQueries) prefetch(task, task.first_query / kOwn.bundle_rows + lane_index());
+        return true;
+      });
+    }
+  } else {
+    run_scheduler<kOwn.walk()>(params.walk, queue, [&](const Task& task) {
+      if (!kOwn.varlen && elected()) {
+        Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
+                                     runs_of_rows<kOwn.order()>(task.first_query));
+      }
+      return true;
+    });
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
     foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
@@ -23,18 +59,13 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   }
   storage.init();
   await_earlier_kernels();
+  if (!has_tasks<kShape>(mask)) return;
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
     if (warp == 0) {
       if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {
-      run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
-        if (!kShape.varlen && elected()) {
-          Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
-                                       runs_of_rows<kShape.order()>(task.first_query));
-        }
-        return true;
-      });
+      schedule_steps<kShape>(params, mask, storage.queue);
     }
   } else {
     if constexpr (kShape.trades_registers()) {

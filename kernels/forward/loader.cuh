@@ -4,8 +4,32 @@
 #include "kernels/forward/epilogue.cuh"
 #include "kernels/forward/step_source.cuh"
 #include "kernels/forward/storage.cuh"
+#include "kernels/selected/bundles.cuh"
 
 namespace foveate {
+
+template <ForwardShape kShape>
+FOVEATE_INLINE void load_query(const ForwardParams& params, const Task& task, const auto& step,
+                               auto& tile, Barrier& loaded) {
+  const Schedule& schedule = params.walk.schedule;
+  if constexpr (kShape.inverted) {
+    join_bundles<kShape.bundle_rows>(tile, params.query, task, schedule.packed_heads, loaded,
+                                     [&](int bundle) { return gathered_query(step.picks[bundle]); });
+    loaded.arrive();
+  } else if constexpr (kShape.selects()) {
+    join_bundles<kShape.bundle_rows>(tile, params.query, task, schedule.packed_heads, loaded);
+    loaded.arrive();
+  } else {
+    const auto [batch, head, row] =
+        RowPlaces<kShape>{params}.in_tensors({task.batch, task.first_head, task.first_query});
+    const Coordinates first{row, head, batch};
+    if constexpr (kShape.may_pack()) {
+      tile.load(params.query, first, loaded, schedule.packed_heads * schedule.packed_queries);
+    } else {
+      tile.load(params.query, first, loaded, runs_of_rows<kShape.order()>(row));
+    }
+  }
+}
 
 template <class Element, ForwardShape kShape, class Score>
 FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
@@ -52,16 +76,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     if (step.is(Step::kFirstOfTask)) {
       Barrier& loaded = storage.query_ring.claim(query_at);
       storage.tasks[tasks++ % kTaskSlots] = task;
-      const auto [batch, head, row] =
-          RowPlaces<kShape>{params}.in_tensors({task.batch, task.first_head, task.first_query});
-      const Coordinates first{row, head, batch};
-      if constexpr (kShape.may_pack()) {
-        storage.query[query_at.stage].load(params.query, first, loaded,
-                                           schedule.packed_heads * schedule.packed_queries);
-      } else {
-        storage.query[query_at.stage].load(params.query, first, loaded,
-                                           runs_of_rows<kShape.order()>(row));
-      }
+      load_query<kShape>(params, task, step, storage.query[query_at.stage], loaded);
       query_at.advance();
     }
     if (!kValuesFirst) load_values();

@@ -18,12 +18,18 @@ class DenseSource {
       : values_(params.value, params.walk.real_keys<kShape.has_ends>(), params.walk, 0) {}
 
   FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
+    if (batch != at_.batch || key_head != at_.head) times_met_ = 0;
     at_.batch = params.segment<kShape.varlen>(batch).request, at_.head = key_head;
   }
-  FOVEATE_INLINE void move_to(const ForwardParams&, const TileColumns& keys) { keys_ = keys; }
+  FOVEATE_INLINE void move_to(const ForwardParams&, const TileColumns& keys) {
+    times_met_ = keys.starts[0] == keys_.starts[0] ? times_met_ + 1 : 1;
+    keys_ = keys;
+  }
 
   template <bool kOfValues>
   FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
+    // A tile's choosers follow each other, so every stage soon holds it.
+    if (kShape.inverted && times_met_ > kShape.stages) return done.arrive();
     const TensorMap& map = kOfValues ? values_.map() : params.key;
     if constexpr (kShape.cluster > 1) {
       tile.template load_together<kShape.cluster>(map, {keys_.starts[0], at_.head, at_.batch}, done,
@@ -37,6 +43,7 @@ class DenseSource {
   EndedMap<kShape.has_ends> values_;
   Coordinates at_{};
   TileColumns keys_{};
+  int times_met_ = 0;
 };
 
 // A piece that does not exist arrives as zeros.

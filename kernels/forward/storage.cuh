@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/params/forward.h"
+#include "kernels/selected/picks.cuh"
 #include "kernels/tile/bias_tile.cuh"
 #include "kernels/walk/scheduler.cuh"
 
@@ -16,6 +17,7 @@ struct ForwardStorage {
   using QueryTile = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
   using OutputTile = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
+  using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.bundle_rows>;
   struct NoTile {};
 
   QueryTile query[kShape.query_stages()];
@@ -27,10 +29,10 @@ struct ForwardStorage {
                                    kShape.bias_bytes, kShape.stages> bias;
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
-  StepQueue<TileColumns> queue;
+  StepQueue<QueuedStep> queue;
   Task tasks[kTaskSlots];  // Published with the query.
   // Published with the keys, one step early, so that no consumer waits to learn what comes next.
-  TileStep<TileColumns> first_step, next_steps[kShape.stages];
+  QueuedStep first_step, next_steps[kShape.stages];
 
   Ring<kShape.query_stages()> query_ring;
   Ring<kShape.stages, kShape.cluster> key_ring, value_ring;
@@ -44,7 +46,7 @@ struct ForwardStorage {
       key_ring.init(kConsumerWarps);
       value_ring.init(kConsumerWarps);
     }
-    if constexpr (kShape.is_low()) {
+    if constexpr (kShape.is_low() || kShape.selects()) {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.
       for (QueryTile& tile : query) tile.clear();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/expr/exact_sum.h"
+#include "kernels/params/lists.h"
 #include "kernels/params/relay.h"
 #include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
@@ -39,6 +40,7 @@ struct BackwardShape {
   int leaves_bias;   // Its gradient to a launch of kBias.
   int bias_bytes;    // Of an entry, if it arrives as tiles.
   bool has_ends;
+  int bundle_rows;  // In selected attention. See lists.h.
 
   constexpr int tile_rows() const {
     return warps.portable() ? warps.rows() : (paired ? 1 : warpgroups) * kWarpgroupRows;
@@ -56,6 +58,7 @@ struct BackwardShape {
   constexpr int consumer_registers() const { return warpgroups == 2 ? 240 : 232; }
 
   constexpr bool by_key() const { return is_by_key(pass); }
+  constexpr bool selects() const { return bundle_rows > 0; }
   constexpr bool sums_rows() const { return pass == Pass::kSums; }
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
@@ -76,7 +79,7 @@ struct BackwardShape {
   constexpr int staging_columns() const { return greater(head_size, value_size); }
   constexpr bool stages_output() const {
     return aligned_output != 0 && warpgroups == 2 && !paired && staging_columns() <= 128 &&
-           makes_rows() && (bias_bytes == 0 || bytes_with(1, true) <= shared_budget());
+           makes_rows() && !selects() && (bias_bytes == 0 || bytes_with(1, true) <= shared_budget());
   }
   // With a second, a task's rows arrive while the one before still runs.
   constexpr int row_stages() const {
@@ -128,7 +131,7 @@ struct BackwardShape {
                 warps.padded_bytes(tile_columns, value_size) + tile_columns * kColumnTermsBytes);
   }
   constexpr int bytes_with(int row_stages, bool staging) const {
-    const int barriers_and_queues = relays ? 768 : 512;
+    const int barriers_and_queues = selects() ? 1536 : (relays ? 768 : 512);
     const int kept = row_stages * tile_rows(), streamed = stages * tile_columns;
     return tile_bytes(kept, head_size - held_columns()) + tile_bytes(streamed, head_size) +
            tile_bytes(needs_d_scores() ? kept : 0, value_size - held_columns()) +
@@ -156,6 +159,9 @@ struct RowTermsTable {
   u8* votes;  // For each kVotingRows.
   u32* doubts;
   i64 padded_queries;  // A multiple of kVotingRows.
+  // The terms of a batch and head. Those of a group of bundles count as one head's, but its votes
+  // stay apart.
+  i64 padded_rows;
 
   FOVEATE_INLINE i64 voting_groups() const { return (padded_queries - kPaddingRows) / kVotingRows; }
 
@@ -189,8 +195,17 @@ struct RowTermsParams {
   // To be cleared. It costs less here than in a launch of its own.
   float* query_sums;
   i64 query_sums_count;  // A multiple of 4.
+  int bundle_heads = 0;
 };
 constexpr int kHelperWarps = 4, kMergeThreads = 1024;
+
+// For a launch over the choosers. See round_sums.cuh.
+struct RoundSums {
+  u32 bands_in_group, first_band, bands;  // The last two are the round's.
+  bool is_last;
+  float* keys;  // [key batch][key head][copy][strip][gradient column]
+  u32 copies, chunks_in_group;
+};
 
 struct BackwardParams {
   // Query and output gradient on one side, key and value on the other.
@@ -210,6 +225,7 @@ struct BackwardParams {
   float kept_scale;  // 1 / (1 - the probability of dropping).
   RowInputs inputs;  // These two are for kSums.
   PartialKeys partial_keys;
+  RoundSums round_sums;
 };
 
 }  // namespace foveate

@@ -1,7 +1,7 @@
 // The forward kernels' constants and arguments.
 #pragma once
 
-#include "kernels/params/results.h"
+#include "kernels/params/lists.h"
 #include "kernels/params/varlen.h"
 #include "kernels/params/walk.h"
 
@@ -30,6 +30,8 @@ struct ForwardShape {
   bool has_ends = false;
   int heads = 1;        // That share their keys and a tall tile, each with whole strips of it.
   bool splits = false;  // Whether a tall tile's task may be a share of the keys.
+  int bundle_rows = 0;    // In selected attention. See lists.h.
+  bool inverted = false;  // Its tasks gather their rows from a tile's choosers.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr int tile_queries() const { return tile_rows() / heads; }
@@ -37,6 +39,7 @@ struct ForwardShape {
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
   }
+  constexpr bool selects() const { return bundle_rows > 0; }
   // For a low tile, the schedule says how many heads it holds, and how many tasks share its keys.
   constexpr bool is_low() const { return tile_rows() <= kWarpgroupRows; }
   constexpr bool may_pack() const { return is_low() || heads > 1; }
@@ -55,7 +58,7 @@ struct ForwardShape {
   constexpr int producer_registers() const {
     return warpgroups == 3
                ? 32
-               : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 ? 40 : 56);
+               : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 && !selects() ? 40 : 56);
   }
   constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
@@ -88,7 +91,7 @@ struct ForwardShape {
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !may_split() && !warps.portable() && !varlen &&
+    return aligned_output && !may_split() && !warps.portable() && !varlen && selects() == inverted &&
            essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {

@@ -7,20 +7,23 @@
 
 namespace foveate {
 
-template <class TileColumns>
+template <class Step>
 class StepQueue {
   static constexpr int kLength = 4;
-  using Step = TileStep<TileColumns>;
 
  public:
+  static constexpr int kRuns = Step::kRuns;
   using At = Cursor<kLength>;
 
   FOVEATE_INLINE void init(int readers = 1) { ring_.init(readers); }
 
-  // A whole warp calls this. Lane `run` holds that run's `start`.
-  FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start) {
+  // A whole warp calls this. Lane `run` holds that run's `start`, and any `picks` of that run of rows.
+  FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start, u32 picks = 0) {
     Barrier& queued = ring_.claim(at);
-    if (lane_index() < TileColumns::kRuns) steps_[at.stage].columns.starts[lane_index()] = start;
+    if (lane_index() < Step::kRuns) steps_[at.stage].columns.starts[lane_index()] = start;
+    if constexpr (Step::kPicks > 0) {
+      if (lane_index() < Step::kPicks) steps_[at.stage].picks[lane_index()] = picks;
+    }
     __syncwarp();
     if (lane_index() == 0) {
       tasks_[at.stage] = task;

@@ -21,7 +21,10 @@ struct Step {
     kStoredBits = 4,
     kEvaluateMask = 8,
     kStop = 16,
-    kFarRows = 32  // In the backward pass, the rows' terms have corrections.
+    kFarRows = 32,  // In the backward pass, the rows' terms have corrections.
+    // In selected attention, which stores no bits: what a warp's rows have picked.
+    kSomePicked = kStoredBits,
+    kNothingPicked = 64
   };
   static constexpr int kFlagBits = 6;  // Above them lies the slot of the stored bits.
   int flags;
@@ -33,6 +36,7 @@ struct Step {
 // One tile of keys.
 template <class TileColumns>
 struct alignas(8) TileStep : Step {
+  static constexpr int kRuns = TileColumns::kRuns, kPicks = 0;
   TileColumns columns;
 
   FOVEATE_INLINE TileStep for_warp() const { return {{uniform(flags)}, columns}; }

@@ -22,7 +22,7 @@ class Runner {
         queries_{ready(call.query), ready(backward.d_out)},
         keys_{ready(call.key), ready(call.value)},
         bias_(call.bias && takes_bias_tiles() ? ready(*call.bias) : TensorView{}),
-        terms_(begin_terms()) {}
+        terms_(launch.terms_layout.begin(queue, scratch_[launch.terms])) {}
 
   void run() const {
     if (backward_.partial_keys.adds) return write_terms();
@@ -51,19 +51,6 @@ class Runner {
            std::ranges::any_of(launch_.passes, takes);
   }
 
-  i64 padded_rows() const {
-    return call_.shape.batches * call_.shape.heads * launch_.padded_queries;
-  }
-
-  RowTermsTable begin_terms() const {
-    float* table = scratch_[launch_.terms];
-    const i64 rows = padded_rows();
-    auto* doubts = reinterpret_cast<u32*>(table + 3 * rows);
-    queue_.stream.zero(doubts, sizeof *doubts);
-    return {table,  table + rows,          table + 2 * rows, reinterpret_cast<u8*>(doubts + 1),
-            doubts, launch_.padded_queries};
-  }
-
   void write_terms() const {
     const bool clears = !launch_.passes.empty() && launch_.passes[0].module->shape.sums_queries();
     const RowTermsParams params{backward_.rows,
@@ -77,9 +64,7 @@ class Runner {
                                 backward_.score_factor(),
                                 scratch_[launch_.query_sums],
                                 clears ? static_cast<i64>(launch_.query_sums.count) : 0};
-    const i64 groups = call_.shape.batches * call_.shape.heads * terms_.voting_groups();
-    queue_.stream.launch(launch_.sums.module->row_terms, ceil_div<i64>(groups, kHelperWarps),
-                         &params);
+    launch_row_terms(queue_, *launch_.sums.module, params);
     if (!backward_.partial_keys.has_sums()) run_pass(launch_.sums, {});
   }
 

@@ -1,6 +1,7 @@
 // Attention's backward pass: backward_prepare.cpp makes its launch, and backward.cpp runs it.
 #pragma once
 
+#include "src/cuda/row_terms.h"
 #include "src/cuda/walk.h"
 #include "src/tune/choice.h"
 
@@ -22,7 +23,7 @@ struct BackwardLaunch : tune::Choice {
   Room<float> terms, query_sums;
   Room<Baton> batons;
   Room<ExactSum> exact_sums;
-  i64 padded_queries = 0;
+  TermsLayout terms_layout;
 };
 
 BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& config);

@@ -149,11 +149,8 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
   launch.config = config.with_kernel(kernel_name(passes));
   ScratchLayout& scratch = launch.scratch;
   const i64 streams = problem.shape.batches * problem.shape.heads;
-  launch.padded_queries =
-      round_up<i64>(std::max<i64>(problem.shape.queries, 1), kVotingRows) + kPaddingRows;
-  // Three terms for each row, then the doubts, and then a byte for each vote.
-  const i64 rows = streams * launch.padded_queries;
-  launch.terms = scratch.reserve<float>(3 * rows + 1 + ceil_div<i64>(rows / kVotingRows, 4));
+  launch.terms_layout = {streams, problem.shape.queries};
+  launch.terms = scratch.reserve<float>(launch.terms_layout.words());
   launch.sums.module = modules->sums;
   if (!problem.has_row_sums) {
     lay_out(launch.sums, problem, config_for_sums(problem, modules->sums->shape), scratch);
@@ -213,13 +210,7 @@ Explanation describe(const BackwardLaunch& launch, const BackwardProblem& proble
                     .why_config = launch.why_config};
   std::vector<PassLaunch> all = launch.passes;
   if (launch.bias) all.push_back(*launch.bias);
-  for (const PassLaunch& pass : all) {
-    const BackwardModule& module = *pass.module;
-    found.spilled_bytes = std::max(found.spilled_bytes, module.resources.spilled_bytes);
-    found.shared_bytes = std::max(found.shared_bytes, module.shape.shared_bytes());
-    found.serialized_matmuls |= module.resources.serialized_matmuls;
-    found.source += module.source;
-  }
+  for (const PassLaunch& pass : all) add_kernel(*pass.module, found);
   return found;
 }
 

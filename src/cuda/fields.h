@@ -48,14 +48,15 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
-  FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits))
+  FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits),
+  FIELD(bundle_rows), FIELD(inverted))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
   FIELD(head_size), FIELD(value_size),
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
   FIELD(owns_queries), FIELD(relays, .mark = "-relay"), FIELD(in_order),
-  FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
+  FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends), FIELD(bundle_rows))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))

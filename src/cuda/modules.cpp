@@ -29,7 +29,7 @@ template <class Shape>
 std::string definitions_of(const Shape& shape, const Programs& programs, DType dtype) {
   const Program* dropout = programs.dropout.program;
   return concat("using Element = ", cuda_type(dtype), ";\n", definition_of(shape), "\n",
-                emit_functor(*programs.mask.program, "Mask", false), "\n",
+                shape.selects() ? "using Mask = Lists;\n" : emit_functor(*programs.mask.program, "Mask", false), "\n",
                 emit_functor(*programs.score.program, "Score", false, dtype == DType::kFloat32),
                 "\n",
                 dropout != nullptr ? emit_functor(*dropout, "Dropout", false)

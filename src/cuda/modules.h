@@ -55,4 +55,13 @@ std::shared_ptr<const BackwardModules> backward_modules(
     const BackwardProblem& problem, const std::vector<std::vector<BackwardShape>>& passes,
     const tune::Config& config);
 
+// Of several, an explanation has the worst resources and all sources.
+template <class Module>
+void add_kernel(const Module& module, Explanation& to) {
+  to.spilled_bytes = std::max(to.spilled_bytes, module.resources.spilled_bytes);
+  to.shared_bytes = std::max(to.shared_bytes, module.shape.shared_bytes());
+  to.serialized_matmuls |= module.resources.serialized_matmuls;
+  to.source += module.source;
+}
+
 }  // namespace foveate::cuda

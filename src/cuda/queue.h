@@ -44,6 +44,12 @@ struct Queue {
     return lease_->get();
   }
 
+  // A counter that is zero, and must be left so.
+  u32* tickets() const {
+    const StreamMemory* shared = stream_memory();
+    return shared != nullptr ? shared->tickets() : zeros<u32>(1);
+  }
+
   // It lasts as long as the queue.
   template <class T>
   T* allocate(std::size_t count) const {

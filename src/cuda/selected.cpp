@@ -1,5 +1,6 @@
 #include "src/cuda/selected.h"
 
+#include "src/cuda/bundled/route.h"
 #include "src/cuda/gather.h"
 #include "src/cuda/prepare.h"
 
@@ -49,7 +50,7 @@ constexpr GatherRoute kGatherRoute;
 const SelectedRoute& route_for(const Target& target, const Selected& call,
                                const SelectedBackward* backward) {
   // The only list of them, fastest first.
-  static const std::array<const SelectedRoute*, 1> routes{&kGatherRoute};
+  static const std::array<const SelectedRoute*, 2> routes{&bundled::route(), &kGatherRoute};
   if (call.rows() == 0 || call.sight.keys == 0 || call.count == 0) return kGatherRoute;
   return **std::ranges::find_if(
       routes, [&](const SelectedRoute* route) { return route->takes(target, call, backward); });

@@ -146,10 +146,7 @@ Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scr
             scratch[layout.pieces],
             ends,
             scratch[layout.ended_maps]};
-  if (layout.draws_tickets) {
-    const StreamMemory* shared = queue.stream_memory();
-    walk.tickets = shared != nullptr ? shared->tickets() : queue.zeros<u32>(1);
-  }
+  if (layout.draws_tickets) walk.tickets = queue.tickets();
   if (layout.plans_on_host) walk.plan.small = small_plan(inputs.mask, layout.tiling);
   if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, walk);
   if (layout.in_order) walk.plan.order = nullptr;

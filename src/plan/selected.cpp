@@ -8,12 +8,6 @@
 namespace foveate {
 namespace {
 
-TensorView with_queries_first(TensorView tensor) {
-  std::swap(tensor.sizes[1], tensor.sizes[2]);
-  std::swap(tensor.strides[1], tensor.strides[2]);
-  return tensor;
-}
-
 KeyRows rows_in_bytes(const TensorView& tensor) {
   const auto bytes = [&](int axis) {
     return tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis] * size_of(tensor.dtype);
@@ -22,6 +16,12 @@ KeyRows rows_in_bytes(const TensorView& tensor) {
 }
 
 }  // namespace
+
+TensorView with_queries_first(TensorView tensor) {
+  std::swap(tensor.sizes[1], tensor.sizes[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
+  return tensor;
+}
 
 Gather gather_of(const Selected& call, const BlockSets& sets) {
   const int groups = std::max({call.groups, call.key_heads(), 1});

@@ -46,6 +46,9 @@ struct SelectedBackward {
   RowInputs rows;
 };
 
+// As [batch][position][head][column].
+TensorView with_queries_first(TensorView tensor);
+
 struct Gather;
 struct GatherGradients;
 Gather gather_of(const Selected& call, const BlockSets& sets);
