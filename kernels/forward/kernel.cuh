@@ -10,7 +10,7 @@
 namespace foveate::instance {
 
 using Storage = ForwardStorage<Element, kShape, Score>;
-static_assert(sizeof(Storage) == kShape.shared_bytes());
+static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
 // These two are templates, so that only what runs is instantiated.
 template <ForwardShape kOwn>

@@ -84,8 +84,8 @@ struct ForwardShape {
   constexpr int output_bytes() const { return tile_bytes(tile_rows(), value_size); }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm); }
   constexpr int essential_bytes() const {
-    constexpr int kBarriersAndQueues = 1024;
-    return kBarriersAndQueues + query_bytes() +
+    const int barriers_and_queues = selects() ? 2048 : 1024;
+    return barriers_and_queues + query_bytes() +
            stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size) +
                      bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
   }

@@ -40,6 +40,7 @@ def test_they_compile(name):
     assert not forward.serialized_matmuls and not backward.serialized_matmuls
 
 
+@pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", FORMS)
 def test_forms(name):
@@ -48,6 +49,7 @@ def test_forms(name):
     check_selected(qkv, lists, sinks=sinks, both_modes=True, **options)
 
 
+@pytest.mark.gpu
 @pytest.mark.hopper
 def test_shared_keys_that_are_the_values():
     q, k, _ = make_qkv("cuda", 3, 32, 400, 400, 128, Hkv=2)
@@ -55,6 +57,7 @@ def test_shared_keys_that_are_the_values():
     check_selected((q, k, k), make_lists("cuda", 3, 2, 400, 7, 3), block_size=64, both_modes=True)
 
 
+@pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("heads", [16, 12])
 @pytest.mark.parametrize("kind", ["alike", "far"])
@@ -76,6 +79,7 @@ def test_a_long_call_has_both_ways_forward():
     assert found.route == "unions or choosers" and not found.serialized_matmuls
 
 
+@pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("heads, agree, window", [(16, False, 0), (16, True, 0), (7, False, 50)])
 def test_long_calls_whether_neighbours_agree_or_not(heads, agree, window):
