@@ -12,7 +12,8 @@ std::vector<BackwardShape> backward_shape(const Call& call, Pass pass) {
   const BackwardProblem problem = call.backward_problem();
   for (const int height : problem.family->backward.heights()) {
     for (BackwardShape shape : problem.family->backward.candidates(problem, pass, height)) {
-      if (!std::has_single_bit<u32>(shape.tile_columns) || shape.relays || shape.warpgroups < 2) continue;
+      if (!std::has_single_bit<u32>(shape.tile_columns) || shape.relays) continue;
+      if (shape.warpgroups != (pass == Pass::kKeyAndValue && knob("B_TWO", 0) == 2 ? 1 : 2)) continue;
       shape.bundle_rows = call.bundles.rows, shape.owns_queries = 0;
       shape.run_columns = shape.by_key() ? call.bundles.rows : run_of(call.selected, shape.tile_columns);
       if (shape.by_key()) shape.stages = knob("B_STAGES", shape.stages);
@@ -26,7 +27,7 @@ std::vector<BackwardShape> backward_shape(const Call& call, Pass pass) {
 std::vector<std::vector<BackwardShape>> backward_shapes(const Call& call) {
   using enum Pass;
   const auto all = backward_shape(call, kAll), sums = backward_shape(call, kSums);
-  if (!all.empty() && !call.selected.deterministic) return {all, sums};
+  if (!all.empty() && !call.selected.deterministic && !knob("B_TWO", 0)) return {all, sums};
   return {backward_shape(call, kKeyAndValue), backward_shape(call, kQuery), sums};
 }
 
@@ -127,7 +128,7 @@ void BackwardPass::go_through_choosers(BackwardParams& params, const SelectedBac
     sums.first_band += sums.bands, sums.bands = chunks.in_this(round) * bands_per_chunk();
     sums.is_last = round + 1 == chunks.rounds();
     lists.choosers = inversion.choosers_of(round);
-    launch(module, queue_.target.multiprocessors, params, lists);
+    launch(module, queue_.target.multiprocessors * module.shape.blocks_per_sm(), params, lists);
     if (!module.shape.sums_queries()) continue;
     const i64 patches = i64{sums.bands} / 2 * module.shape.slabs();
     queue_.stream.launch(module.finish_query, ceil_div<i64>(patches, kHelperWarps), &params);
