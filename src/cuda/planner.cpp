@@ -40,16 +40,6 @@ Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed, boo
   coarsens_ = tiling.key_tiles > kPlannerThreads && !reads_table;
 }
 
-std::string Planner::key(const BoundFunction& mask) const {
-  std::string key;
-  key.reserve(4 * sizeof(u64) + sizeof tiling_ + mask.words.size() * sizeof(Word));
-  append_bytes(key, &mask.program->id);
-  append_bytes(key, &mask.snapshot);
-  append_bytes(key, &tiling_), append_bytes(key, &upwards_);
-  append_bytes(key, mask.words.data(), mask.words.size());
-  return key;
-}
-
 Plan Planner::plan_in(std::byte* memory, StoredBits stored) const {
   u32* order =
       stored.words == nullptr ? nullptr : stored.words + stored.tiles_per_row * words_per_slot();

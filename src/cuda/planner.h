@@ -23,8 +23,6 @@ class Planner {
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
-  // Equal for equal plans, if the mask reads no tensor or is a snapshot.
-  std::string key(const BoundFunction& mask) const;
 
   // With `stored`, as `refine` leaves it.
   Plan plan_in(std::byte* memory, StoredBits stored = {}) const;

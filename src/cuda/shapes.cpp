@@ -39,7 +39,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   } else {
     shape.line = shape.may_pack() ? 0 : line_for(problem.grain, problem.shape.queries);
     shape.run_keys =
-        run_for(problem.grain, shape.tile_keys, shape.line > 0 ? kMostRunsOfPatch : kMostRuns);
+        run_for(problem.grain, shape.tile_keys, shape.line > 0 || shape.heads > 1 || getenv("RUNS8") ? kMostRunsOfPatch : kMostRuns);
     if (shape.heads > 1 && problem.grain.two_ends && !getenv("NORUNS")) shape.run_keys = shortest_run(shape.tile_keys);
   }
   return shape;

@@ -4,7 +4,6 @@
 
 #include "src/common/dtype.h"
 #include "src/common/lru_cache.h"
-#include "src/common/text.h"
 #include "src/cpu/planner.h"
 
 namespace foveate::cuda {
@@ -21,10 +20,7 @@ bool has_small_plan(const Program& mask, const Tiling& tiling) {
 SmallPlan small_plan(const BoundFunction& mask, const Tiling& tiling) {
   constexpr int kRemembered = 256;
   static auto& plans = *new LruCache<SmallPlan>(kRemembered);
-  std::string key;
-  append_bytes(key, &mask.program->id), append_bytes(key, &tiling);
-  append_bytes(key, mask.words.data(), mask.words.size());
-  return *plans.get(key, [&] {
+  return *plans.get(mask.key_with(tiling), [&] {
     const auto plan = std::make_shared<SmallPlan>();
     int first = 0;
     for (const TileWord row : cpu::classify(*cpu::supported_kernels().front(), mask, tiling, 1)) {

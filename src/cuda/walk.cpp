@@ -76,9 +76,8 @@ void add_plan(const Queue& queue, const WalkLayout& layout, const Planner& plann
   };
   if (StreamMemory* shared = memory == nullptr ? queue.stream_memory() : nullptr) {
     inputs.needed = nullptr;  // Later calls may need it.
-    std::string key = planner.key(inputs.mask);
-    append_bytes(key, &bytes), append_bytes(key, &layout.runs_per_step);
-    memory = shared->plan(key, bytes, fill);
+    memory = shared->plan(
+        inputs.mask.key_with(layout.tiling, layout.in_order, bytes, layout.runs_per_step), bytes, fill);
   } else {
     if (memory == nullptr) memory = queue.allocate<std::byte>(bytes);
     fill(memory);

@@ -58,6 +58,7 @@ std::shared_ptr<const Analysis> analyse_anew(const Function& function, Role role
   analysis->result = roots.score;
   analysis->factor = roots.factor;
   analysis->grain = grain_of(graph, result);
+  analysis->heads_alike = heads_alike(graph, result);
   std::optional<PairRead> pair_read = pair_read_of(graph, roots.score);
   const std::vector<int> results = role == Role::kDerived
                                        ? with_derivatives(*analysis, function, pair_read)

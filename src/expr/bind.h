@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "foveate/block_mask.h"
+#include "src/common/text.h"
 #include "src/expr/bounds.h"
 #include "src/expr/grain.h"
 #include "src/expr/program.h"
@@ -22,6 +23,7 @@ struct Analysis {
   TypedFunction typed;
   int result = 0, factor = 0;
   Grain grain;
+  i64 heads_alike = 0;
   std::vector<int> assumed_narrow;  // Nodes that must fit 32 bits for the narrow programs.
   Program programs[2][2];           // [leaves the factor to the softmax][wide]
 };
@@ -39,6 +41,17 @@ struct BoundFunction {
   std::vector<Access> unsure;  // The indices that may be out of range.
 
   bool is_plain_score() const { return program->graph[program->result].op == Op::kScore; }
+
+  // With what else a result follows from, a cache's key. It does not see into tensors, but tells
+  // snapshots apart.
+  template <class... Others>
+  std::string key_with(const Others&... others) const {
+    std::string key;
+    key.reserve(2 * sizeof(u64) + (sizeof others + ...) + words.size() * sizeof(Word));
+    append_bytes(key, &program->id), append_bytes(key, &snapshot), (append_bytes(key, &others), ...);
+    append_bytes(key, words.data(), words.size());
+    return key;
+  }
 };
 
 BoundFunction bind(const Function& function, Role role, MaskShape shape, float scale = 1);

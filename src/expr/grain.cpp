@@ -1,6 +1,7 @@
 #include "src/expr/grain.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace foveate {
 namespace {
@@ -65,6 +66,17 @@ Grain grain_of(const Graph& graph, int result) {
   }
   if (key_line == 0) return ends_of(graph, result);
   return {kShortestLine, kShortestLine, key_line, query_line == key_line ? key_line : 0};
+}
+
+i64 heads_alike(const Graph& graph, int result) {
+  const auto is_head = [&](int index) { return graph[index].op == Op::kHead; };
+  i64 alike = is_head(result) ? 1 : 0;
+  for (const int index : graph.needed_by({&result, 1})) {
+    const Node& node = graph[index];
+    if (std::ranges::none_of(node.operands, is_head)) continue;
+    alike = std::gcd(alike, greater<i64>(divisor_of(graph, node, Op::kFloorDivide, 0), 1));
+  }
+  return alike;
 }
 
 }  // namespace foveate

@@ -28,4 +28,7 @@ constexpr i64 kFewestLines = 4;
 
 Grain grain_of(const Graph& graph, int result);
 
+// No guess: the n, if the result sees the head only as `h // n`. It is 0 if it does not see it.
+i64 heads_alike(const Graph& graph, int result);
+
 }  // namespace foveate

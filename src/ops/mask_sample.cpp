@@ -51,10 +51,7 @@ MaskSample sample_of(const BoundFunction& mask, MaskShape shape) {
   }
   constexpr int kRemembered = 256, kMostHalvings = 6, kFewestToShowBand = 4;
   static auto& samples = *new LruCache<MaskSample>(kRemembered);
-  std::string key;
-  append_bytes(key, &mask.program->id), append_bytes(key, &shape);
-  append_bytes(key, mask.words.data(), mask.words.size());
-  return *samples.get(key, [&] {
+  return *samples.get(mask.key_with(shape), [&] {
     const std::vector<i64> offsets = kept_offsets(mask, shape);
     const int kept = static_cast<int>(offsets.size());
     const double share = std::max(kept, 1) / double{kSamples * kSamples};

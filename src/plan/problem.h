@@ -23,6 +23,7 @@ struct ProgramRef {
 struct Programs {
   ProgramRef mask, score, dropout;
   Dependence mask_varies;
+  i64 heads_alike;  // Each so many heads have the same mask. With 0, all have.
   bool masked;
   bool mask_may_change;  // Between calls with the same numbers and addresses.
 

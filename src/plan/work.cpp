@@ -20,6 +20,7 @@ Programs programs_of(const Functions& functions) {
           of(functions.score),
           functions.dropout ? of(*functions.dropout) : ProgramRef{},
           functions.mask.varies,
+          (functions.mask.varies & kOnHead) != 0 ? functions.mask.analysis->heads_alike : 0,
           !functions.mask.always_true,
           (functions.mask.varies & kOnMemory) != 0 && functions.mask.snapshot == 0};
 }

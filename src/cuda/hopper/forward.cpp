@@ -134,7 +134,7 @@ bool fits(const ForwardShape& shape) {
 // Each head has whole strips, and all have the same plan.
 bool can_pack(const ForwardProblem& problem, const Layout& layout) {
   return problem.heads_per_key_head() % layout.heads == 0 && 4 * layout.warpgroups % layout.heads == 0 &&
-         (problem.programs.mask_varies & kOnHead) == 0 && !problem.pools() && problem.bias_bytes == 0;
+         problem.programs.heads_alike % layout.heads == 0 && !problem.pools() && problem.bias_bytes == 0;
 }
 
 std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
