@@ -128,16 +128,31 @@ SelectedArguments CallReader::selected(nb::handle call) {
 }
 
 IndexerArguments CallReader::indexer(nb::handle call) {
+  const auto number = [&](nb::handle name) { return integer(call.attr(name)); };
+  const auto says = [&](nb::handle name, nb::handle word) { return call.attr(name).equal(word); };
+  const IndexActivation unrectified = says("activation"_name, "softmax"_name)
+                                          ? IndexActivation::kSoftmax
+                                          : IndexActivation::kLinear;
   return {rows(call.attr("q"_name), "q"_name),
           rows(call.attr("k"_name), "k"_name),
-          field(call, "weights"_name),
-          integer(call.attr("topk"_name)),
+          optional_field(call, "weights"_name),
+          number("topk"_name),
           causality(call),
           optional_field(call, "k_scale"_name),
           optional_field(call, "k_start"_name),
           optional_field(call, "k_end"_name),
           optional_field(call, "block_table"_name),
-          nb::cast<bool>(call.attr("return_slots"_name))};
+          nb::cast<bool>(call.attr("return_slots"_name)),
+          call.attr("groups"_name).is_none() ? 1 : number("groups"_name),
+          number("tokens_per_key"_name),
+          number("block_size"_name),
+          says("block_score"_name, "sum"_name),
+          number("init_blocks"_name),
+          number("local_blocks"_name),
+          nb::cast<bool>(call.attr("tail"_name)),
+          says("activation"_name, "relu"_name) ? IndexActivation::kRelu : unrectified,
+          optional_field(call, "lse"_name),
+          nb::cast<std::optional<double>>(call.attr("scale"_name))};
 }
 
 Causality CallReader::causality(nb::handle call) {

@@ -4,7 +4,8 @@
 // One warp streams the keys past the warpgroups, each of which holds its own queries.
 #pragma once
 
-#include "kernels/indexer/tasks.cuh"
+#include "kernels/indexer/by_columns.cuh"
+#include "kernels/indexer/by_rows.cuh"
 #include "kernels/tile/matmul.cuh"
 #include "kernels/tile/ring.cuh"
 
@@ -29,7 +30,8 @@ FOVEATE_INLINE void run_loader(const IndexerParams& params, Storage& storage) {
       KeyPlace places[kEach];
       FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
         const u32 key = first + i * kWarpSize + lane_index();
-        places[i] = key < task.end_key ? params.pages.place(task.batch, key) : KeyPlace{-1, 0};
+        places[i] =
+            key < task.end_key ? params.pages.place(task.first.batch, key) : KeyPlace{-1, 0};
       }
       Barrier& loaded = storage.ring.claim(at);
       FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
@@ -38,13 +40,12 @@ FOVEATE_INLINE void run_loader(const IndexerParams& params, Storage& storage) {
         if ((within & (params.piece_keys - 1)) == 0) {  // A page that does not exist gives zeros.
           FOVEATE_UNROLL for (int slab = 0; slab < KeyTile::kSlabs; ++slab) {
             tma_load(storage.keys[at.stage].slabs[slab][within], &params.key, slab * kSlabColumns,
-                     {row, page, 0}, loaded);
+                     {row, page, task.key_group}, loaded);
           }
         }
         float& scale = storage.scales[at.stage][within];
         if (page >= 0 && params.scales.data != nullptr) {
-          start_copy(scale, params.scales.data + page * params.scales.strides[0] +
-                                row * params.scales.strides[1]);
+          start_copy(scale, scale_of(params, task, places[i]));
         } else {
           scale = page >= 0 ? 1 : bit_cast<float>(kAbsent);
         }
@@ -57,24 +58,25 @@ FOVEATE_INLINE void run_loader(const IndexerParams& params, Storage& storage) {
   await_copies();
 }
 
-FOVEATE_INLINE void run_consumer(const IndexerParams& params, Storage& storage, int warp) {
+FOVEATE_INLINE void score_by_columns(const IndexerParams& params, Storage& storage, int warp) {
   const int group = warp / 4;
   Cursor<kShape.stages()> at;
   Cursor<1> queries_at;
   for_each_task(params, [&](const IndexTask& task) {
-    const int first_query = task.first_query + group * HeadSums::kQueries;
+    const int first_query = task.first.query + group * ColumnSums::kQueries;
     named_barrier_wait<128>(1 + group);
     if (warp % 4 == 0 && elected()) {
-      storage.queries[group].load(params.query, {0, first_query, task.batch},
+      storage.queries[group].load(params.query,
+                                  {task.first.group * params.heads, first_query, task.first.batch},
                                   storage.queries_loaded[group]);
     }
-    const HeadSums sums(params, task, group);
+    const ColumnSums sums(params, task, group);
     storage.queries_loaded[group].wait(queries_at.lap), queries_at.advance();
 
     for (u32 first = task.first_key; first < task.end_key; first += kStageKeys, at.advance()) {
       storage.ring.await(at);
       FOVEATE_UNROLL for (int within = 0; within < kStageKeys; within += kWarpgroupRows) {
-        const float scale = storage.scales[at.stage][within + HeadSums::own_key()];
+        const float scale = storage.scales[at.stage][within + ColumnSums::own_key()];
         Products products;
         start_times_transposed(products, storage.keys[at.stage].by_columns(within),
                                storage.queries[group]);
@@ -82,6 +84,49 @@ FOVEATE_INLINE void run_consumer(const IndexerParams& params, Storage& storage, 
         if (within + kWarpgroupRows == kStageKeys) __syncwarp(), storage.ring.release_for_warp(at);
         sums.write(products, first + within, scale);
       }
+    }
+  });
+}
+
+// No box of TMA's has the rows in this order. Each warp copies those that it multiplies.
+FOVEATE_INLINE void load_strips(const IndexerParams& params, const IndexTask& task, auto& tile,
+                                int warp) {
+  constexpr int kChunks = kShape.columns / 8;
+  const int row =
+      lane_index() / kWarpRows * kWarpgroupRows + warp % 4 * kWarpRows + lane_index() % kWarpRows;
+  const Element* source =
+      RowSums::source_of<Element>(params, task, warp / 4 * kShape.kGroupHeads + row);
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const bool real = source != nullptr && chunk * 8 < params.query_rows.columns;
+    start_copy(tile.chunk_address(row, chunk), real ? source + chunk * 8 : params.query_rows.data,
+               !real);
+  }
+}
+
+FOVEATE_INLINE void score_by_rows(const IndexerParams& params, Storage& storage, int warp) {
+  const int group = warp / 4;
+  Cursor<kShape.stages()> at;
+  for_each_task(params, [&](const IndexTask& task) {
+    named_barrier_wait<128>(1 + group);
+    load_strips(params, task, storage.queries[group], warp);
+    const RowSums strips[] = {{params, task, 2 * group}, {params, task, 2 * group + 1}};
+    await_copies();
+    fence_async_proxy();
+    named_barrier_wait<128>(1 + group);
+
+    for (u32 first = task.first_key; first < task.end_key; first += kStageKeys, at.advance()) {
+      storage.ring.await(at);
+      const auto release = [&] { __syncwarp(), storage.ring.release_for_warp(at); };
+      FOVEATE_UNROLL for (int strip = 0; strip < 2; ++strip) {
+        Products products;
+        start_times_transposed(products, storage.queries[group].by_columns(strip * kWarpgroupRows),
+                               storage.keys[at.stage]);
+        await_matmul<0>(products);
+        if (strip == 1 && !kShape.scaled) release();
+        strips[strip].write(products, first,
+                            [&](int column) { return storage.scales[at.stage][column]; });
+      }
+      if (kShape.scaled) release();
     }
   });
 }
@@ -98,7 +143,11 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   __syncthreads();
   await_earlier_kernels();
   if (const int warp = warp_index(); warp < 4 * kShape.warpgroups) {
-    run_consumer(params, storage, warp);
+    if constexpr (kShape.by_rows) {
+      score_by_rows(params, storage, warp);
+    } else {
+      score_by_columns(params, storage, warp);
+    }
   } else {
     run_loader(params, storage);
   }

@@ -182,18 +182,21 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
   Selector& selector = shared[0];
   await_earlier_kernels();
   const ScoreRows& scores = params.scores;
-  const u32 tile = blockIdx.x / scores.tile_queries, within = blockIdx.x % scores.tile_queries;
-  const int batch = scores.batch_of(tile), query = scores.first_query_of(tile) + within;
-  if (static_cast<u32>(query) >= scores.queries) return;
-  params.candidates.check_pages(params.pages, batch, query, threadIdx.x, kSelectThreads,
+  const u32 tile = blockIdx.x / scores.tile_lists(), within = blockIdx.x % scores.tile_lists();
+  const ListPlace first_list = scores.first_of(tile);
+  if (within >= scores.lists_from(first_list)) return;
+  const ListPlace own = scores.after(first_list, within);
+  params.candidates.check_pages(params.pages, own.batch, own.query, threadIdx.x, kSelectThreads,
                                 params.alarm);
-  const KeySpan span = params.candidates.of(batch, query);
+  const Contest contest = params.candidates.contest(own.batch, own.query, params.rule);
+  const KeySpan span = contest.contested;
   const u32* first = reinterpret_cast<const u32*>(scores.row(tile, within)) + span.begin;
   const int lead = reinterpret_cast<u64>(first) / sizeof(u32) % 4;
-  const u32 length = span.end - span.begin, k = params.k;
+  const u32 length = span.size(), k = contest.places;
   const WholeRow whole{first - lead, static_cast<u32>(lead), length == 0 ? 0 : lead + length,
                        span.begin - lead, params.pages.table != nullptr};
-  int* chosen = params.chosen + (i64{batch} * scores.queries + query) * k;
+  int* list = params.chosen + scores.number_of(own) * params.rule.width();
+  int* chosen = list + contest.first.size();
 
   constexpr int kFirstShift = 32 - kDigitBits;
   Cut cut = length <= k ? Cut{} : selector.narrow(whole, {0, 0, k, 0}, kFirstShift);
@@ -206,11 +209,12 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
     const u32 count =
         selector.compact(row, takes_all ? cut.just_below() : cut.prefix, takes_all ? 0 : cut.wanted,
                          [&](u32 place, u32, int index) { chosen[place] = index; });
-    for (u32 place = count + threadIdx.x; place < k; place += kSelectThreads) chosen[place] = -1;
+    contest.complete(list, params.rule.width(), count, threadIdx.x, kSelectThreads);
     if (!params.as_slots) return;
     __syncthreads();
-    for (u32 place = threadIdx.x; place < count; place += kSelectThreads) {
-      chosen[place] = params.pages.slot(batch, chosen[place]);
+    const u32 used = contest.first.size() + count + contest.last.size();
+    for (u32 place = threadIdx.x; place < used; place += kSelectThreads) {
+      list[place] = params.pages.slot(own.batch, list[place]);
     }
   };
   if (length <= kSweep || cut.is_settled() || k - cut.wanted + cut.present > kShortlist) {

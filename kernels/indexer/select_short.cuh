@@ -11,14 +11,16 @@ extern "C" __global__ void __launch_bounds__(kShortSelectThreads)
     foveate_select_short(const __grid_constant__ SelectParams params) {
   await_earlier_kernels();
   const ScoreRows& scores = params.scores;
-  if (warp_in_grid() >= i64{scores.tiles} * scores.tile_queries) return;
-  const u32 row = warp_in_grid(), tile = row / scores.tile_queries,
-            within = row % scores.tile_queries;
-  const int batch = scores.batch_of(tile), query = scores.first_query_of(tile) + within;
-  if (static_cast<u32>(query) >= scores.queries) return;
-  const KeySpan span = params.candidates.of(batch, query);
+  if (warp_in_grid() >= i64{scores.tiles} * scores.tile_lists()) return;
+  const u32 row = warp_in_grid(), tile = row / scores.tile_lists(),
+            within = row % scores.tile_lists();
+  const ListPlace first_list = scores.first_of(tile);
+  if (within >= scores.lists_from(first_list)) return;
+  const ListPlace own = scores.after(first_list, within);
+  const Contest contest = params.candidates.contest(own.batch, own.query, params.rule);
+  const KeySpan span = contest.contested;
   const float* first = scores.row(tile, within) + span.begin;
-  const u32 length = span.end - span.begin, k = params.k;
+  const u32 length = span.size(), k = contest.places;
 
   u32 ranks[kShortRow / kWarpSize];  // 0 where there is no candidate.
   const auto for_each = [&](auto visit) {
@@ -42,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(kShortSelectThreads)
     if (const u32 count = count_above((cut | bit) - 1); count >= k) cut |= bit, reaching = count;
   }
 
-  int* chosen = params.chosen + (i64{batch} * scores.queries + query) * k;
+  int* list = params.chosen + scores.number_of(own) * params.rule.width();
+  int* chosen = list + contest.first.size();
   const u32 ties = cut == 0 ? 0 : k - count_above(cut), earlier = lowest_bits(lane_index());
   u32 written = 0, ties_met = 0;
   for_each([&](u32 rank, u32 at) {
@@ -52,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kShortSelectThreads)
     if (takes) chosen[written + __popc(taken & earlier)] = span.begin + at;
     written += __popc(taken), ties_met += __popc(equal);
   });
-  for (u32 place = written + lane_index(); place < k; place += kWarpSize) chosen[place] = -1;
+  contest.complete(list, params.rule.width(), written, lane_index(), kWarpSize);
 }
 
 }  // namespace foveate

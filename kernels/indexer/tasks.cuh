@@ -1,18 +1,20 @@
-// What the indexer's two kernels for scores share. A task is a tile of queries against a segment of
-// the keys. Keys are a matmul's rows and heads its columns, so that most of the sum over heads
-// stays in one thread.
+// What the indexer's kernels for scores share. A task is a tile of lists against a segment of the
+// keys.
 #pragma once
 
+#include "kernels/expr/approximate.cuh"
 #include "kernels/params/indexer.h"
 #include "kernels/tile/register_tile.cuh"
 
 namespace foveate::instance {
 
 constexpr int kStageKeys = kShape.kStageKeys;
+using Products = Accumulator<128>;
 
 struct IndexTask {
   u32 tile;
-  int batch, first_query;
+  ListPlace first;
+  int lists, key_group;
   u32 first_key, end_key;
 };
 
@@ -23,82 +25,52 @@ FOVEATE_INLINE void for_each_task(const IndexerParams& params, Take take) {
   for (u32 ticket = blockIdx.x; ticket < scores.tiles * params.segments; ticket += gridDim.x) {
     const u32 tile = ticket % scores.tiles,
               segment_start = ticket / scores.tiles * params.segment_keys;
-    const int batch = scores.batch_of(tile), first_query = scores.first_query_of(tile);
+    const ListPlace first = scores.first_of(tile);
     u32 begin = ~0U, end = 0;
-    for (int i = lane_index(); i < min(scores.tile_queries, scores.queries - first_query);
+    for (int i = lane_index(); i < min(scores.tile_queries, scores.queries - first.query);
          i += kWarpSize) {
-      const KeySpan span = params.candidates.of(batch, first_query + i);
-      if (span.begin < span.end) {
+      const KeySpan span = params.candidates.of(first.batch, first.query + i);
+      if (span.size() > 0) {
         begin = lesser<u32>(begin, span.begin), end = greater<u32>(end, span.end);
       }
     }
     begin = max(__reduce_min_sync(kAllLanes, begin) / kStageKeys * kStageKeys, segment_start);
     end = min(__reduce_max_sync(kAllLanes, end), segment_start + params.segment_keys);
-    if (begin < end) take(IndexTask{tile, batch, first_query, begin, end});
+    if (begin >= end) continue;
+    take(IndexTask{tile, first, scores.lists_from(first), params.key_groups > 1 ? first.group : 0,
+                   begin, end});
   }
 }
 
-using Products = Accumulator<kShape.kGroupHeads>;
-
-// Each lane of a quad ends up with one of the four scores of its two keys for two queries.
-FOVEATE_INLINE float score_of_lane(Products& products, const float (&weights)[Products::kSlots],
-                                   int first_query) {
-  constexpr int kSlotsPerQuery = kShape.heads / kQuad;
-  float sums[2][kThreadRows] = {};
-  products.for_each([&](float product, int row, int slot) {
-    const int query = slot / kSlotsPerQuery - first_query;
-    if (query == 0 || query == 1) {
-      sums[query][row] = fmaf(weights[slot], max_or_nan(product, 0), sums[query][row]);
-    }
-  });
-  const auto halve = [](float first, float second, int lanes) {
-    const bool upper = (threadIdx.x & lanes) != 0;
-    return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, lanes);
-  };
-  return halve(halve(sums[0][0], sums[0][1], 1), halve(sums[1][0], sums[1][1], 1), 2);
+// Null if keys have no scales.
+FOVEATE_INLINE const float* scale_of(const IndexerParams& params, const IndexTask& task,
+                                     KeyPlace at) {
+  const auto& [scales, strides] = params.scales;
+  if (scales == nullptr) return nullptr;
+  return scales + at.page * strides[0] + at.row * strides[1] + task.key_group * strides[2];
 }
 
-// From the products of a warp's 16 keys with one warpgroup's queries to their scores.
-class HeadSums {
- public:
-  static constexpr int kQueries = kShape.group_queries();
+// What `add_head` needs of a head. One that is not `real` adds nothing to a product of 0.
+FOVEATE_INLINE float term_of(const IndexerParams& params, ListPlace list, int head, bool real) {
+  const auto& [data, strides] = params.per_head;
+  const i64 offset = list.batch * strides[0] + list.query * strides[1] +
+                     (list.group * params.heads + head) * strides[2];
+  if constexpr (kShape.exponentiates) return real ? -kLog2E * data[offset] : -infinity();
+  return !real ? 0 : data == nullptr ? 1 : data[offset];
+}
 
-  // Of 64, the key whose scores this thread writes.
-  FOVEATE_INLINE static int own_key() {
-    return threadIdx.x / kWarpSize % 4 * kWarpRows + row_in_warp(threadIdx.x % 2);
+FOVEATE_INLINE float add_head(const IndexerParams& params, float sum, float product, float term) {
+  if constexpr (kShape.exponentiates) {
+    return sum + approximate(op::Exp2{}, fmaf(product, params.softmax_scale * kLog2E, term));
   }
+  return fmaf(term, kShape.rectifies ? max_or_nan(product, 0) : product, sum);
+}
 
-  FOVEATE_INLINE HeadSums(const IndexerParams& params, const IndexTask& task, int group)
-      : stride_(params.scores.stride),
-        to_(params.scores.row(task.tile, group * kQueries + own_query()) + own_key()) {
-    const int first_query = task.first_query + group * kQueries;
-    queries_ = min(kQueries, params.scores.queries - first_query);
-    FOVEATE_UNROLL for (int slot = 0; slot < Products::kSlots; ++slot) {
-      const int query = slot / (kShape.heads / kQuad),
-                head = column_in_tile(slot % (kShape.heads / kQuad));
-      const i64* strides = params.weights.strides;
-      const i64 offset =
-          task.batch * strides[0] + (first_query + query) * strides[1] + head * strides[2];
-      weights_[slot] = query < queries_ && head < params.heads ? params.weights.data[offset] : 0;
-    }
-  }
-
-  // `scale` is that of the thread's own key, or kAbsent.
-  FOVEATE_INLINE void write(Products& products, u32 first_key, float scale) const {
-    FOVEATE_UNROLL for (int query = 0; query < kQueries; query += 2) {
-      const float score = score_of_lane(products, weights_, query) * scale;
-      if (query + own_query() >= queries_) continue;
-      to_[query * stride_ + first_key] = bit_cast<u32>(scale) == kAbsent ? scale : score;
-    }
-  }
-
- private:
-  FOVEATE_INLINE static int own_query() { return threadIdx.x / 2 % 2; }
-
-  i64 stride_;
-  float* to_;
-  int queries_;
-  float weights_[Products::kSlots];
-};
+// Of two lanes that differ in `bit`, the lower gets the sum of their firsts, the upper of their
+// seconds.
+FOVEATE_INLINE float halve(float first, float second, int bit) {
+  const bool upper = (threadIdx.x & bit) != 0;
+  return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, bit);
+}
 
 }  // namespace foveate::instance

@@ -83,8 +83,8 @@ class IndexerKernels {
  public:
   virtual const char* header() const = 0;
   virtual std::string element(DType dtype) const = 0;
-  // The tallest that suits. With fewer warpgroups it fits too.
-  virtual IndexerShape by_rule(DType dtype, int queries, int padded_heads, int size) const = 0;
+  // The tallest that suits a stream of `lists`. With fewer warpgroups it fits too.
+  virtual IndexerShape laid_out(IndexerShape shape, DType dtype, i64 lists, int size) const = 0;
   virtual void add_tensors(IndexerParams& /*params*/, const IndexerShape& /*shape*/,
                            const TensorView& /*queries*/, const TensorView& /*keys*/) const {}
 

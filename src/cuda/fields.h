@@ -59,7 +59,9 @@ FOVEATE_FIELDS(BackwardShape,
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
-FOVEATE_FIELDS(IndexerShape, FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps))
+FOVEATE_FIELDS(IndexerShape,
+  FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps), FIELD(by_rows), FIELD(rectifies),
+  FIELD(exponentiates), FIELD(spare_heads), FIELD(scaled), FIELD(block_size), FIELD(sums_blocks))
 
 #undef FIELD
 #undef FOVEATE_FIELDS

@@ -50,10 +50,16 @@ IndexerProblem problem_of(const Target& target, const Indexing& call) {
           .dtype = call.q.dtype,
           .batches = call.q.sizes[0],
           .queries = size(1),
-          .heads = size(2),
+          .heads = call.heads(),
           .size = size(3),
           .keys = call.candidates.horizon.keys,
-          .page_size = call.pages.table == nullptr ? 0 : static_cast<int>(call.pages.size)};
+          .page_size = call.pages.table == nullptr ? 0 : static_cast<int>(call.pages.size),
+          .groups = call.groups,
+          .block_size = call.rule.block_size,
+          .activation = call.activation,
+          .grouped_keys = call.k.sizes[0] > 1,
+          .scaled = call.scales.data != nullptr,
+          .sums_blocks = call.pooling.sums};
 }
 
 }  // namespace foveate::cuda

@@ -54,8 +54,11 @@ struct IndexerProblem {
   const Family* family;
   DType dtype;
   i64 batches;
-  int queries, heads, size, keys;
-  int page_size;  // Or 0.
+  int queries, heads, size, keys;  // The heads are one list's.
+  int page_size = 0;
+  int groups = 1, block_size = 1;
+  IndexActivation activation = IndexActivation::kRelu;
+  bool grouped_keys = false, scaled = false, sums_blocks = false;
 
   bool operator==(const IndexerProblem&) const = default;
 };

@@ -1,11 +1,10 @@
 #include "src/cuda/sparse_modules.h"
 
-#include <bit>
-
 #include "kernels/params/merge.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
 #include "src/cuda/family.h"
+#include "src/cuda/indexer.h"
 #include "src/cuda/instances.h"
 
 namespace foveate::cuda {
@@ -76,6 +75,11 @@ SparseModule sets_module(const Target& target) {
                     [] { return "#include \"kernels/selected/sets.cuh\"\n"; });
 }
 
+SparseModule pool_module(const Target& target) {
+  return module_for(target, key_of(target), {"foveate_pool_scores", PoolParams::kThreads, 0}, {},
+                    [] { return "#include \"kernels/indexer/pool.cuh\"\n"; });
+}
+
 SparseModule quantize_module(const Target& target, DType dtype) {
   return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, {},
                     [&] {
@@ -92,12 +96,6 @@ SparseModule merge_module(const Target& target, DType dtype) {
                     });
 }
 
-IndexerShape indexer_shape(const Family& family, DType dtype, int queries, int heads, int size) {
-  constexpr u32 kFewestHeads = 8;  // A matmul's narrowest result.
-  const auto padded_heads = static_cast<int>(std::bit_ceil(std::max<u32>(heads, kFewestHeads)));
-  return family.indexer.by_rule(dtype, queries, padded_heads, size);
-}
-
 std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,
                                                              const std::vector<std::string>& only) {
   const Target target = target_named(arch);
@@ -112,9 +110,11 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
         kHeads);
     return [&, dtype, shape] { return gather_module(target, family, dtype, shape); };
   };
-  const auto indexer = [&](DType dtype, int queries) -> Compile {
+  const auto indexer = [&](DType dtype, int queries, int heads, int block_size = 1,
+                           IndexActivation activation = IndexActivation::kRelu) -> Compile {
     const Family& family = family_for(target, {dtype});
-    const IndexerShape shape = indexer_shape(family, dtype, queries, kHeads, kIndexSize);
+    const IndexerShape shape = indexer_shape(
+        {target, &family, dtype, 1, queries, heads, kIndexSize, 0, 0, 1, block_size, activation});
     return [&, dtype, shape] { return indexer_module(target, family, dtype, shape); };
   };
   using enum GatherJob;
@@ -130,8 +130,11 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
       {"mean weights", gather(kSumWeights, kMlaKeySize)},
       {"index scores", gather(kSumScores, kIndexSize)},
       {"index scores, backward", gather(kDifferentiateScores, kIndexSize)},
-      {"indexer, e4m3", indexer(DType::kFloat8E4M3, 4096)},
-      {"indexer, bf16 decode", indexer(DType::kBFloat16, 1)},
+      {"indexer, e4m3", indexer(DType::kFloat8E4M3, 4096, kHeads)},
+      {"indexer, bf16 decode", indexer(DType::kBFloat16, 1, kHeads)},
+      {"indexer, blocks", indexer(DType::kBFloat16, 4096, 1, 128, IndexActivation::kLinear)},
+      {"indexer, softmax", indexer(DType::kBFloat16, 4096, 16, 8, IndexActivation::kSoftmax)},
+      {"pool scores", [&] { return pool_module(target); }},
       {"select", [&] { return select_module(target); }},
       {"select, short rows", [&] { return short_select_module(target); }},
       {"merge", [&] { return merge_module(target, DType::kBFloat16); }},

@@ -20,11 +20,9 @@ SparseModule indexer_module(const Target& target, const Family& family, DType dt
 SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
 SparseModule sets_module(const Target& target);
+SparseModule pool_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 SparseModule merge_module(const Target& target, DType dtype);
-
-// The family's choice among the narrowest that hold these.
-IndexerShape indexer_shape(const Family& family, DType dtype, int queries, int heads, int size);
 
 // Compiles one kernel of each kind, or `only` some, in the shapes of DeepSeek V3.2, and names them.
 std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,

@@ -74,10 +74,15 @@ std::string tuning_key(const GatherProblem& problem) {
 }
 
 std::string tuning_key(const IndexerProblem& problem) {
-  return concat(problem.page_size == 0 ? "indexer" : "indexer+pages", kernels_of(problem),
-                " size=", problem.size, " heads=", problem.heads,
-                " batches=", bucket_of(problem.batches), " queries=", bucket_of(problem.queries),
-                " keys=", bucket_of(problem.keys));
+  const auto unless_one = [](const char* name, int value) {
+    return value == 1 ? std::string() : concat(name, value);
+  };
+  return concat(
+      problem.page_size == 0 ? "indexer" : "indexer+pages", problem.grouped_keys ? "+grouped" : "",
+      problem.activation == IndexActivation::kSoftmax ? "+softmax" : "", kernels_of(problem),
+      " size=", problem.size, " heads=", problem.heads, unless_one(" groups=", problem.groups),
+      unless_one(" block=", problem.block_size), " batches=", bucket_of(problem.batches),
+      " queries=", bucket_of(problem.queries), " keys=", bucket_of(problem.keys));
 }
 
 }  // namespace foveate::cuda

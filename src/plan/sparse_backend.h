@@ -55,17 +55,23 @@ struct GatherGradients {
   }
 };
 
-// It has at least one query, and k is at least 1.
+// It has at least one query, and its lists have at least one entry.
 struct Indexing {
-  TensorView q, k;
-  StridedFloats<3> weights;
-  StridedFloats<2> scales;
+  TensorView q;
+  TensorView k;  // [1 or groups, pages, rows, size]
+  int groups;
+  IndexActivation activation;
+  StridedFloats<3> per_head, scales;  // As in IndexerParams.
+  float softmax_scale;
   Candidates candidates;
   Pages pages;
   bool as_slots;
-  int topk;
+  ListRule rule;
+  BlockPooling pooling;
   int* chosen;
   Alarm alarm{};
+
+  int heads() const { return static_cast<int>(q.sizes[2] / groups); }
 };
 
 class SparseBackend {

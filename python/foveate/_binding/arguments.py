@@ -57,6 +57,13 @@ def real(number: Any, name: str) -> float:
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
 
 
+def word(value: Any, name: str, *allowed: str) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        *others, last = [f'"{one}"' for one in allowed]
+        raise ValueError(f"{name} is {value!r} but must be {', '.join(others)} or {last}")
+    return value
+
+
 def size_of(value: Any, name: str, least: int) -> int:
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):

@@ -36,17 +36,21 @@ class Indexers final : public IndexerKernels {
     return dtype == DType::kFloat8E4M3 ? "E4M3Pair" : cuda_type(dtype);
   }
 
-  // Three warpgroups share each tile of keys, unless one holds all queries, as in decoding, or
+  // Three warpgroups share each tile of keys, unless one holds all lists, as in decoding, or
   // they would leave no room for a second stage.
-  IndexerShape by_rule(DType dtype, int queries, int padded_heads, int size) const override {
-    IndexerShape shape{3, padded_heads, round_up(size * size_of(dtype) / 2, 16)};
-    if (queries <= shape.group_queries() || shape.stages() < 2) shape.warpgroups = 1;
+  IndexerShape laid_out(IndexerShape shape, DType dtype, i64 lists, int size) const override {
+    shape.warpgroups = 3, shape.columns = round_up(size * size_of(dtype) / 2, 16);
+    if (lists <= shape.group_lists() || shape.stages() < 2) shape.warpgroups = 1;
     return shape;
   }
 
   void add_tensors(IndexerParams& params, const IndexerShape& shape, const TensorView& queries,
                    const TensorView& keys) const override {
-    params.query = tensor_map(in_two_bytes(queries), shape.heads, shape.group_queries());
+    if (shape.by_rows) {
+      params.query_rows = rows_of(in_two_bytes(queries));
+    } else {
+      params.query = tensor_map(in_two_bytes(queries), shape.heads, shape.group_lists());
+    }
     if (params.segments > 0) params.key = tensor_map(in_two_bytes(keys), params.piece_keys);
   }
 };

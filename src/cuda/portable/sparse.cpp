@@ -8,7 +8,7 @@
 namespace foveate::cuda::portable {
 namespace {
 
-constexpr int kWarps = 4;  // Across a gather's columns, and down the indexer's keys.
+constexpr int kWarps = 4;  // Across a gather's columns, and down the indexer's rows.
 
 class Gathers final : public GatherKernels {
   const char* header() const override { return "kernels/portable/gather.cuh"; }
@@ -36,8 +36,10 @@ class Indexers final : public IndexerKernels {
   std::string element(DType dtype) const override { return cuda_type(dtype); }
 
   // It widens e4m3 to 16 bits.
-  IndexerShape by_rule(DType dtype, int /*queries*/, int padded_heads, int size) const override {
-    return {1, padded_heads, round_up(size, 16), {kWarps, 1, 1, std::max(size_of(dtype), 2)}};
+  IndexerShape laid_out(IndexerShape shape, DType dtype, i64 /*lists*/, int size) const override {
+    shape.warpgroups = 1, shape.columns = round_up(size, 16);
+    shape.warps = {kWarps, 1, 1, std::max(size_of(dtype), 2)};
+    return shape;
   }
 };
 constexpr Indexers kIndexers;
