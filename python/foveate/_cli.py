@@ -54,6 +54,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("models", "a 1B Llama in Transformers, against its sdpa,"),
         ("paged", "paged attention"),
         ("portable", "the kernels for other GPUs, against FlashAttention 2"),
+        ("selected", "selected attention"),
         ("tuned", "the default configurations against tuned ones"),
     ):
         subject.add_argument(

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import foveate
-from foveate._bench import blocks, command, deepseek, latency, reference, report, throughput
+from foveate._bench import (
+    blocks,
+    command,
+    deepseek,
+    latency,
+    reference,
+    report,
+    selected,
+    throughput,
+)
 from foveate._bench.workloads import Workload
 from foveate._cli import main
 
@@ -71,6 +80,18 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
             q, k.view(torch.uint8).roll(1, 1).view(k.dtype), *rest, **options
         ),
     )
+    with pytest.raises(reference.WrongResultError):
+        measure()
+
+
+@pytest.mark.parametrize("name", ["nsa", "nsa_backward"])
+def test_selected_rows_are_checked(name, monkeypatch):
+    monkeypatch.setitem(selected.MODELS, "nsa", selected.Model(4, 2, 16, block=16, entries=3))
+    measure = partial(selected.workloads("cpu")[name], name, "cpu", 1, True, length=96)
+    pairs = 48 * 49 // 2 + 48 * 32 + 3 * (16 * 17 // 2)
+    assert measure().work * 1e9 == pytest.approx(4 * 16 * 4 * pairs * (1 if name == "nsa" else 2.5))
+    right = foveate.selected_attention
+    monkeypatch.setattr(foveate, "selected_attention", partial(right, causal=False))
     with pytest.raises(reference.WrongResultError):
         measure()
 

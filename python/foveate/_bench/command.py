@@ -27,6 +27,7 @@ from foveate._bench import (
     peers,
     portable,
     report,
+    selected,
     throughput,
     tuned,
 )
@@ -87,6 +88,7 @@ _SUBJECTS = {
     "models": _Subject("A Llama with random weights", models.workloads, None, True),
     "paged": _Subject("Paged attention", paged.workloads, None, True),
     "portable": _Subject("The portable path", portable.workloads, None),
+    "selected": _Subject("Selected attention", selected.workloads, None, True),
     "tuned": _Subject("Defaults and tuned", tuned.workloads, None),
 }
 

@@ -30,7 +30,7 @@ def _refuse(condition: Any, why: str) -> None:
         raise NotImplementedError(why)
 
 
-def _installed(*modules: str) -> ModuleType:
+def installed(*modules: str) -> ModuleType:
     """The first of these that is."""
     for module in modules:
         try:
@@ -188,7 +188,7 @@ def _vllm_flash(module: ModuleType, workload: Workload, inputs: Sequence[Tensor]
 
 
 def _flash_attention_3(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
-    module = _installed(
+    module = installed(
         "flash_attn_3.flash_attn_interface", "flash_attn_interface", "vllm.vllm_flash_attn"
     )
     if module.__name__.startswith("vllm"):
@@ -200,7 +200,7 @@ def _flash_attention_3(workload: Workload, inputs: Sequence[Tensor]) -> Contende
 
 
 def _flash_attention_4(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
-    module = _installed("flash_attn.cute")
+    module = installed("flash_attn.cute")
     window = _window(_pattern(workload), None)
     return _flash(module, workload, inputs, window_size=window, learnable_sink=workload.sinks)
 
@@ -213,7 +213,7 @@ def _flex(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
 
 
 def _flex_on_flash(workload: Workload, inputs: Sequence[Tensor]) -> Contender:
-    _installed("flash_attn.cute")
+    installed("flash_attn.cute")
     _refuse(workload.dropout_p, "it has no dropout")
     direct = workload.pattern is not None and workload.pattern.at_most_causal
     _refuse(direct, "it is left out where fa4 takes the same mask with no block lists")

@@ -26,6 +26,7 @@ _COLOURS = {
     "dense causal": "#8c8c8c",
     "without pages": "#8c8c8c",
     "PyTorch": "#e69f00",
+    "Triton NSA": "#e69f00",
 }
 
 
