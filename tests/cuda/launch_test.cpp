@@ -7,6 +7,7 @@
 #include "foveate/expression.h"
 #include "foveate/indexer.h"
 #include "foveate/paged_attention.h"
+#include "foveate/selected_attention.h"
 #include "kernels/params/backward.h"
 #include "kernels/params/forward.h"
 #include "src/common/text.h"
@@ -223,6 +224,21 @@ TEST_F(Launches, SparseCallsAreSurveyedAndRun) {
   tune::set_results(context_.device, {{jobs[1].key, "64x64,splits=1"}});
   EXPECT_EQ(launched(both), (Names{"index", "select", "gather"}));
   EXPECT_EQ(survey(both).size(), 1);
+}
+
+TEST_F(Launches, SelectedAttentionMakesItsSetsFirst) {
+  const auto single = [&](std::int64_t heads, std::int64_t length) {
+    return tensor({1, heads, length, 64}, DType::kFloat32);
+  };
+  SelectedArguments arguments{single(8, 1), single(2, 8192), single(2, 8192),
+                              tensor({1, 2, 1, 16}, DType::kInt64), 64};
+  const auto attend = [&] { selected_attention(context_, arguments, {address(), floats()}); };
+  EXPECT_EQ(launched(attend), (Names{"sets", "gather", "finish"}));
+  EXPECT_EQ(survey(attend).size(), 1);
+  EXPECT_EQ(explain(context_, arguments).route, "gather");
+  EXPECT_THROW(selected_attention(context_, arguments, {nullptr, floats()}), ValueError);
+  arguments.local_key = single(2, 128);
+  EXPECT_THROW(attend(), ValueError);  // It lacks its value.
 }
 
 TEST_F(Launches, StoredResultsApplyUnlessACallIsDeterministic) {

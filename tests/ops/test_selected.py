@@ -140,6 +140,27 @@ def test_strided_inputs(device):
     check_selected([q[..., 1:65], k[..., :128:2], v[..., :64]], make_lists(device, 2, 2, 40, 5, 3))
 
 
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large")
+def test_offsets_past_2_to_the_31():
+    memory = torch.empty(40, 2**26, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (memory[None, None, :, at : at + 64].normal_() for at in (0, 64, 128))
+    check_selected([q, k, v], make_lists("cuda", 1, 1, 40, 10, 4), block_size=4)
+
+
+@pytest.mark.gpu
+def test_a_replay_sees_new_lists_and_positions():
+    qkv, indices = make_qkv("cuda", 2, 4, 1, 5000, Hkv=2), make_lists("cuda", 2, 2, 1, 313, 40)
+    offsets = torch.tensor([10, 2000], device="cuda")
+    attend = lambda: foveate.selected_attention(*qkv, indices, block_size=16, q_offset=offsets)
+    attend()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = attend()
+    indices.random_(313), offsets.add_(2500)
+    graph.replay()
+    assert torch.equal(out, attend())
+
+
 @pytest.mark.parametrize(
     "sizes", [{"B": 0}, {"L": 0}, {"S": 0}, {"count": 0}, {"entry": -1}], ids=str
 )
