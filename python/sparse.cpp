@@ -76,13 +76,23 @@ void define_sparse(nb::module_& module) {
                   CallReader().gather(attention), address<float>(weights), address<float>(scores),
                   address<float>(targets));
   });
+  module.def("index_scores",
+             [](Fields context, Call call, Address weights, Address scores, bool rectifies) {
+               call_unlocked(index_scores, context, CallReader().gather(call),
+                             address<float>(weights), address<float>(scores), rectifies);
+             });
+  module.def("mean_attention_weights", [](Fields context, Call call, Address lse, Address targets) {
+    call_unlocked(mean_attention_weights, context, CallReader().gather(call), address<float>(lse),
+                  address<float>(targets));
+  });
   module.def("index_scores_backward",
              [](Fields context, Call call, Address weights, Address d_scores, Address d_q,
-                Address d_k, Address d_weights) {
+                Address d_k, Address d_weights, bool rectifies) {
                call_unlocked(index_scores_backward, context, CallReader().gather(call),
                              address<float>(weights),
                              IndexGradients{address<float>(d_scores), address(d_q), address(d_k),
-                                            address<float>(d_weights)});
+                                            address<float>(d_weights)},
+                             rectifies);
              });
   module.def("quantize_mla_cache", [](Fields context, nb::handle kv, Address cache) {
     call_unlocked(quantize_mla_cache, context, CallReader().rows(kv, "kv"_name), address(cache));

@@ -74,3 +74,55 @@ def lists(scores, topk, causal=True, q_offset=0, k_start=0, k_end=INF, **rule):
     ]
     width = topk + rule.get("tail", False)
     return torch.tensor(chosen, dtype=torch.int32, device=scores.device).view(B, G, S, width)
+
+
+def divergence(
+    index_q,
+    index_k,
+    weights,
+    indices,
+    q,
+    kv,
+    sm_scale=None,
+    *,
+    causal=True,
+    q_offset=0,
+    groups=None,
+    tokens_per_key=1,
+    block_size=1,
+    activation="relu",
+    target_pooling=None,
+    lse=None,
+):
+    """`[B, S]`, through masks over all keys."""
+    arange = lambda n: torch.arange(n, device=q.device)
+    (B, S, H, D), keys, G = q.shape, index_k.shape[1], groups or 1
+    position = (torch.as_tensor(q_offset, device=q.device).view(-1, 1) + arange(S))[
+        :, None, :, None
+    ]
+
+    def kept(rows, per_block, tokens):
+        """`[B, G, S, rows]`"""
+        seen = ((arange(rows) + 1) * tokens - 1 <= position) | (not causal)
+        if indices is None:
+            return seen.expand(B, G, S, rows)
+        return seen & (indices.view(B, G, S, -1, 1) == arange(rows) // per_block).any(-2)
+
+    per_key = tokens_per_key if target_pooling else 1
+    attended = kept(kv.shape[1], block_size * per_key, tokens_per_key // per_key)
+    logits = torch.einsum(
+        "bthd,bshd->bhts", q.double(), kv.double().repeat_interleave(H // kv.shape[2], 2)
+    )
+    logits = (logits * (sm_scale or D**-0.5)).masked_fill(
+        ~attended.repeat_interleave(H // G, 1), -INF
+    )
+    total = logits.logsumexp(-1) if lse is None else lse.transpose(1, 2)
+    targets = (logits - total[..., None]).exp().nan_to_num().unflatten(1, (G, -1)).mean(2)
+    targets = torch.nn.functional.pad(targets, (0, keys * per_key - kv.shape[1]))
+    targets = targets.unflatten(-1, (keys, per_key))
+    counts = kept(keys, block_size, tokens_per_key)
+    targets = (targets.amax(-1) if target_pooling == "max" else targets.sum(-1)) * counts
+    scores = key_scores(index_q, index_k, weights, G, activation)
+    targets = (targets / targets.sum(-1, keepdim=True)).nan_to_num().to(scores.dtype)
+    log_chances = scores.masked_fill(~counts, -1e30).log_softmax(-1)
+    return (targets.xlogy(targets) - targets * log_chances).sum(-1).mean(1)

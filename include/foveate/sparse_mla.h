@@ -63,6 +63,13 @@ void index_scores_and_targets(const Context& context, const SparseArguments& ind
                               const SparseArguments& attention, const float* weights, float* scores,
                               float* targets);
 
+// Either side alone, each on slots of its own. Without `rectifies` the score has no relu.
+void index_scores(const Context& context, const SparseArguments& index, const float* weights,
+                  float* scores, bool rectifies = true);
+// With `lse` [B, S, H], D may be any multiple of 8 up to 576. If it is null, it is the slots' own.
+void mean_attention_weights(const Context& context, const SparseArguments& attention,
+                            const float* lse, float* targets);
+
 struct IndexGradients {
   const float* scores;
 
@@ -71,6 +78,7 @@ struct IndexGradients {
   float* weights;
 };
 void index_scores_backward(const Context& context, const SparseArguments& index,
-                           const float* weights, const IndexGradients& gradients);
+                           const float* weights, const IndexGradients& gradients,
+                           bool rectifies = true);
 
 }  // namespace foveate

@@ -38,7 +38,7 @@ FOVEATE_INLINE void sum_heads(const GatherParams& params, GatherStorage<Element,
     float sums[kThreadRows] = {};
     products.for_each([&](float product, int row, int slot) {
       sums[row] += kOfWeights ? approximate(op::Exp{}, fmaf(product, params.scale, -per_head[slot]))
-                              : per_head[slot] * max_or_nan(product, 0);
+                              : per_head[slot] * max_or_nan(product, params.index_floor);
     });
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const float sum = sum_lanes<kQuad>(sums[row]) / (kOfWeights ? params.schedule.heads() : 1);
@@ -80,8 +80,8 @@ FOVEATE_INLINE void differentiate_scores(const GatherParams& params,
     start_times_transposed(products, storage.query.by_columns(), storage.keys[at.stage]);
     await_matmul<0>(products);
     products.for_each([&](float& value, int row, int slot) {
-      d_weights[row] += d_sums[slot] * max_or_nan(value, 0);
-      value = value <= 0 ? 0 : d_sums[slot] * weights[row];
+      d_weights[row] += d_sums[slot] * max_or_nan(value, params.index_floor);
+      value = value <= params.index_floor ? 0 : d_sums[slot] * weights[row];
     });
     RegisterTile<Element, kStepSlots> d_products;
     d_products.round_from(products);

@@ -128,6 +128,7 @@ struct GatherParams {
   float* per_slot;       // [batch][query][slot]: sums over the heads.
   const float* d_per_slot;
   float* d_per_row;
+  float index_floor;  // Under the products in an index score: 0 for relu, or -inf.
 
   StridedRows out_rows, d_out_rows;
   RowInputs row_inputs;

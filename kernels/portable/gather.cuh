@@ -67,7 +67,7 @@ FOVEATE_INLINE void sum_heads(const auto& steps) {
     if (steps.warp != 0) return;
     products.for_each([&](float& value, int row, int) {
       value = kOfWeights ? approximate(op::Exp{}, fmaf(value, params.scale, -per_head[row]))
-                         : per_head[row] * max_or_nan(value, 0);
+                         : per_head[row] * max_or_nan(value, params.index_floor);
     });
     FOVEATE_UNROLL for (int slot = 0; slot < Products::kSlots; ++slot) {
       float sum = products.at(0, slot) + products.at(1, slot);
@@ -142,8 +142,8 @@ FOVEATE_INLINE void differentiate(const auto& steps) {
         d.at(row, slot) = value * (d.at(row, slot) - terms[row].delta) * params.scale;
       } else {
         const float d_sum = slots.has(slot) ? params.d_per_slot[steps.slot_number(slots, slot)] : 0;
-        d_head_weights[row] += d_sum * max_or_nan(value, 0);
-        d.at(row, slot) = value <= 0 ? 0 : d_sum * head_weights[row];
+        d_head_weights[row] += d_sum * max_or_nan(value, params.index_floor);
+        d.at(row, slot) = value <= params.index_floor ? 0 : d_sum * head_weights[row];
       }
     });
     if (steps.slice() == 0) steps.storage.pairs[0].write_warp_rows(steps.first_head(), d);

@@ -166,11 +166,11 @@ class Indexer {
   }
 
   void add_heads(HeadBlock block, const float* weights, int lists, int keys) {
-    const bool linear = call_.activation == IndexActivation::kLinear;
-    if (bundled_ == 1 && !linear) {
-      return kernels_.sum_rectified(products_.data(), weights, keys, block.width, sums_.data());
+    const float floor = call_.activation == IndexActivation::kLinear ? -infinity() : 0;
+    if (bundled_ == 1) {
+      return kernels_.sum_rectified(products_.data(), floor, weights, keys, block.width,
+                                    sums_.data());
     }
-    const float floor = linear ? -std::numeric_limits<float>::infinity() : 0;
     for (int lane = 0; lane < std::min(block.heads, lists * heads_); ++lane) {
       float* sums = &sums_[(block.first + lane) / heads_ * kTileKeys];
       for (int key = 0; key < keys; ++key) {

@@ -159,8 +159,9 @@ class Differentiator {
         d_sums[i] = gradients_.d_scores[task * call_.selection.slots + keys_.slots[i]];
       }
       keys_.multiply(block, d_products_.data());
-      kernels_.differentiate_rectified(d_products_.data(), &head_weights_[block.first], keys_.count,
-                                       block.width, d_sums, &d_head_weights_[block.first]);
+      kernels_.differentiate_rectified(d_products_.data(), call_.index_floor,
+                                       &head_weights_[block.first], keys_.count, block.width,
+                                       d_sums, &d_head_weights_[block.first]);
     }
     keys_.accumulate(d_query_, block, ones_.data(), d_products_.data());
     add_to_shares(shares_, width_, block, d_products_, query_rows_, block.first > 0);

@@ -82,8 +82,8 @@ class HeadSummer {
           kernels_.weigh({products_.data(), products_.data(), nullptr, nullptr, nullptr, nullptr,
                           &lse_[block.first], nullptr, call_.scale, 1, keys_.count, block.width});
         }
-        kernels_.sum_rectified(products_.data(), &weights_[block.first], keys_.count, block.width,
-                               sums);
+        kernels_.sum_rectified(products_.data(), call_.index_floor, &weights_[block.first],
+                               keys_.count, block.width, sums);
       });
       for (int i = 0; i < keys_.count; ++i) {
         per_slot_[task * call_.selection.slots + keys_.slots[i]] = sums[i];

@@ -174,26 +174,28 @@ void widen(float* to, const void* from, DType dtype, int rows, int columns, i64 
 }
 
 // NaN stays.
-FOVEATE_INLINE Floats rectified(Floats x) { return x < 0 ? Floats{} : x; }
+FOVEATE_INLINE Floats rectified(Floats x, float floor) { return x < floor ? splat(floor) : x; }
 
-void sum_rectified(const float* products, const float* weights, int keys, int width, float* sums) {
+void sum_rectified(const float* products, float floor, const float* weights, int keys, int width,
+                   float* sums) {
   const auto* lines = reinterpret_cast<const Floats*>(products);
   for (int key = 0; key < keys; ++key) {
     Floats sum{};
     for (int i = 0; i * kLanes < width; ++i) {
-      sum += reinterpret_cast<const Floats*>(weights)[i] * rectified(*lines++);
+      sum += reinterpret_cast<const Floats*>(weights)[i] * rectified(*lines++, floor);
     }
     sums[key] += sum_of_lanes(sum);
   }
 }
 
-void differentiate_rectified(float* products, const float* weights, int keys, int width,
-                             const float* d_sums, float* d_weights) {
+void differentiate_rectified(float* products, float floor, const float* weights, int keys,
+                             int width, const float* d_sums, float* d_weights) {
   auto* lines = reinterpret_cast<Floats*>(products);
   for (int key = 0; key < keys; ++key) {
     for (int i = 0; i * kLanes < width; ++i, ++lines) {
-      reinterpret_cast<Floats*>(d_weights)[i] += d_sums[key] * rectified(*lines);
-      *lines = *lines <= 0 ? Floats{} : d_sums[key] * reinterpret_cast<const Floats*>(weights)[i];
+      reinterpret_cast<Floats*>(d_weights)[i] += d_sums[key] * rectified(*lines, floor);
+      *lines =
+          *lines <= floor ? Floats{} : d_sums[key] * reinterpret_cast<const Floats*>(weights)[i];
     }
   }
 }

@@ -70,12 +70,12 @@ struct VectorKernels {
                 i64 column_stride);
   Elementwise (*elementwise)(Op op, DType dtype, DType operand, bool approximate);
 
-  // sums[key] += the sum over lanes of weights[lane] * relu(products[key][lane])
-  void (*sum_rectified)(const float* products, const float* weights, int keys, int width,
-                        float* sums);
+  // sums[key] += the sum over lanes of weights[lane] * max(products[key][lane], floor)
+  void (*sum_rectified)(const float* products, float floor, const float* weights, int keys,
+                        int width, float* sums);
   // Its derivative: the products' gradients take their place, and the weights' are added up.
-  void (*differentiate_rectified)(float* products, const float* weights, int keys, int width,
-                                  const float* d_sums, float* d_weights);
+  void (*differentiate_rectified)(float* products, float floor, const float* weights, int keys,
+                                  int width, const float* d_sums, float* d_weights);
   void (*add)(float* to, const float* from, int count);
   void (*quantize)(QuantizedRow& to, const float* from);
   void (*dequantize)(float* to, const QuantizedRow& from);

@@ -15,6 +15,7 @@ GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
   params.keys = call.keys;
   params.selected = call.selected.value_or(SelectedKeys{});
   params.scale = call.scale;
+  params.index_floor = call.index_floor;
   params.rows = call.rows();
   return params;
 }

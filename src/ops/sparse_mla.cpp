@@ -38,7 +38,7 @@ KeyRows key_rows_of(const TensorView& kv, bool paged) {
           static_cast<u32>(std::max<i64>(kv.sizes[1], 1))};
 }
 
-enum class Use { kAttention, kIndex };
+enum class Use { kAttention, kWeights, kIndex };
 
 Gather checked(const Context& context, const SparseArguments& arguments, Use use) {
   const TensorView &q = arguments.q, &kv = arguments.kv;
@@ -57,9 +57,10 @@ Gather checked(const Context& context, const SparseArguments& arguments, Use use
   check_axes(kv_name, kv, context.device, 4,
              paged ? "[pages, page size, 1, size]" : "[batch, keys, groups, size]");
   const i64 size = q.sizes[3], groups = kv.sizes[2];
-  if (use == Use::kIndex) {
-    check_shape(size >= 8 && size <= kLargestIndexSize && size % 8 == 0, q_name, q,
-                "its last size must be a multiple of 8, up to ", kLargestIndexSize);
+  if (use != Use::kAttention) {
+    const int largest = use == Use::kIndex ? kLargestIndexSize : kMlaKeySize;
+    check_shape(size >= 8 && size <= largest && size % 8 == 0, q_name, q,
+                "its last size must be a multiple of 8, up to ", largest);
   } else {
     check_shape(size == kMlaKeySize || (size == kLatentSize && !quantized), q_name, q,
                 "its last size must be ", kMlaKeySize, quantized ? "" : " or 512");
@@ -79,7 +80,7 @@ Gather checked(const Context& context, const SparseArguments& arguments, Use use
   return {q,
           key_rows_of(kv, paged),
           quantized ? RowFormat::kMlaFp8 : RowFormat::kPlain,
-          use == Use::kIndex ? 0 : kLatentSize,
+          use == Use::kAttention ? kLatentSize : 0,
           paged ? 1 : kv.sizes[0],
           static_cast<int>(groups),
           selection_of(arguments, paged ? kv.sizes[0] * kv.sizes[1] : kv.sizes[1]),
@@ -96,6 +97,12 @@ Gather checked_for_training(const Context& context, const SparseArguments& argum
 Gather checked_for_loss(const Context& context, const SparseArguments& arguments, Use use) {
   const Gather call = checked_for_training(context, arguments, use);
   check_shape(call.groups == 1, "kv", arguments.kv, "for the indexer's loss must have one group");
+  return call;
+}
+
+Gather checked_index(const Context& context, const SparseArguments& index, bool rectifies) {
+  Gather call = checked_for_loss(context, index, Use::kIndex);
+  call.index_floor = rectifies ? 0 : -infinity();
   return call;
 }
 
@@ -144,16 +151,35 @@ void index_scores_and_targets(const Context& context, const SparseArguments& ind
   check_shape(of_index.key_rows() == call.key_rows(), "kv", attention.kv, "must have index_k's ",
               index.kv.sizes[1], " keys");
   if (call.rows() == 0 || of_index.rows() == 0) return;
+  mean_attention_weights(context, attention, nullptr, targets);
+  index_scores(context, index, weights, scores);
+}
+
+void index_scores(const Context& context, const SparseArguments& index, const float* weights,
+                  float* scores, bool rectifies) {
+  const Gather call = checked_index(context, index, rectifies);
+  if (call.rows() == 0) return;
+  sparse_backend_for(context)->sum_heads(call, GatherJob::kSumScores, weights, scores);
+}
+
+void mean_attention_weights(const Context& context, const SparseArguments& attention,
+                            const float* lse, float* targets) {
+  const bool attends = lse == nullptr && !is_empty(attention.q);
+  const Gather call =
+      checked_for_loss(context, attention, attends ? Use::kAttention : Use::kWeights);
+  if (call.rows() == 0) return;
   const auto backend = sparse_backend_for(context);
-  auto* lse = static_cast<float*>(context.allocate(call.rows() * sizeof(float)));
-  backend->attend(call, {nullptr, lse});
+  if (attends) {
+    auto* own = static_cast<float*>(context.allocate(call.rows() * sizeof(float)));
+    backend->attend(call, {nullptr, own});
+    lse = own;
+  }
   backend->sum_heads(call, GatherJob::kSumWeights, lse, targets);
-  backend->sum_heads(of_index, GatherJob::kSumScores, weights, scores);
 }
 
 void index_scores_backward(const Context& context, const SparseArguments& index,
-                           const float* weights, const IndexGradients& gradients) {
-  const Gather call = checked_for_loss(context, index, Use::kIndex);
+                           const float* weights, const IndexGradients& gradients, bool rectifies) {
+  const Gather call = checked_index(context, index, rectifies);
   sparse_backend_for(context)->differentiate(call, {.d_query = gradients.q,
                                                     .d_keys = {gradients.kv},
                                                     .weights = weights,

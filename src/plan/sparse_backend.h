@@ -24,6 +24,7 @@ struct Gather {
   // With this, `keys` is not used, and `selection` gives only the numbers of slots and keys.
   std::optional<SelectedKeys> selected{};
   bool own_values = false;  // Whether they have rows apart from the keys'.
+  float index_floor = 0;    // As in GatherParams.
 
   i64 queries() const { return q.sizes[0] * q.sizes[1]; }
   i64 rows() const { return queries() * q.sizes[2]; }

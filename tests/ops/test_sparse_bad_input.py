@@ -96,7 +96,7 @@ BAD = {
         ({"index_k": INDEX_K[:, :7]}, ValueError, "index_k's 7 keys"),
         ({"index_q": INDEX_Q[:, :2]}, ValueError, "index_q has shape"),
         ({"weights": WEIGHTS.half()}, TypeError, "weights is torch.float16"),
-        ({"kv": KV.expand(-1, -1, 2, -1)}, ValueError, "one group"),
+        ({"kv": KV.expand(-1, -1, 7, -1)}, ValueError, "its heads must divide"),
         ({"reduction": "max"}, ValueError, "reduction is 'max'"),
         ({"group": 2}, TypeError, "group is int"),
     ],

@@ -67,7 +67,11 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "function"), [("prefill_h16", "sparse_mla"), ("indexer_32k", "indexer_topk")]
+    ("name", "function"),
+    [
+        ("prefill_h16", "sparse_mla"),
+        *[(f"indexer_{n}32k", "indexer_topk") for n in ("", "qwen_", "minimax_")],
+    ],
 )
 def test_deepseek_rows_are_checked(name, function, monkeypatch):
     measure = partial(deepseek.workloads("cpu")[name], name, "cpu", 1, False, queries=4)
@@ -77,7 +81,7 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
         foveate,
         function,
         lambda q, k, *rest, **options: right(
-            q, k.view(torch.uint8).roll(1, 1).view(k.dtype), *rest, **options
+            q, k.view(torch.uint8).roll(129, 1).view(k.dtype), *rest, **options
         ),
     )
     with pytest.raises(reference.WrongResultError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from foveate._bench.contenders import FOVEATE, Contender, backward_contenders
 from foveate._bench.reference import WrongResultError, compare
 from foveate._bench.throughput import Measure, Row, check_and_time, rate_row
 
-PYTORCH = "PyTorch"  # Gather and matmul.
+PYTORCH = "PyTorch"  # Gather and matmul, or matmul and top-k.
 
 
 def _gather_and_matmul(q: Tensor, kv: Tensor, indices: Tensor) -> Tensor:
@@ -165,6 +166,82 @@ def _indexer(
     return check_and_time(row, calls, check, device, rounds)
 
 
+class _Model(NamedTuple):
+    """An indexer with heads of 128 in bf16."""
+
+    heads: int
+    topk: int
+    options: dict[str, Any]
+    weighted: bool = False
+
+
+_MODELS = {
+    "v4": _Model(64, 512, {"tokens_per_key": 4}, weighted=True),
+    "glm": _Model(32, 128, {"tokens_per_key": 16, "tail": True}, weighted=True),
+    "qwen": _Model(4, 512, {"tokens_per_key": 4, "tail": True}),
+    "minimax": _Model(
+        4, 16, {"groups": 4, "block_size": 128, "local_blocks": 1, "activation": "linear"}
+    ),
+}
+
+
+def _model_indexer(
+    model: _Model,
+    tokens: int,
+    name: str,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+    *,
+    queries: int = 4096,
+) -> Row:
+    """The last queries of a causal sequence. The peer makes all scores, in bf16."""
+    heads, topk, options, weighted = model
+    pool, size, groups = (options.get(n, 1) for n in ("tokens_per_key", "block_size", "groups"))
+    offset, keys = tokens - queries, tokens // pool
+    torch.manual_seed(0)
+    q, k = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16)
+        for shape in ((1, queries, heads, 128), (1, keys, 128))
+    )
+    weights = torch.randn(1, queries, heads, device=device) if weighted else None
+
+    def block_scores(at: Tensor, dtype: torch.dtype) -> Tensor:
+        """`[queries, groups, blocks]`"""
+        scores = q[0, at].to(dtype) @ k[0].to(dtype).T
+        if "activation" not in options:
+            scores = scores.relu_()
+            if weights is None:
+                scores = scores.sum(1, keepdim=True)
+            else:
+                scores = weights[0, at, None].to(dtype) @ scores
+        position = (offset + at)[:, None, None]
+        scores.masked_fill_(torch.arange(keys, device=device) >= (position + 1) // pool, -torch.inf)
+        if size == 1:
+            return scores
+        own = torch.arange(keys // size, device=device) == position // size
+        return scores.unflatten(-1, (-1, size)).amax(-1).masked_fill_(own, torch.inf)
+
+    def check(chosen: Tensor) -> None:
+        at = torch.linspace(0, queries - 1, 5, device=device).long()
+        scores = block_scores(at, torch.float64)
+        lists = chosen.view(groups, queries, -1)[:, at, :topk].transpose(0, 1).long()
+        found = scores.gather(-1, lists.clamp(0, scores.shape[-1] - 1)).sort(descending=True).values
+        if not torch.allclose(found, scores.topk(topk).values, rtol=0.02, atol=0.5):
+            raise WrongResultError("wrong result: a query has not the best keys")
+
+    def in_pytorch() -> Tensor:
+        chunks = torch.arange(queries, device=device).split(max(2**30 // (heads * keys), 1))
+        lists = [block_scores(at, q.dtype).topk(topk, sorted=False).indices for at in chunks]
+        return torch.cat(lists).transpose(0, 1).contiguous()
+
+    calls = {FOVEATE: lambda: foveate.indexer_topk(q, k, weights, topk, q_offset=offset, **options)}
+    if with_peers:
+        calls[PYTORCH] = in_pytorch
+    row = rate_row(name, 2 * heads * 128 * queries * (offset + (queries + 1) / 2) / pool, device)
+    return check_and_time(row, calls, check, device, rounds)
+
+
 def workloads(device: str) -> dict[str, Measure]:
     if device == "cpu":
         few = partial(_prefill, queries=64, dtype=torch.float32)
@@ -173,6 +250,10 @@ def workloads(device: str) -> dict[str, Measure]:
             "prefill_h128_bf16": partial(few, 128, 576, 2048, 32768, dtype=torch.bfloat16),
             "backward": partial(_backward, queries=16, dtype=torch.float32),
             "indexer_32k": partial(_indexer, 32768, queries=64),
+            **{
+                f"indexer_{name}_32k": partial(_model_indexer, model, 32768, queries=64)
+                for name, model in _MODELS.items()
+            },
         }
     return {
         **{f"prefill_{n}k": partial(_prefill, 128, 576, 2048, n << 10) for n in (8, 32, 128)},
@@ -183,4 +264,9 @@ def workloads(device: str) -> dict[str, Measure]:
         "backward": _backward,
         **{f"decode_b{n}": partial(_decode, n) for n in (2, 64, 128)},
         **{f"indexer_{n}k": partial(_indexer, n << 10) for n in (8, 32, 128)},
+        **{
+            f"indexer_{name}_{n}k": partial(_model_indexer, model, n << 10)
+            for name, model in _MODELS.items()
+            for n in (32, 128)
+        },
     }
