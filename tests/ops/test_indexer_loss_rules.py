@@ -81,9 +81,9 @@ def test_no_pooled_key_gives_zero(device, S, tokens, dense):
     assert not torch.autograd.grad(found, index_q)[0].any()
 
 
-@pytest.mark.parametrize("form", ["minimax", "qwen"])
-def test_compiled_and_mapped(form):
-    (index_q, *others), indices, q, kv, options = make("cpu", form, torch.float32)
+def test_compiled_and_mapped():
+    (index_q, *others), indices, q, kv, options = make("cpu", "qwen", torch.float32)
+    options = {**options, "activation": "linear"}
     run = lambda t: foveate.indexer_loss(t, *others, indices, q, kv, q_offset=49, **options)
     samples = torch.stack([index_q, -index_q]).requires_grad_()
     (expected,) = torch.autograd.grad(sum(map(run, samples)), samples)

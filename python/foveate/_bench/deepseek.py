@@ -208,7 +208,7 @@ def _model_indexer(
 
     def block_scores(at: Tensor, dtype: torch.dtype) -> Tensor:
         """`[queries, groups, blocks]`"""
-        scores = q[0, at].to(dtype) @ k[0].to(dtype).T
+        scores: Tensor = q[0, at].to(dtype) @ k[0].to(dtype).T
         if "activation" not in options:
             scores = scores.relu_()
             if weights is None:

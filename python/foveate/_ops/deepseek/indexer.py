@@ -178,8 +178,9 @@ def indexer_topk(
         lse,
         None if scale is None else real(scale, "scale"),
     )
+    causal, offset, offsets = calls.causality_of(causal, q_offset)
     call = _IndexCall(
-        q, k, weights, integer(topk, "topk", 0, _MOST), *calls.causality_of(causal, q_offset),
+        q, k, weights, integer(topk, "topk", 0, _MOST), causal, offset, offsets,
         k_scale, k_start, k_end, block_table, bool(return_slots), *rule,
     )  # fmt: skip
     is_lightning = weights is not None and lse is None and rule == _RULE_DEFAULTS

@@ -145,7 +145,7 @@ def _losses(rule: _Rule, offset: int, offsets: Tensor | None, heads: _Heads) -> 
 
     width = max(indices.shape[-1] * growth, 1)
     chunk = max(_PAIRS_IN_CHUNK // width, _LEAST_IN_CHUNK) // max(batches, 1) + 1
-    parts = []
+    parts: list[Tensor] = []
     own_index_q, own_weights = heads.index_q.split(chunk, 1), heads.weights.split(chunk, 1)
     for index_q, weights in zip(own_index_q, own_weights, strict=True):
         start = len(parts) * chunk
