@@ -182,8 +182,10 @@ def test_layers_share_a_snapshot_that_no_write_reaches(device, packed):
         eager = eager_mask(*arguments, function, kept, device=device)
         real.fill_(True)
         restarted = positions - cut * (positions >= cut)
-        for _ in range(2):
-            found = attend(q, q, q, ours, position_ids=restarted)
+        for number in range(2):
+            layer = torch.nn.Identity()
+            layer.layer_idx = number
+            found = attend(q, q, q, ours, module=layer, position_ids=restarted)
             assert_agree(found[:, cut:], attend(q, q, q, eager)[:, cut:])
             snapshots.add(record_mask(ours.window._snapshot, q.device).snapshot)
     assert len(snapshots - {0}) == 2
