@@ -57,10 +57,11 @@ for value, names in {
     32: "intermediate_size d_ff ffn_dim n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim "
     "moe_intermediate_size ffn_hidden_size shared_expert_intermediate_size "
     "intermediate_size_mlp shared_intermediate_size image_size dff expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size dense_intermediate_size mlp_dim",
+    "moe_shared_expert_intermediate_size dense_intermediate_size mlp_dim "
+    "index_n_heads",  # With few, many scores tie at 0, and PyTorch breaks ties in no fixed order.
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads "
     "decoder_attention_heads attention_heads num_experts num_local_experts n_routed_experts "
-    "moe_num_experts linear_num_key_heads linear_num_value_heads index_n_heads",
+    "moe_num_experts linear_num_key_heads linear_num_value_heads",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
     "num_decoder_layers depth num_key_value_heads num_experts_per_tok moe_topk moe_k "
     "o_groups num_global_key_value_heads",
@@ -117,6 +118,27 @@ SPECIAL = {
     "qwen2_5_vl_vision": {"window_size": 16, "fullatt_block_indexes": [1]},
     "qwen3_vl_vision": {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
     "gemma3": {"mm_tokens_per_image": 4},
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "index_topk": 3,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+    },
+    "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 4, "linear_num_heads": 2},
+    "dots3_note_text": {"per_layer_config": {}, "layer_types": ["full_attention"] * 2},
+    "hy_v4_vl_text": {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [2, 1, 1]}},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"],
+        "index_n_heads": 2,
+        "index_block_size": 8,
+        "index_topk_blocks": 2,
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 4,
+    },
 }
 
 
@@ -186,8 +208,8 @@ def kind_of(name):
 class Models:
     """The same weights under each implementation, made on demand."""
 
-    def __init__(self, name, device):
-        self.name, self.device, self.made = name, device, {}
+    def __init__(self, name, device, accelerated):
+        self.name, self.device, self.accelerated, self.made = name, device, accelerated, {}
         self.kind, self.auto = kind_of(name)
         default = AutoConfig.for_model(name)
         self.config = type(default)(**shrunk(default))
@@ -214,6 +236,8 @@ class Models:
         if which not in self.made:
             model = self.build(which).to(self.device).eval()
             model.load_state_dict(self.made["eager"].state_dict())
+            if which == "foveate" and self.accelerated:
+                foveate.hf.accelerate(model)
             self.made[which] = model
         return self.made[which].eval()
 
@@ -436,9 +460,11 @@ def judge(models, name, tolerance):
     except Exception as error:
         verdict, note, off = "ERROR", brief(error), None
     try:
-        control = models["sdpa"]
+        models["sdpa"]
     except Exception:
-        return verdict, note + " [no sdpa]"
+        if not name.startswith("packed"):
+            return verdict, note + " [no sdpa]"
+        models.made["sdpa"] = models["eager"]  # Under that name, it gets the documents packed.
     try:
         control = distance(run(models, "sdpa"), expected)
     except Exception as error:
@@ -460,6 +486,7 @@ def main():
         action="store_true",
         help="every other model that Transformers has, in place of the list",
     )
+    parser.add_argument("--accelerate", action="store_true", help="with foveate.hf.accelerate")
     parser.add_argument("--tolerance", type=float, default=1e-3)
     parser.add_argument("--seconds", type=int, default=60, help="for one scenario")
     arguments = parser.parse_args()
@@ -475,9 +502,7 @@ def main():
     torch.set_grad_enabled(False)
     foveate.hf.register()
     attend = transformers.AttentionInterface()["foveate"]
-    transformers.AttentionInterface.register(
-        "foveate", lambda *a, **k: (CALLS.update(["calls"]), attend(*a, **k))[1]
-    )
+    counted = lambda *a, **k: (CALLS.update(["calls"]), attend(*a, **k))[1]
 
     def too_long(*_):
         raise TimeoutError("too slow")
@@ -492,7 +517,7 @@ def main():
     for model in arguments.models:
         signal.alarm(arguments.seconds)
         try:
-            models = Models(model, arguments.device)
+            models = Models(model, arguments.device, arguments.accelerate)
         except Exception as error:
             report(model, "build", "skip", brief(error))
             continue
@@ -506,6 +531,7 @@ def main():
                 brief(error),
             )
             continue
+        transformers.AttentionInterface.register("foveate", counted)
         for name in arguments.scenarios.split(","):
             _, kinds, slow = SCENARIOS[name]
             if (kinds is None or models.kind in kinds) and (not slow or model in MAIN):

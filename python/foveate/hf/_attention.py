@@ -13,10 +13,11 @@ from foveate._functions import MaskMod, ScoreMod
 from foveate._ops.flex import operators
 from foveate._ops.flex.attention import checked_call, output_by_token, seeded
 from foveate._ops.sdpa.broadcasting import entries_of
+from foveate.hf import _latents
 from foveate.hf._code import may_skip_masks
 from foveate.hf._decoding import decode
 from foveate.hf._keywords import check_keywords
-from foveate.hf._mask import LazyMask, Rule, Window, build
+from foveate.hf._mask import LazyMask, Window, build
 from foveate.hf._packing import (
     check_other_layers,
     has_lengths,
@@ -26,8 +27,7 @@ from foveate.hf._packing import (
     within_documents,
 )
 from foveate.hf._refusal import refusal
-
-Shape = tuple[int, int, int, int]  # Of the scores: batch, heads, queries, keys.
+from foveate.hf._selection import Shape, check_selecting_mask, handed_over
 
 
 def attend(
@@ -70,15 +70,40 @@ def attend(
     if shape[2] > 1:
         check_other_layers(module, options)
 
+    dropout = dropout if module.training else 0
+    row_sinks = None
+    if s_aux is not None or sinks is not None:
+        sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
+
+    selection, is_whole = handed_over(module, attention_mask, options, shape)
+    if selection is not None and attention_mask is None and not is_whole:
+        unstated = _unstated_mask(module, is_causal, options.get("sliding_window"), shape)
+        is_whole = unstated is None or unstated is masks.causal
+        if unstated is masks.causal:
+            end = torch.arange(1, shape[2] + 1, device=query.device).expand(shape[0], -1)
+            selection = selection._replace(end=end)
+    has_latents = _latents.are_unexpanded(module, value)
+    is_plain = not (softcap or dropout or options.get("kernel_options"))
+    if selection is not None and is_whole and is_plain and position_bias is row_sinks is None:
+        if has_latents:
+            return _latents.attend(module, query, key, selection, scaling, sinks), None
+        return selection.attend(query, key, value, scaling, sinks), None
+    if has_latents:
+        key, value = _latents.expanded(module, key)
+
     biases = []
     if position_bias is not None:
         biases.append(_over_scores(owner, "position_bias", position_bias, shape))
     block_mask, mask_mod = None, None
-    if isinstance(attention_mask, LazyMask) and _fits(attention_mask.window, shape):
+    if is_whole:
+        pass
+    elif isinstance(attention_mask, LazyMask) and _fits(attention_mask.window, shape):
         mask_mod = _window_function(module, attention_mask.window, options, query)
     elif isinstance(attention_mask, BlockMask):
         if has_lengths(options):
             raise refusal(owner, "it got both a BlockMask and `cu_seq_lens_q`", "give one")
+        if selection is not None:
+            raise refusal(owner, "it got a BlockMask, and selects keys too", "give a tensor")
         block_mask = attention_mask
     else:
         if attention_mask is None:
@@ -93,13 +118,13 @@ def attend(
         if has_lengths(options):
             lengths = lengths_in(options)
             starts = starts_from_lengths(owner, lengths, (shape[0], *shape[2:]), query.device)
+            if selection is None:
+                check_selecting_mask(module, attention_mask, starts)
             mask_mod = within_documents(mask_mod, starts, restart=False)
+    if selection is not None:
+        mask_mod = selection.narrowing(mask_mod, shape)
 
     score_mod = _score_function(softcap, biases) if softcap or biases else None
-    row_sinks = None
-    if s_aux is not None or sinks is not None:
-        sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
-    dropout = dropout if module.training else 0
     call = checked_call(
         query, key, value, score_mod, block_mask, scaling, True, row_sinks is not None,
         options.get("kernel_options"), mask_mod=mask_mod, sinks=sinks, dropout_p=dropout,
@@ -128,17 +153,9 @@ def _window_function(
         lengths = lengths_in(options)
         find = lambda: starts_from_lengths(type(module), lengths, rule.shape, query.device)
         starts = rule.starts.get(module, lengths, find)
-    elif isinstance(positions, Tensor) and _may_lack_documents(rule, positions):
+    elif rule.is_plain and rule.may_be_packed_by(positions):
         starts = rule.starts.get(module, (positions,), lambda: starts_from_positions(positions))
     return window.function(starts)
-
-
-def _may_lack_documents(rule: Rule, positions: Tensor) -> bool:
-    """Transformers finds packed documents only without a cache, and models make one by default."""
-    _, length, keys = rule.shape
-    if length == 1 or length != keys or not rule.is_plain or rule.unpadded is not None:
-        return False
-    return positions.dim() == 2 and positions.shape[1] == length
 
 
 def _unstated_mask(

@@ -80,6 +80,16 @@ def only_passes_through(kind: type, keyword: str) -> bool:
 
 
 @functools.cache
+def _words_of(kind: type) -> frozenset[str]:
+    return frozenset(_words(tuple(method.__code__ for method in _methods(kind))))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def mentions(kind: type, word: str) -> bool:
+    return word in _words_of(kind)
+
+
+@functools.cache
 def _builds_bidirectional_masks(kind: type) -> bool:
     return any(name.startswith("create_bidirectional") for name, _ in defined_beside(kind))
 

@@ -16,10 +16,10 @@ _FOR_OTHER_LAYERS = {
     "seq_idx",
     "use_cache",
 }
-_KNOWN = frozenset(_OBEYED | _HINTS | _FOR_OTHER_LAYERS)
+_SELECTIONS = {"indices", "block_indices"}
+_KNOWN = frozenset(_OBEYED | _SELECTIONS | _HINTS | _FOR_OTHER_LAYERS)
 # Those that say nothing more to one query than its mask does.
-IDLE_IN_DECODING = _KNOWN - {"cu_seq_lens_q", "cu_seq_lens_k", "kernel_options"}
-_SELECTIONS = ("indices", "block_indices")
+IDLE_IN_DECODING = _KNOWN - _SELECTIONS - {"cu_seq_lens_q", "cu_seq_lens_k", "kernel_options"}
 
 
 def check_keywords(owner: type, options: dict[str, Any]) -> None:
@@ -30,7 +30,5 @@ def check_keywords(owner: type, options: dict[str, Any]) -> None:
             if value:
                 cause = "`output_attentions` asks for weights that are never stored"
                 raise refusal(owner, cause, 'use "eager"')
-        elif name in _SELECTIONS:
-            raise refusal(owner, f"it selects its keys through `{name}`")
         elif not only_passes_through(owner, name):
             raise refusal(owner, f"it passes `{name}`, which Foveate does not know")

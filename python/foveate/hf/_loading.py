@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
 
+from foveate.hf._accelerate.installing import install_where_needed
 from foveate.hf._code import calls_interface, defined_beside
 from foveate.hf._refusal import refusal
 
@@ -22,6 +23,8 @@ def install_checks() -> None:
     _precede(PreTrainedModel, "get_correct_attn_implementation", _refuse_in_class_tables)
     _precede(PreTrainedModel, "post_init", _refuse_calls_if_unused)
     _precede(PreTrainedModel, "set_attn_implementation", _refuse_switch_if_unused)
+    for name in ("post_init", "set_attn_implementation"):
+        _precede(PreTrainedModel, name, _keep_padding_of_selections)
     _precede(GenerationMixin, "init_continuous_batching", _refuse_continuous_batching)
 
 
@@ -82,6 +85,15 @@ def _refuse_call(model: Module, _: Any) -> None:
 def _refuse_switch_if_unused(model: Module, attn_implementation: Any, *_: Any, **__: Any) -> None:
     if attn_implementation == "foveate" and not _can_call_foveate(model):
         raise refusal(type(model), _NO_CALL, "leave it as it is")
+
+
+def _keep_padding_of_selections(
+    model: Module, attn_implementation: Any = None, *_: Any, **__: Any
+) -> None:
+    is_by_part = isinstance(attn_implementation, dict)
+    names = attn_implementation.values() if is_by_part else [attn_implementation]
+    if "foveate" in names or _asks_for_foveate(model):
+        install_where_needed(model)
 
 
 def _refuse_continuous_batching(model: Module, *_: Any, **__: Any) -> None:

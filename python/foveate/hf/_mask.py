@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class Rule:
         dtype: torch.dtype,
         use_vmap: bool,
         is_plain: bool,
+        is_local: bool,
         is_chunked: bool,
         is_padded: bool,
     ) -> None:
@@ -51,6 +52,7 @@ class Rule:
         self.dtype = dtype
         self.use_vmap = use_vmap
         self.is_plain = is_plain  # Causal, with at most a window or chunks.
+        self.is_local = is_local  # With a window or chunks.
         self.is_chunked = is_chunked
         self.is_padded = is_padded  # False if `unpadded` is known to keep every key.
         self.dense: Tensor | None = None
@@ -71,6 +73,15 @@ class Rule:
             and not self.is_padded
             and type(self.q_offset) is type(self.kv_offset) is type(self.shape[2]) is int
             and self.kv_offset + self.shape[2] - 1 <= self.q_offset
+        )
+
+    def may_be_packed_by(self, positions: object) -> TypeGuard[Tensor]:
+        """Transformers finds documents only without a cache, and models make one by default."""
+        _, length, keys = self.shape
+        if length == 1 or length != keys or self.unpadded is not None:
+            return False
+        return (
+            isinstance(positions, Tensor) and positions.dim() == 2 and positions.shape[1] == length
         )
 
     def build(self, device: torch.device) -> Tensor:
@@ -336,6 +347,7 @@ def make_mask(
         dtype=dtype,
         use_vmap=use_vmap,
         is_plain=allow_is_causal_skip,
+        is_local=local_size is not None,
         is_chunked=local_size is not None
         and local_size == getattr(config, "attention_chunk_size", None),
         is_padded=is_padded,

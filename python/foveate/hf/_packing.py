@@ -65,18 +65,28 @@ def _has_layers(config: Any, kinds: set[str]) -> bool:
     return any(kind in kinds for kind in listed or ())
 
 
-def check_other_layers(module: Module, options: dict[str, Any]) -> None:
-    """Recurrent layers learn of documents only through `seq_idx`."""
+def check_other_layers(
+    module: Module, options: dict[str, Any], starts: Tensor | None = None
+) -> None:
+    """Recurrent layers learn of documents only through `seq_idx`. `starts` are a mask's."""
     if options.get("seq_idx") is not None:
         return
     if not _has_layers(getattr(module, "config", None), _RECURRENT):
         return
-    if has_lengths(options) or _count_twice(options.get("position_ids")):
+    if marks_documents(options) or has_documents(starts):
         raise refusal(
             type(module),
             "the model's recurrent layers would mix the packed documents",
             "pad them instead, or pass `seq_idx` if those layers' kernels take it",
         )
+
+
+def has_documents(starts: Tensor | None) -> bool:
+    return starts is not None and not is_tracing(starts) and bool(starts.any())
+
+
+def marks_documents(options: dict[str, Any]) -> bool:
+    return has_lengths(options) or _count_twice(options.get("position_ids"))
 
 
 def _count_twice(positions: Any) -> bool:
