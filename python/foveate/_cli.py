@@ -51,6 +51,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("deepseek", "DeepSeek's sparse attention"),
         ("field", "both passes of attention as real models call it, beside every peer,"),
         ("host", "what small calls cost the host"),
+        ("layers", "a layer of each model that selects its keys, trained at 128K tokens,"),
         ("models", "a 1B Llama in Transformers, against its sdpa,"),
         ("paged", "paged attention"),
         ("portable", "the kernels for other GPUs, against FlashAttention 2"),
@@ -97,7 +98,9 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument("--seed", type=int, help="of the shapes of --around (default: 0)")
     bench.add_argument(
-        "--kernels", action="store_true", help="with --models: also show each kernel's time"
+        "--kernels",
+        action="store_true",
+        help="with --layers or --models: also show each kernel's time",
     )
     bench.add_argument(
         "--chart", type=Path, default=Path("foveate-bench.png"), help="default: %(default)s"

@@ -19,6 +19,7 @@ from foveate._bench import (
     field_processes,
     field_rows,
     kernels,
+    layers,
     models,
     peers,
     reference,
@@ -360,5 +361,20 @@ def test_a_model_is_checked_against_sdpa(task, tokens, device, monkeypatch):
     right = registered["foveate"]
     wrong = lambda layer, q, k, v, *rest, **options: right(layer, q, k, -v, *rest, **options)
     monkeypatch.setitem(registered, "foveate", wrong)
+    with pytest.raises(reference.WrongResultError):
+        run()
+
+
+def test_a_layer_is_checked_against_eager_attention(device, monkeypatch):
+    pytest.importorskip("transformers")
+    model_type, sizes, _ = layers.LAYERS["axk2"]
+    sizes = sizes | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    layer = layers.Layer(model_type, sizes, {"index_topk": 8})
+    run = partial(layers.measure, layer, 40, "row", device, 1, True)
+    row = run()
+    assert (row.work, list(row.seconds), len(row.bytes)) == (40, ["Foveate"], 3 * (device != "cpu"))
+
+    weights = "foveate.hf._accelerate.indexers.head_weights"
+    monkeypatch.setattr(weights, lambda projection, states: -projection(states).float())
     with pytest.raises(reference.WrongResultError):
         run()

@@ -21,6 +21,7 @@ from foveate._bench import (
     field_rows,
     kernels,
     latency,
+    layers,
     memory,
     models,
     paged,
@@ -56,8 +57,8 @@ def _check(options: Namespace) -> None:
     for name in ("peers", "jobs", "shape", "around", "seed"):
         if getattr(options, name) is not None and options.subject != "field":
             raise ValueError(f"--{name} goes only with --field")
-    if options.kernels and options.subject != "models":
-        raise ValueError("--kernels goes only with --models")
+    if options.kernels and options.subject not in ("layers", "models"):
+        raise ValueError("--kernels goes only with --layers or --models")
     if options.seed is not None and options.around is None:
         raise ValueError("--seed goes only with --around")
 
@@ -73,7 +74,7 @@ def _attention(device: str, backward: bool) -> dict[str, throughput.Measure]:
 
 class _Subject(NamedTuple):
     title: str
-    workloads: Callable[[str], dict[str, throughput.Measure]]
+    workloads: Callable[..., dict[str, throughput.Measure]]  # Takes the device.
     scratch: Callable[[], dict[str, int]] | None
     with_times: bool = False
 
@@ -85,6 +86,7 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "layers": _Subject("One attention layer, both passes", layers.workloads, None, True),
     "models": _Subject("A Llama with random weights", models.workloads, None, True),
     "paged": _Subject("Paged attention", paged.workloads, None, True),
     "portable": _Subject("The portable path", portable.workloads, None),
@@ -183,7 +185,9 @@ def _field(options: Namespace, console: Console) -> None:
 
 def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     device, subject = options.device, _SUBJECTS[options.subject]
-    known = models.workloads(device, True) if options.kernels else subject.workloads(device)
+    known = (
+        subject.workloads(device, by_kernel=True) if options.kernels else subject.workloads(device)
+    )
     names, rows = _chosen(options, known), []
     results: dict[str, Any] = {"rows": []}
     for name in track(
@@ -199,6 +203,9 @@ def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     console.print(report.table(rows, title, subject.with_times))
     for line in report.failures(rows):
         console.print(line)
+    for row in rows:
+        if sizes := [f"{what} {size / 2**30:.1f} GiB" for what, size in row.bytes.items()]:
+            console.print(f"{row.workload}: {', '.join(sizes)}", soft_wrap=True)
     report.save_chart({title: rows}, options.chart)
     console.print(f"The chart is in {options.chart}")
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from rich import box
 from rich.table import Table
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from foveate._bench.contenders import Contender
@@ -24,13 +23,13 @@ Profile = dict[str, Spent]
 
 def by_kernel(call: Contender, device: str) -> Profile:
     if device == "cpu":
-        with profile(activities=[ProfilerActivity.CPU]) as run:
+        with profile(activities=[ProfilerActivity.CPU], acc_events=True) as run:
             call()
         return {e.key: Spent(e.count, e.self_cpu_time_total / 1e6) for e in run.key_averages()}
-    with profile(activities=[ProfilerActivity.CUDA]) as run:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as run:
         call()
         torch.cuda.synchronize()
-    kernels = [e for e in run.events() if e.device_type == DeviceType.CUDA]
+    kernels = [e for e in run.events() if e.device_type.name == "CUDA"]
     found: Profile = {}
     ended = 0.0
     # A kernel may be launched before the one ahead of it has ended, and then waits for it.

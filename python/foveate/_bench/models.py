@@ -53,11 +53,11 @@ def _llama(sizes: Mapping[str, int], implementation: str, device: str) -> Any:
         )
 
 
-def _compare(ours: Tensor, expected: Tensor) -> None:
+def compare(ours: Tensor, expected: Tensor) -> None:
     """Both are rounded to bf16 in every layer, so only a gross error shows."""
     error = ((ours.float() - expected.float()).norm() / expected.float().norm()).item()
     if not error <= 0.1:
-        raise WrongResultError(f"wrong result: {error:.0%} away from the model on sdpa")
+        raise WrongResultError(f"wrong result: {error:.0%} away from Transformers' own attention")
 
 
 def generate(
@@ -75,7 +75,7 @@ def generate(
     def check(result: Any) -> None:
         """Rounding may change a choice of token, so sdpa is given the tokens that were chosen."""
         read = models[SDPA](result.sequences[:, :-1], logits_to_keep=NEW_TOKENS, use_cache=False)
-        _compare(torch.stack(result.logits, 1), read.logits)
+        compare(torch.stack(result.logits, 1), read.logits)
 
     calls: dict[str, Contender] = {
         name: partial(model.eval().generate, prompt, **options) for name, model in models.items()
@@ -95,7 +95,7 @@ def train(
         return gradients
 
     calls: dict[str, Contender] = {name: partial(step, m.train()) for name, m in models.items()}
-    return calls, partial(_compare, expected=calls[SDPA]()), tokens.numel()
+    return calls, partial(compare, expected=calls[SDPA]()), tokens.numel()
 
 
 def compiled_generate(
@@ -104,7 +104,7 @@ def compiled_generate(
     """With a static cache on a GPU, Transformers compiles the steps, and replays CUDA graphs."""
     from transformers import CompileConfig
 
-    compiling = CompileConfig(fullgraph=True)
+    compiling: Any = CompileConfig(fullgraph=True)
     compiling._compile_all_devices = True
     return generate(models, prompt, cache_implementation="static", compile_config=compiling)
 
@@ -119,10 +119,10 @@ def compiled_train(
     return train(models, tokens)
 
 
-def _wall_seconds(call: Contender, device: str) -> float:
+def wall_seconds(call: Contender, device: str, repeat: int = 2) -> float:
     """The host's time counts too, and a call is long enough to time alone."""
     wait: Contender = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return min(timeit.repeat(lambda: (call(), wait()), setup=wait, number=1, repeat=2))
+    return min(timeit.repeat(lambda: (call(), wait()), setup=wait, number=1, repeat=repeat))
 
 
 def measure(
@@ -143,15 +143,19 @@ def measure(
     if not with_peers:
         del calls[SDPA]
     row = Row(name, "tokens/s", tokens, in_geomean=False)
-    check_and_time(row, calls, check, device, rounds, timer=_wall_seconds)
+    check_and_time(row, calls, check, device, rounds, timer=wall_seconds)
     if by_kernel:
         row.kernels = {name: kernels.by_kernel(calls[name], device) for name in row.seconds}
     return row
 
 
-def workloads(device: str, by_kernel: bool = False) -> dict[str, Measure]:
+def require_transformers(option: str) -> None:
     if importlib.util.find_spec("transformers") is None:
-        raise ValueError("--models needs Transformers: install foveate[hf]")
+        raise ValueError(f"{option} needs Transformers: install foveate[hf]")
+
+
+def workloads(device: str, by_kernel: bool = False) -> dict[str, Measure]:
+    require_transformers("--models")
     rows: list[tuple[Task, int, int]]
     rows = [(generate, 1, 512), (generate, 8, 2048), (train, 8, 512), (train, 2, 8192)]
     rows += [(compiled_generate, 1, 512), (compiled_generate, 8, 2048)]

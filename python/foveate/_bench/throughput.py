@@ -28,6 +28,7 @@ class Row:
     failures: dict[str, str] = field(default_factory=dict)
     shape: Sequence[int] = ()  # B, Hq, Hkv, L, S and E, where the name does not fix them.
     kernels: dict[str, Profile] = field(default_factory=dict)  # By contender, if asked for.
+    bytes: dict[str, int] = field(default_factory=dict)  # Of the GPU's memory, by what it is for.
 
 
 # Takes the row's name, the device, the rounds, and whether to time peers.
