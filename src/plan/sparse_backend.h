@@ -24,6 +24,7 @@ struct Gather {
   // With this, `keys` is not used, and `selection` gives only the numbers of slots and keys.
   std::optional<SelectedKeys> selected{};
   bool own_values = false;  // Whether they have rows apart from the keys'.
+  float index_floor = 0;    // As in GatherParams.
 
   i64 queries() const { return q.sizes[0] * q.sizes[1]; }
   i64 rows() const { return queries() * q.sizes[2]; }
@@ -55,17 +56,23 @@ struct GatherGradients {
   }
 };
 
-// It has at least one query, and k is at least 1.
+// It has at least one query, and its lists have at least one entry.
 struct Indexing {
-  TensorView q, k;
-  StridedFloats<3> weights;
-  StridedFloats<2> scales;
+  TensorView q;
+  TensorView k;  // [1 or groups, pages, rows, size]
+  int groups;
+  IndexActivation activation;
+  StridedFloats<3> per_head, scales;  // As in IndexerParams.
+  float softmax_scale;
   Candidates candidates;
   Pages pages;
   bool as_slots;
-  int topk;
+  ListRule rule;
+  BlockPooling pooling;
   int* chosen;
   Alarm alarm{};
+
+  int heads() const { return static_cast<int>(q.sizes[2] / groups); }
 };
 
 class SparseBackend {

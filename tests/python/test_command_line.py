@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import foveate
-from foveate._bench import blocks, command, deepseek, latency, reference, report, throughput
+from foveate._bench import (
+    blocks,
+    command,
+    deepseek,
+    latency,
+    reference,
+    report,
+    selected,
+    throughput,
+)
 from foveate._bench.workloads import Workload
 from foveate._cli import main
 
@@ -58,7 +67,11 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "function"), [("prefill_h16", "sparse_mla"), ("indexer_32k", "indexer_topk")]
+    ("name", "function"),
+    [
+        ("prefill_h16", "sparse_mla"),
+        *[(f"indexer_{n}32k", "indexer_topk") for n in ("", "qwen_", "minimax_")],
+    ],
 )
 def test_deepseek_rows_are_checked(name, function, monkeypatch):
     measure = partial(deepseek.workloads("cpu")[name], name, "cpu", 1, False, queries=4)
@@ -68,9 +81,21 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
         foveate,
         function,
         lambda q, k, *rest, **options: right(
-            q, k.view(torch.uint8).roll(1, 1).view(k.dtype), *rest, **options
+            q, k.view(torch.uint8).roll(129, 1).view(k.dtype), *rest, **options
         ),
     )
+    with pytest.raises(reference.WrongResultError):
+        measure()
+
+
+@pytest.mark.parametrize("name", ["nsa", "nsa_backward"])
+def test_selected_rows_are_checked(name, monkeypatch):
+    monkeypatch.setitem(selected.MODELS, "nsa", selected.Model(4, 2, 16, block=16, entries=3))
+    measure = partial(selected.workloads("cpu")[name], name, "cpu", 1, True, length=96)
+    pairs = 48 * 49 // 2 + 48 * 32 + 3 * (16 * 17 // 2)
+    assert measure().work * 1e9 == pytest.approx(4 * 16 * 4 * pairs * (1 if name == "nsa" else 2.5))
+    right = foveate.selected_attention
+    monkeypatch.setattr(foveate, "selected_attention", partial(right, causal=False))
     with pytest.raises(reference.WrongResultError):
         measure()
 
