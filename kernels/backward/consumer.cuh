@@ -115,7 +115,7 @@ struct BackwardConsumer {
   FOVEATE_INLINE void sum_rows() const {
     const Turns<kShape.warpgroups> turns{warp / 4};
     turns.begin();
-    ThreadRowSums sums{rows.score_factor()};
+    ThreadRowSums sums{};
     typename Storage::KeptAt kept_at;
     for (Stage at;; at.advance()) {
       const auto step = storage.await_step(at);
@@ -126,16 +126,18 @@ struct BackwardConsumer {
       turns.take();
       start_scores(scores, kept_at.stage, at), start_d_weights(d_weights, kept_at.stage, at);
       turns.pass();
+      if (step.is(Step::kFirstOfTask)) sums = rows.begin_sums(task);
       const OwnTerms unused[kThreadRows] = {};
       const auto pairs = rows.pairs_of(task, step, unused, storage.column_terms[at.stage]);
-      await_matmul<0>(scores);
-      d_weights.pin();
-      if constexpr (kShape.bias_bytes == 0) storage.release_columns(at);
+      await_matmul<1>(scores);
+      pairs.weigh_for(sums, scores, bias_at(at));
+      storage.keep_order(at, scores);
+      await_matmul<0>(d_weights);
+      storage.release_columns(at);
       if (step.is(Step::kLastOfTask))
         storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
-      pairs.add_to(sums, scores, d_weights, bias_at(at));
-      if constexpr (kShape.bias_bytes > 0) storage.release_columns(at);
-      if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums), sums = {rows.score_factor()};
+      pairs.add_to(sums, scores, d_weights);
+      if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums);
     }
   }
 
@@ -188,9 +190,8 @@ struct BackwardConsumer {
   }
 
   // Masks while the step's two matmuls run, and then turns them into weights and their gradients.
-  FOVEATE_INLINE void weigh(const auto& step, Stage at,
-                            const OwnTerms (&row_terms)[kThreadRows], Tile& scores, Tile& d_weights,
-                            typename Rows::Shares& shares) const {
+  FOVEATE_INLINE void weigh(const auto& step, Stage at, const OwnTerms (&row_terms)[kThreadRows],
+                            Tile& scores, Tile& d_weights, typename Rows::Shares& shares) const {
     const Task& task = storage.tasks[at.stage];
     const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);
     const OnRows<Score> score_rows = rows.on_rows(rows.score, task);

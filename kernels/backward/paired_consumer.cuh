@@ -33,7 +33,7 @@ struct PairedConsumer {
     gradient.clear();
     HeldColumns<Element, kHeld> held;
     OwnTerms row_terms[kThreadRows] = {};
-    ThreadRowSums sums{rows.score_factor()};
+    ThreadRowSums sums{};
     typename Rows::Shares shares;
     shares.clear();
     typename Storage::KeptAt kept_at;
@@ -46,6 +46,7 @@ struct PairedConsumer {
       if (first) {
         if constexpr (kHeld > 0) load_held(task, held);
         if constexpr (kOfQuery) rows.load_terms(task, row_terms);
+        if constexpr (kShape.sums_rows()) sums = rows.begin_sums(task);
         storage.kept_ring.await(kept_at);
       }
 
@@ -77,7 +78,7 @@ struct PairedConsumer {
       if (last) storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
 
       if constexpr (kShape.sums_rows()) {
-        if constexpr (!kFirst) pairs.add_to(sums, scores, d_weights);
+        if constexpr (!kFirst) pairs.weigh_for(sums, scores), pairs.add_to(sums, scores, d_weights);
       } else {
         if constexpr (Rows::kWeighsFirst) {
           pairs.differentiate(scores, d_weights);
@@ -94,7 +95,7 @@ struct PairedConsumer {
         rows.template store<kOfValue>(done, gradient, kFirstColumn, [](Coordinates) {});
         shares.flush(params.captured);
       } else if constexpr (!kFirst) {
-        rows.store_sums(done, sums), sums = {rows.score_factor()};
+        rows.store_sums(done, sums);
       }
     }
   }

@@ -86,15 +86,19 @@ struct BackwardRows {
       if constexpr (kShape.makes_d_value()) scale_far_rows(scores);
     }
 
+    // These two are for kSums.
     template <class Bias = NoBias>
-    FOVEATE_INLINE void add_to(ThreadRowSums& sums, Tile& scores, Tile& d_weights,
-                               const Bias& bias = {}) const {
+    FOVEATE_INLINE void weigh_for(ThreadRowSums& sums, Tile& scores, const Bias& bias = {}) const {
       if constexpr (!kShape.plain_score) {
         modify_scores(scores, self.score, self.on_rows(self.score, task), columns, bias);
       }
-      if (partial) kept.apply(scores);
+      if (partial || sums.searches) kept.apply(scores), sums.search(scores);
+      sums.weigh(scores);
+    }
+
+    FOVEATE_INLINE void add_to(ThreadRowSums& sums, Tile& weights, Tile& d_weights) const {
       d_weights.for_each([&](float& value, int row, int slot) { drop(value, row, slot); });
-      sums.add(scores, d_weights);
+      sums.add_gradients(weights, d_weights);
     }
 
     FOVEATE_INLINE void scale_far_rows(Tile& tile) const {
@@ -141,7 +145,9 @@ struct BackwardRows {
   FOVEATE_INLINE Pairs pairs_of(const Task& task, const auto& step,
                                 const OwnTerms (&row_terms)[kThreadRows],
                                 const ColumnTerms<kColumns>& column_terms) const {
-    constexpr int kMasking = Step::kEvaluateMask | (kShape.selects() ? Step::kSomePicked | Step::kNothingPicked : Step::kStoredBits);
+    constexpr int kMasking =
+        Step::kEvaluateMask |
+        (kShape.selects() ? Step::kSomePicked | Step::kNothingPicked : Step::kStoredBits);
     const int columns = params.walk.schedule.keys;
     Pairs pairs{*this,
                 task,
@@ -178,8 +184,9 @@ struct BackwardRows {
     if constexpr (kShape.by_key()) {
       return step.by_key(mask, task.batch, own);
     } else {
-      return step.by_query(mask.sight, task.batch,
-                           [&](int row) { return query_in_tensors<kShape>(params, task, own[row]).row; });
+      return step.by_query(mask.sight, task.batch, [&](int row) {
+        return query_in_tensors<kShape>(params, task, own[row]).row;
+      });
     }
   }
 
@@ -190,19 +197,31 @@ struct BackwardRows {
     }
   }
 
+  // The whole warp calls this.
+  FOVEATE_INLINE ThreadRowSums begin_sums(const Task& task) const {
+    float lse[kThreadRows] = {};
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      const u32 query = position(task, row).query;
+      if (is_real_query<kShape>(params, query))
+        lse[row] = params.inputs.lse[number_of(task, query)];
+    }
+    ThreadRowSums sums{score_factor()};
+    sums.start_from(lse);
+    return sums;
+  }
+
   // Only those of doubtful rows, so that no result depends on the height of a tile.
   FOVEATE_INLINE void store_sums(const Task& task, const ThreadRowSums& all) const {
     all.finish([&](int row, RowSums sums) {
       const u32 query = position(task, row).query;
       if (!is_doubtful<kShape>(params, task, query)) return;
-      const Coordinates at = query_in_tensors<kShape>(params, task, query);
-      const u32 queries = params.walk.schedule.queries / bundles_of<kShape>(params).rows;
-      const i64 number = stream_of<kShape>(params, at) * queries + at.row;
+      const i64 number = number_of(task, query);
+      const int head = query_in_tensors<kShape>(params, task, query).head;
       if (RowSums* so_far = params.partial_keys.sums; so_far != nullptr) {
         so_far[number] = so_far[number].joined(sums, score_factor());
       } else {
         params.terms.set(terms_at(params, task, query),
-                         params.inputs.terms(number, at.head, sums, score_factor()),
+                         params.inputs.terms(number, head, sums, score_factor()),
                          kShape.plain_score);
       }
     });
@@ -222,7 +241,8 @@ struct BackwardRows {
     gradient.scale_rows({factor, factor});
     const int among_gradients = (kOfValue ? kShape.d_value_column() : 0) + first_column;
     if constexpr (kShape.selects() && kShape.by_key()) {
-      return ChosenKeySums<Element, kShape>::add(params, task, first_row, among_gradients, gradient);
+      return ChosenKeySums<Element, kShape>::add(params, task, first_row, among_gradients,
+                                                 gradient);
     }
     if (task.split != Task::kWhole) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
@@ -250,6 +270,12 @@ struct BackwardRows {
   }
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
     return {task.batch, task.first_head, row_of(task, first_row + row_in_warp(row))};
+  }
+  // Among the forward pass's statistics.
+  FOVEATE_INLINE i64 number_of(const Task& task, u32 row) const {
+    const Coordinates at = query_in_tensors<kShape>(params, task, row);
+    const u32 queries = params.walk.schedule.queries / bundles_of<kShape>(params).rows;
+    return stream_of<kShape>(params, at) * queries + at.row;
   }
   FOVEATE_INLINE float score_factor() const { return kShape.plain_score ? params.factor : 1; }
   // Rows past the end share the first terms of the padding.

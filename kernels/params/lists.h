@@ -67,7 +67,9 @@ struct Chunks {
   u32 count;
 
   FOVEATE_INLINE int rounds() const { return static_cast<int>(ceil_div<u32>(count, in_round)); }
-  FOVEATE_INLINE u32 in_this(u32 round) const { return lesser<u32>(in_round, count - round * in_round); }
+  FOVEATE_INLINE u32 in_this(u32 round) const {
+    return lesser<u32>(in_round, count - round * in_round);
+  }
 };
 constexpr int kInversionThreads = 512, kInversionWarps = kInversionThreads / 32;
 
@@ -118,6 +120,6 @@ struct JoinParams {
   u32 first_query, end_query;           // Numbered through all chunks.
   const u32* needed;
 };
-constexpr int kJoinThreads = 256;
+constexpr int kJoinThreads = 256, kJoinBlocksPerSm = 12;
 
 }  // namespace foveate

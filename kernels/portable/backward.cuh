@@ -31,7 +31,7 @@ using Rows = BackwardRows<Element, kPartShape, Mask, Score, Dropout>;
 struct Strip {
   Rows rows;
   OwnTerms terms[kThreadRows] = {};
-  ThreadRowSums sums{rows.score_factor()};
+  ThreadRowSums sums{};
   Rows::Shares shares;
 
   FOVEATE_INLINE Rows::Pairs pairs_of(const Task& task, const TileStep<TileColumns>& step,
@@ -58,7 +58,7 @@ struct Strip {
   FOVEATE_INLINE void differentiate(const Rows::Pairs& pairs, Rows::Tile& scores,
                                     Rows::Tile& d_weights) {
     if constexpr (kShape.sums_rows()) {
-      pairs.add_to(sums, scores, d_weights);
+      pairs.weigh_for(sums, scores), pairs.add_to(sums, scores, d_weights);
     } else if constexpr (Rows::kWeighsFirst) {
       pairs.differentiate(scores, d_weights);
     } else {
@@ -121,6 +121,7 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, u32 wa
     Strip& strip = strips[i];
     strip.rows.first_row += i * kWarpRows;
     if constexpr (kShape.pass == Pass::kQuery) strip.rows.load_terms(steps.task(), strip.terms);
+    if constexpr (kShape.sums_rows()) strips[i].sums = strips[i].rows.begin_sums(steps.task());
     strip.shares.clear();
   }
   RowPatches patches(warp);

@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(kJudgeThreads)
   await_earlier_kernels();
   const Lists& lists = params.lists;
   const u64 streams = u64{1} * lists.sets.batches * lists.groups;
-  constexpr int kSamples = kJudgeThreads / kWarpSize, kStride = 13;  // It meets every stream's parts.
+  constexpr int kSamples = kJudgeThreads / kWarpSize,
+                kStride = 13;  // It meets every stream's parts.
   const u32 stream = streams * (warp_index() * kStride % kSamples) / kSamples;
   const int first = i64{lists.sets.queries} * (2 * warp_index() + 1) / (2 * kSamples);
   ChosenTiles own(lists, stream / lists.groups, stream % lists.groups,
@@ -40,18 +41,16 @@ extern "C" __global__ void __launch_bounds__(kJudgeThreads)
   *params.verdict = {.unites = !inverts, .inverts = inverts};
 }
 
-// A thread joins some columns of a row's parts, in the order of their keys.
-extern "C" __global__ void __launch_bounds__(kJoinThreads)
-    foveate_join(const __grid_constant__ JoinParams params) {
+// Some columns of a row's parts, in the order of their keys.
+FOVEATE_INLINE void join_columns(const JoinParams& params, u32 thread) {
   constexpr int kColumns = JoinParams::kColumns, kAtOnce = 8;
-  await_earlier_kernels();
-  if (*params.needed == 0) return;
   const Results& results = params.results;
-  const u32 thread = blockIdx.x * kJoinThreads + threadIdx.x, pieces = results.out.columns / kColumns;
+  const u32 pieces = results.out.columns / kColumns;
   const u32 column = thread % pieces * kColumns, row = thread / pieces;
-  const u32 member = row % params.bundles.heads, number = params.first_query + row / params.bundles.heads;
+  const u32 member = row % params.bundles.heads,
+            number = params.first_query + row / params.bundles.heads;
   const u32 stream = number / params.padded_queries, query = number % params.padded_queries;
-  if (number >= params.end_query || query >= params.queries) return;
+  if (query >= params.queries) return;
 
   const u32* places = params.places + i64{number} * params.tiles_per_query;
   float maximum = kLowestFloat, sum = 0, out[kColumns] = {};
@@ -84,8 +83,21 @@ extern "C" __global__ void __launch_bounds__(kJoinThreads)
   const i64 real_row = (i64{stream} * params.bundles.heads + member) * params.queries + query;
   const float factor = finish_row(results, {real_row, head}, maximum, sum, column == 0);
   const auto pair = [&](int j) { return pack_pair<Element>(out[j] * factor, out[j + 1] * factor); };
-  *reinterpret_cast<uint4*>(results.out.row<Element>(stream / params.groups, head, query) + column) = {
-      pair(0), pair(2), pair(4), pair(6)};
+  *reinterpret_cast<uint4*>(results.out.row<Element>(stream / params.groups, head, query) +
+                            column) = {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// Its grid is small, so that it costs little where it is not needed.
+extern "C" __global__ void __launch_bounds__(kJoinThreads)
+    foveate_join(const __grid_constant__ JoinParams params) {
+  await_earlier_kernels();
+  if (*params.needed == 0) return;
+  const u32 threads = (params.end_query - params.first_query) * params.bundles.heads *
+                      (params.results.out.columns / JoinParams::kColumns);
+  for (u32 thread = blockIdx.x * kJoinThreads + threadIdx.x; thread < threads;
+       thread += gridDim.x * kJoinThreads) {
+    join_columns(params, thread);
+  }
 }
 
 }  // namespace foveate::instance

@@ -60,21 +60,56 @@ FOVEATE_INLINE void sum_outputs(Element* const (&out)[2], Element* const (&d_out
 struct ThreadRowSums {
   float factor;  // Positive.
   RowSums rows[kThreadRows];
+  bool searches = true;  // For the largest score.
+
+  // Unless a row is far, its lse does as well as that score. The whole warp calls this.
+  FOVEATE_INLINE void start_from(const float (&lse)[kThreadRows]) {
+    searches = __any_sync(kAllLanes, is_far(lse[0]) || is_far(lse[1]));
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+      rows[row] = {searches ? kLowestFloat
+                            : (lse[row] == -infinity() ? 0 : __fdividef(lse[row], factor))};
+    }
+  }
 
   // A masked pair's score is minus infinity.
   template <int kColumns>
   FOVEATE_INLINE void add(Accumulator<kColumns>& scores, Accumulator<kColumns>& d_weights) {
-    RowSums tile[kThreadRows];
-    scores.for_each(
-        [&](float score, int row, int) { tile[row].top = fmaxf(tile[row].top, score); });
-    scores.for_each([&](float score, int row, int slot) {
-      const float weight = approximate(op::Exp2{}, (score - tile[row].top) * (factor * kLog2E));
-      tile[row].weights += weight;
-      tile[row].weighted += weight * d_weights.at(row, slot);
-    });
+    search(scores), weigh(scores), add_gradients(scores, d_weights);
+  }
+
+  // Its three parts, of which only the last needs the weights' gradients.
+  template <int kColumns>
+  FOVEATE_INLINE void search(Accumulator<kColumns>& scores) {
+    if (!searches) return;
+    float top[kThreadRows] = {rows[0].top, rows[1].top};
+    scores.for_each([&](float score, int row, int) { top[row] = fmaxf(top[row], score); });
+    scores.for_each([&](float& score, int row, int) { score -= top[row]; });
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      rows[row] = rows[row].joined(tile[row], factor);
+      const float rescale = approximate(op::Exp2{}, (rows[row].top - top[row]) * (factor * kLog2E));
+      rows[row] = {top[row], rows[row].weights * rescale, rows[row].weighted * rescale};
     }
+  }
+
+  template <int kColumns>
+  FOVEATE_INLINE void weigh(Accumulator<kColumns>& scores) {
+    const float scale = factor * kLog2E;
+    float added[kThreadRows] = {};
+    scores.for_each([&](float& value, int row, int) {
+      value = approximate(op::Exp2{}, fmaf(value, scale, searches ? 0 : -rows[row].top * scale));
+      added[row] += value;
+    });
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) rows[row].weights += added[row];
+  }
+
+  template <int kColumns>
+  FOVEATE_INLINE void add_gradients(Accumulator<kColumns>& weights,
+                                    Accumulator<kColumns>& d_weights) {
+    float added[kThreadRows][2] = {};
+    weights.for_each([&](float weight, int row, int slot) {
+      added[row][slot % 2] += weight * d_weights.at(row, slot);
+    });
+    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) rows[row].weighted +=
+        added[row][0] + added[row][1];
   }
 
   // The whole warp calls this. One lane of each quad calls `take(row, its sums)` for each row.

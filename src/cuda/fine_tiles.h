@@ -16,12 +16,6 @@ constexpr int kMostRuns = 4, kMostRunsOfPatch = 8;
 
 constexpr int kShortestRun = 16;
 
-// For a tile that is to start near where its rows' keys do.
-inline int shortest_run(int tile) {
-  const int run = tile % (2 * kShortestRun) == 0 && tile > kMostRuns * kShortestRun ? 2 * kShortestRun : kShortestRun;
-  return tile / run <= kMostRuns + 1 ? run : tile;
-}
-
 // The runs that a tile is gathered from.
 inline int run_for(i64 grain, int tile, int most_runs = kMostRuns) {
   if (!is_fine(grain) || !std::has_single_bit(static_cast<u32>(tile))) return tile;

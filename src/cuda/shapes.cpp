@@ -38,9 +38,12 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
     shape.pooled_keys = static_cast<int>(std::gcd<i64>(problem.pooled_block, shape.tile_keys));
   } else {
     shape.line = shape.may_pack() ? 0 : line_for(problem.grain, problem.shape.queries);
-    shape.run_keys =
-        run_for(problem.grain, shape.tile_keys, shape.line > 0 || shape.heads > 1 || getenv("RUNS8") ? kMostRunsOfPatch : kMostRuns);
-    if (shape.heads > 1 && problem.grain.two_ends && !getenv("NORUNS")) shape.run_keys = shortest_run(shape.tile_keys);
+    shape.run_keys = run_for(problem.grain, shape.tile_keys,
+                             shape.line > 0 || shape.heads > 1 ? kMostRunsOfPatch : kMostRuns);
+    // Few queries meet few keys, so it pays to start near the first, unless that takes many copies.
+    if (shape.heads > 1 && problem.grain.two_ends && shape.head_size <= shape.tile_keys) {
+      shape.run_keys = run_for(kShortestRun, shape.tile_keys);
+    }
   }
   return shape;
 }
@@ -82,15 +85,21 @@ bool names_backward(std::string_view config) {
   return std::ranges::count(kPassNames, config.substr(0, config.find('-'))) > 0;
 }
 
-bool wants_few_rows(const ForwardProblem& problem) {
+bool has_few_rows(const ForwardProblem& problem) {
   const MaskShape& shape = problem.shape;
   const i64 tasks = shape.batches * shape.heads * ceil_div<i64>(shape.queries, 2 * kWarpgroupRows);
   // Half-size tiles and split keys would put the idle multiprocessors to work.
   const bool half_idle = 2 * tasks <= problem.target.multiprocessors;
   constexpr i64 kKeysToSplitTallTiles = 8192;
-  const bool splits_tall_tiles = has_even_rows(problem) && shape.keys >= kKeysToSplitTallTiles && !problem.pools();
-  return shape.queries <= kWarpgroupRows || (half_idle && !splits_tall_tiles && !problem.batch_invariant) ||
-         (is_fine(problem.grain.queries) && line_for(problem.grain, shape.queries) == 0);
+  const bool splits_tall_tiles =
+      is_long_and_even(problem) && shape.keys >= kKeysToSplitTallTiles && reads_in_place(problem);
+  return shape.queries <= kWarpgroupRows ||
+         (half_idle && !splits_tall_tiles && !problem.batch_invariant);
+}
+
+bool wants_few_rows(const ForwardProblem& problem) {
+  return has_few_rows(problem) ||
+         (is_fine(problem.grain.queries) && line_for(problem.grain, problem.shape.queries) == 0);
 }
 
 bool has_fine_rows(const BackwardProblem& problem, Pass pass) {

@@ -26,7 +26,9 @@ inline bool shares_all_tiles(const ForwardProblem& problem) {
   return !problem.masked() && reads_in_place(problem);
 }
 
-// Whether low tiles, with packed heads and split keys, would do better.
+// Whether low tiles, with packed heads and split keys, would do better: for want of rows, or also
+// for the mask's small blocks.
+bool has_few_rows(const ForwardProblem& problem);
 bool wants_few_rows(const ForwardProblem& problem);
 
 // A function's values need registers too, where its rows are queries.

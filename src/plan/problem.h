@@ -30,11 +30,19 @@ struct Programs {
   bool operator==(const Programs&) const = default;
 };
 
+// Below these, a launch is so short that fewer compilations matter more than its best kernel.
+constexpr i64 kManyRows = 1 << 16, kManyPairs = 1 << 28;
+
+inline bool is_long(MaskShape shape) {
+  const i64 rows = shape.batches * shape.heads * shape.queries;
+  return rows >= kManyRows || shape.keys >= kManyPairs / rows;
+}
+
 struct AttentionProblem {
   MaskShape shape;
   Programs programs;
   Grain grain;
-  std::optional<i64> band;  // The mask's, if it shows one and there are kManyRows or kManyPairs.
+  std::optional<i64> band;  // The mask's, if it shows one and the launch is long.
   DType dtype;
   int head_size, value_size;
   int page_size;  // Or 0.
@@ -53,11 +61,9 @@ struct AttentionProblem {
   bool paged() const { return page_size > 0; }
   bool pools() const { return pooled_block > 0; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
+  bool is_long() const { return foveate::is_long(shape); }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key_heads); }
 };
-
-// Below these, a launch is so short that fewer compilations matter more than its best kernel.
-constexpr i64 kManyRows = 1 << 16, kManyPairs = 1 << 28;
 
 struct GradientProblem : AttentionProblem {
   Programs by_query, by_key;

@@ -29,11 +29,10 @@ Programs programs_of(const Functions& functions) {
 
 AttentionProblem Attention::problem() const {
   const auto& read = score.program->pair_read;
-  const bool is_long = rows() >= kManyRows || shape.keys >= kManyPairs / rows();
   return {.shape = shape,
           .programs = programs_of(*this),
           .grain = grain,
-          .band = is_long && !is_varlen() ? sample_mask().band : std::nullopt,
+          .band = is_long(shape) && !is_varlen() ? sample_mask().band : std::nullopt,
           .dtype = query.dtype,
           .head_size = head_size(),
           .value_size = value_size(),
@@ -149,9 +148,10 @@ ValueError unknown_config(const std::string& config, const std::vector<std::stri
                            "\" but for this call must be one of: ", join(known, ", ")));
 }
 
-bool has_even_rows(const AttentionProblem& problem) {
+bool is_long_and_even(const AttentionProblem& problem) {
   const auto [batches, heads, queries, keys] = problem.shape;
-  return !problem.masked() || (4 * queries <= keys && 4 * problem.band.value_or(0) >= 3 * keys);
+  return problem.is_long() &&
+         (!problem.masked() || (4 * queries <= keys && 4 * problem.band.value_or(0) >= 3 * keys));
 }
 
 int packable_heads(const AttentionProblem& problem, int rows) {
@@ -171,11 +171,11 @@ Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& til
     // A tall tile's splits leave so much more to combine that only this many steps count as one.
     constexpr int kStepsForOne = 4;
     const i64 keys_for_one = i64{tile.tile_keys} * (tile.is_low() ? 1 : kStepsForOne);
-    const bool by_rule = tile.is_low() || has_even_rows(problem);
-    schedule.splits =
-        wishes.splits > 0 || !by_rule
-            ? std::max(wishes.splits, 1)
-            : choose_splits(count_tasks(schedule), ceil_div(problem.shape.keys, keys_for_one), workers);
+    const bool by_rule = tile.is_low() || is_long_and_even(problem);
+    schedule.splits = wishes.splits > 0 || !by_rule
+                          ? std::max(wishes.splits, 1)
+                          : choose_splits(count_tasks(schedule),
+                                          ceil_div(problem.shape.keys, keys_for_one), workers);
   }
   schedule.tasks = count_tasks(schedule, tile.cluster);
   group_streams(problem, problem.shape.batches * problem.key_heads,

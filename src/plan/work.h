@@ -93,8 +93,8 @@ ValueError unknown_config(const std::string& config, const std::vector<std::stri
 // The fewest splits of each task that come close to the shortest time, counted in steps.
 int choose_splits(i64 tasks, i64 key_tiles, int workers);
 
-// Whether all rows seem to meet most of the keys.
-bool has_even_rows(const AttentionProblem& problem);
+// Whether the launch is long, and all rows seem to meet most of the keys.
+bool is_long_and_even(const AttentionProblem& problem);
 
 // How many heads that share their keys fit, with all their queries, in a tile of `rows`.
 int packable_heads(const AttentionProblem& problem, int rows);

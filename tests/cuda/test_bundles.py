@@ -37,7 +37,8 @@ def test_they_compile(name):
     qkv, lists, options = make_form("cpu", name)
     forward, backward = routes(qkv, lists, **options)
     assert (forward.route, backward.route) == ("unions", "choosers")
-    assert not forward.serialized_matmuls and not backward.serialized_matmuls
+    assert not forward.serialized_matmuls
+    assert not backward.serialized_matmuls
 
 
 @pytest.mark.gpu
@@ -76,12 +77,15 @@ def make_long(device, heads, agree):
 def test_a_long_call_has_both_ways_forward():
     qkv, lists = make_long("cpu", 16, False)
     found = foveate.explain_selected(*qkv, lists, block_size=128, arch="sm_90a")
-    assert found.route == "unions or choosers" and not found.serialized_matmuls
+    assert found.route == "unions or choosers"
+    assert not found.serialized_matmuls
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize("heads, agree, window", [(16, False, 0), (16, True, 0), (7, False, 50)])
+@pytest.mark.parametrize(
+    ("heads", "agree", "window"), [(16, False, 0), (16, True, 0), (7, False, 50)]
+)
 def test_long_calls_whether_neighbours_agree_or_not(heads, agree, window):
     qkv, lists = make_long("cuda", heads, agree)
     sinks = torch.randn(2 * heads, device="cuda")

@@ -138,7 +138,7 @@ def test_each_pass_can_be_pinned():
         ("tiles=two", "tiles is two"),
         ("usage=3 --help", "usage is 3 --help"),
         ("128x128-s2-regs,fast", "must be splits="),
-        ("128x128-s2-regs,splits=2", "64 queries"),
+        ("128x128-s2-regs-c2,splits=2", "in a cluster"),
         ("128x128-s2-regs,maxregs=160", "leave maxregs out"),
         ("usage=2;usage=3", "once at most"),
     ],

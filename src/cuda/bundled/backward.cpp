@@ -7,18 +7,20 @@
 namespace foveate::cuda::bundled {
 namespace {
 
-// The widest and deepest that fits, if any does.
-std::vector<BackwardShape> backward_shape(const Call& call, Pass pass) {
+// The widest and deepest with so many warpgroups that fits, if any does.
+std::vector<BackwardShape> backward_shape(const Call& call, Pass pass, int warpgroups = 2) {
   const BackwardProblem problem = call.backward_problem();
+  const int fewest_columns = is_by_key(pass) ? kWarpgroupRows : 0;
   for (const int height : problem.family->backward.heights()) {
     for (BackwardShape shape : problem.family->backward.candidates(problem, pass, height)) {
-      if (!std::has_single_bit<u32>(shape.tile_columns) || shape.relays) continue;
-      if (shape.warpgroups != (pass == Pass::kKeyAndValue && knob("B_TWO", 0) == 2 ? 1 : 2)) continue;
       shape.bundle_rows = call.bundles.rows, shape.owns_queries = 0;
-      shape.run_columns = shape.by_key() ? call.bundles.rows : run_of(call.selected, shape.tile_columns);
-      if (shape.by_key()) shape.stages = knob("B_STAGES", shape.stages);
-      const bool holds_bundles = shape.by_key() ? shape.tile_columns >= std::max(shape.run_columns, kWarpgroupRows) : true;
-      if (holds_bundles && shape.shared_bytes() <= shape.shared_budget()) return {shape};
+      shape.run_columns =
+          shape.by_key() ? call.bundles.rows : run_of(call.selected, shape.tile_columns);
+      if (shape.warpgroups == warpgroups && !shape.relays && shape.tile_columns >= fewest_columns &&
+          std::has_single_bit<u32>(shape.tile_columns) &&
+          shape.shared_bytes() <= shape.shared_budget()) {
+        return {shape};
+      }
     }
   }
   return {};
@@ -26,9 +28,14 @@ std::vector<BackwardShape> backward_shape(const Call& call, Pass pass) {
 
 std::vector<std::vector<BackwardShape>> backward_shapes(const Call& call) {
   using enum Pass;
-  const auto all = backward_shape(call, kAll), sums = backward_shape(call, kSums);
-  if (!all.empty() && !call.selected.deterministic && !knob("B_TWO", 0)) return {all, sums};
-  return {backward_shape(call, kKeyAndValue), backward_shape(call, kQuery), sums};
+  const auto all = backward_shape(call, kAll), low = backward_shape(call, kKeyAndValue, 1),
+             sums = backward_shape(call, kSums);
+  // A tall tile of several blocks would go through the choosers of them all.
+  const bool prefers_low =
+      run_of(call.selected, kTileRows) < kTileRows && !low.empty() && knob("B_LOW", 1);
+  if (!all.empty() && !prefers_low && !call.selected.deterministic) return {all, sums};
+  return {prefers_low ? low : backward_shape(call, kKeyAndValue), backward_shape(call, kQuery),
+          sums};
 }
 
 }  // namespace
@@ -43,15 +50,19 @@ BackwardPass::BackwardPass(const Queue& queue, const Call& call)
     // A tile's choosers in a chunk are one task, and each chunk has its own copy of the keys' sums.
     // Those take no more memory than the query.
     const int chunks = std::max(call.bundles.heads / 4, 1), queries = call.selected.queries();
-    inversion_ = lay_out_inversion(call, {shape.tile_rows(), 1, queries, ceil_div(queries, chunks)});
+    inversion_ =
+        lay_out_inversion(call, {shape.tile_rows(), 1, queries, ceil_div(queries, chunks)});
     return;
   }
   // More would not stay in the cache, and would end a launch unevenly.
-  const int kChoosersPerTile = knob("B_CHOOSERS", 64), kStepsPerTask = knob("B_MOST", 64);
-  inversion_ = lay_out_inversion(call, {shape.tile_rows(), 1, kStepsPerTask * shape.tile_columns / shape.run_columns,
-                                        chunk_for(call, shape.tile_rows(), kChoosersPerTile)});
+  const int kChoosersPerTile = knob("B_CHOOSERS", 64), kStepsPerTask = knob("B_MOST", 32);
+  inversion_ = lay_out_inversion(
+      call, {shape.tile_rows(), 1, kStepsPerTask * shape.tile_columns / shape.run_columns,
+             chunk_for(call, shape.tile_rows(), kChoosersPerTile)});
   if (!shape.sums_queries()) return;
-  cut_into_rounds(call, i64{bands_per_chunk()} * kFewestBundleRows * shape.head_size * sizeof(float), inversion_.chunks);
+  cut_into_rounds(call,
+                  i64{bands_per_chunk()} * kFewestBundleRows * shape.head_size * sizeof(float),
+                  inversion_.chunks);
 }
 
 void BackwardPass::run(const SelectedBackward& backward) const {
@@ -66,7 +77,9 @@ BackwardParams BackwardPass::begin(const SelectedBackward& backward) const {
   const Selected& selected = call_.selected;
   const BackwardShape& shape = by_key().shape;
   const TermsLayout layout(call_.streams(), selected.queries(), call_.bundles);
-  const i64 sums = shape.sums_queries() ? i64{inversion_.chunks.in_round} * bands_per_chunk() * kFewestBundleRows * shape.head_size : 0;
+  const i64 sums = shape.sums_queries() ? i64{inversion_.chunks.in_round} * bands_per_chunk() *
+                                              kFewestBundleRows * shape.head_size
+                                        : 0;
   BackwardParams params{};
   params.walk = call_.walk_of_unions(queue_);
   params.terms = layout.begin(queue_, queue_.allocate<float>(layout.words()));
@@ -77,13 +90,23 @@ BackwardParams BackwardPass::begin(const SelectedBackward& backward) const {
   params.factor = call_.score.factor, params.kept_scale = 1;
   params.inputs = backward.rows;
   launch_row_terms(queue_, *modules_->sums,
-                   {backward.rows, {}, rows_of(selected.out), rows_of(backward.d_out), params.terms,
-                    selected.batches(), selected.heads(), selected.queries(), params.factor,
-                    params.query_sums, sums, call_.bundles.heads});
+                   {backward.rows,
+                    {},
+                    rows_of(selected.out),
+                    rows_of(backward.d_out),
+                    params.terms,
+                    selected.batches(),
+                    selected.heads(),
+                    selected.queries(),
+                    params.factor,
+                    params.query_sums,
+                    sums,
+                    call_.bundles.heads});
   return params;
 }
 
-void BackwardPass::add_maps(BackwardParams& params, const BackwardShape& shape, const TensorView& d_out) const {
+void BackwardPass::add_maps(BackwardParams& params, const BackwardShape& shape,
+                            const TensorView& d_out) const {
   const Selected& selected = call_.selected;
   const int keys = shape.by_key() ? shape.tile_rows() : shape.run_columns;
   params.row_products = call_.map_of_bundles(selected.query);
@@ -100,12 +123,14 @@ void BackwardPass::launch(const BackwardModule& module, u32 blocks, const Backwa
   queue_.stream.launch(module.kernel, blocks, &params, &lists, call_.score.words.data(), &lists);
 }
 
-void BackwardPass::walk_unions(const BackwardModule& module, BackwardParams& params, const TensorView& d_out) const {
+void BackwardPass::walk_unions(const BackwardModule& module, BackwardParams& params,
+                               const TensorView& d_out) const {
   add_maps(params, module.shape, d_out);
   launch(module, call_.count_blocks(params.walk), params, call_.lists);
 }
 
-void BackwardPass::go_through_choosers(BackwardParams& params, const SelectedBackward& backward) const {
+void BackwardPass::go_through_choosers(BackwardParams& params,
+                                       const SelectedBackward& backward) const {
   const Selected& selected = call_.selected;
   const BackwardModule& module = by_key();
   InversionParams inversion = inversion_;
@@ -117,7 +142,8 @@ void BackwardPass::go_through_choosers(BackwardParams& params, const SelectedBac
   std::swap(schedule.queries, schedule.keys);
   schedule.member_batches = static_cast<int>(selected.batches() / selected.key.sizes[0]);
   const i64 key_streams = selected.key.sizes[0] * selected.key_heads();
-  const i64 squares = key_streams * ceil_div(selected.sight.keys, kWarpRows) * module.shape.gradient_columns() / kWarpRows;
+  const i64 squares = key_streams * ceil_div(selected.sight.keys, kWarpRows) *
+                      module.shape.gradient_columns() / kWarpRows;
   RoundSums& sums = params.round_sums;
   sums.bands_in_group = chunks.in_group * bands_per_chunk(), sums.chunks_in_group = chunks.in_group;
   sums.copies = selected.deterministic ? chunks.count / key_streams : 1;

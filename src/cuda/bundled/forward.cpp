@@ -15,8 +15,6 @@ ForwardShape forward_shape(const Call& call, bool inverted) {
   shape.tile_keys = widest <= kWideTile ? kWideTile : kWideTile / 2;
   // A task of one step would gain nothing from that.
   shape.query_in_registers = !inverted && selected.head_size() > kSlabColumns;
-  if (!inverted) shape.tile_keys = knob("F_KEYS", shape.tile_keys), shape.stages = knob("F_STAGES", 2);
-  shape.query_in_registers = knob("F_REGS", shape.query_in_registers);
   shape = completed(shape, call.forward_problem());
   shape.run_keys = run_of(selected, shape.tile_keys);
   shape.bundle_rows = call.bundles.rows, shape.inverted = inverted;
@@ -24,13 +22,15 @@ ForwardShape forward_shape(const Call& call, bool inverted) {
 }
 
 // A part costs as much as this many keys of a union.
-constexpr float kKeysForOnePart = 300;
+constexpr float kKeysForOnePart = 390;
 
 bool may_gain_by_inverting(const Call& call, int multiprocessors) {
   constexpr i64 kFewestWaves = 4;
   const Selected& selected = call.selected;
-  const float most_waste = std::min<float>(kTileRows / call.bundles.rows,
-      static_cast<float>(selected.sight.keys) / static_cast<float>(kWideTile * call.tiles_per_query(kWideTile)));
+  const float most_waste =
+      std::min<float>(kTileRows / call.bundles.rows,
+                      static_cast<float>(selected.sight.keys) /
+                          static_cast<float>(kWideTile * call.tiles_per_query(kWideTile)));
   return selected.block_size % kWideTile == 0 &&
          std::max(selected.head_size(), selected.value_size()) <= kWideTile &&
          most_waste * kWideTile > kKeysForOnePart &&
@@ -44,7 +44,7 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
       call_(call),
       unions_(forward_module(call.forward_problem(), {forward_shape(call, false)}, {})) {
   if (!may_gain_by_inverting(call, queue.target.multiprocessors) || knob("F_WAY", 2) == 0) return;
-  const int kChoosersPerTile = knob("F_CHOOSERS", 128), kStepsPerTask = knob("F_MOST", 8);
+  constexpr int kChoosersPerTile = 64, kStepsPerTask = 8;
   const int queries = kTileRows / call.bundles.rows;
   inversion_ = lay_out_inversion(call, {kWideTile, queries, kStepsPerTask * queries,
                                         chunk_for(call, kWideTile, kChoosersPerTile)});
@@ -52,7 +52,6 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
             bytes = row_bytes * inversion_.entries_per_chunk * call.bundles.rows;
   if (bytes > call.scratch_budget()) return;
   cut_into_rounds(call, bytes, inversion_.chunks);
-  inversion_.chunks.in_round = knob("F_ROUND", inversion_.chunks.in_round);
   inverted_ = forward_module(call.forward_problem(), {forward_shape(call, true)}, {});
   inversion_module(queue.target, call.selected.query.dtype);
 }
@@ -60,15 +59,18 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
 void ForwardPass::run() const {
   if (!inverted_) return walk_unions(nullptr);
   const JudgeParams params{call_.lists, kTileRows / call_.bundles.rows, kWideTile,
-                           knob("F_WAY", 2) == 1 ? 0 : kKeysForOnePart / kWideTile, queue_.allocate<Verdict>(1)};
-  queue_.stream.launch(inversion_module(queue_.target, call_.selected.query.dtype)->judge, 1, &params);
+                           knob("F_WAY", 2) == 1 ? 0 : kKeysForOnePart / kWideTile,
+                           queue_.allocate<Verdict>(1)};
+  queue_.stream.launch(inversion_module(queue_.target, call_.selected.query.dtype)->judge, 1,
+                       &params);
   walk_unions(&params.verdict->unites);
   go_through_choosers(&params.verdict->inverts);
 }
 
 Results ForwardPass::results() const {
   const Selected& selected = call_.selected;
-  return {rows_of(selected.out), selected.lse, nullptr, selected.sinks, 1, call_.score.factor, nullptr, nullptr};
+  return {rows_of(selected.out), selected.lse, nullptr, selected.sinks, 1,
+          call_.score.factor,    nullptr,      nullptr};
 }
 
 ForwardParams ForwardPass::params_for(const ForwardShape& shape) const {
@@ -105,26 +107,35 @@ void ForwardPass::go_through_choosers(const u32* needed) const {
 
   const Chunks& chunks = inversion.chunks;
   const i64 rows = i64{chunks.in_round} * inversion.entries_per_chunk * call_.bundles.rows;
-  const TensorView parts = dense_view(queue_.allocate<u16>(rows * selected.value_size()), selected.out.dtype,
-                                      selected.out.device, {1, 1, rows, selected.value_size()});
+  const TensorView parts =
+      dense_view(queue_.allocate<u16>(rows * selected.value_size()), selected.out.dtype,
+                 selected.out.device, {1, 1, rows, selected.value_size()});
   ForwardParams params = params_for(inverted_->shape);
   params.out = tensor_map(parts, kWarpRows);
   params.walk.schedule.queries = static_cast<int>(rows);
   params.results.out = rows_of(parts), params.results.lse = queue_.allocate<float>(rows);
   params.results.sinks = {};
-  JoinParams join{results(), rows_of(parts), params.results.lse, inversion.places, inversion.tiles_per_query,
-                  call_.bundles, static_cast<u32>(call_.lists.groups), static_cast<u32>(selected.queries()),
-                  static_cast<u32>(chunks.in_group * chunks.queries), 0, 0, needed};
+  JoinParams join{results(),
+                  rows_of(parts),
+                  params.results.lse,
+                  inversion.places,
+                  inversion.tiles_per_query,
+                  call_.bundles,
+                  static_cast<u32>(call_.lists.groups),
+                  static_cast<u32>(selected.queries()),
+                  static_cast<u32>(chunks.in_group * chunks.queries),
+                  0,
+                  0,
+                  needed};
   join.results.score_factor = 1;
   const auto helpers = inversion_module(queue_.target, selected.query.dtype);
   Lists lists = inversion.lists;
   for (int round = 0; round < chunks.rounds(); ++round) {
     lists.choosers = inversion.choosers_of(round);
     launch(*inverted_, queue_.target.multiprocessors, params, lists);
-    const i64 queries = i64{chunks.in_this(round)} * chunks.queries;
-    join.first_query = join.end_query, join.end_query += queries;
-    const i64 threads = queries * call_.bundles.heads * selected.value_size() / JoinParams::kColumns;
-    queue_.stream.launch(helpers->join, ceil_div<i64>(threads, kJoinThreads), &join);
+    join.first_query = join.end_query, join.end_query += chunks.in_this(round) * chunks.queries;
+    queue_.stream.launch(helpers->join,
+                         knob("F_JOIN", kJoinBlocksPerSm) * queue_.target.multiprocessors, &join);
   }
 }
 

@@ -29,6 +29,8 @@ constexpr int kMiddlingHead = 96;
 // rewards in long launches.
 constexpr Layout kForLongRows[] = {
     {3, 80, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
+// With packed heads, whose few queries meet little more than the band itself.
+constexpr Layout kForNarrowBands[] = {{3, 64, 3, kShared}, {2, 128, 2, kShared}};
 constexpr Layout kForManyKeys[] = {
     {2, 176, 2, kShared}, {2, 128, 2, kRegisters}, {2, 128, 2, kShared}};
 constexpr Layout kForWidestHeads[] = {
@@ -47,6 +49,7 @@ constexpr int kUsualKeys = 128, kUsualHead = 128;
 constexpr i64 kManyKeys = 8192;
 // With fewer queries, the tallest tile wastes too much on a mask's edges.
 constexpr i64 kLongMaskedQueries = 2048;
+constexpr i64 kLongRows = 3072, kNarrowBand = 256;
 // Narrower tiles spend most of a step on its fixed costs, and leave a cluster little to share.
 constexpr int kFewKeys = 64;
 
@@ -68,18 +71,58 @@ bool suits_tallest_tile(const ForwardProblem& problem) {
          9 * round_up<i64>(queries, 2 * kWarpgroupRows);
 }
 
-bool has_long_rows(const ForwardProblem& problem) {
-  constexpr i64 kLongRows = 3072;
+// The rows that a multiprocessor takes one after another. The last wave may be nearly empty.
+i64 rows_in_turn(const ForwardProblem& problem, int warpgroups, int packed_heads = 1) {
   const auto [batches, heads, queries, keys] = problem.shape;
-  // The last wave may be nearly empty.
-  const auto rows_in_turn = [&](i64 tile) {
-    return tile *
-           ceil_div<i64>(batches * heads * ceil_div(queries, tile), problem.target.multiprocessors);
-  };
+  const i64 rows = warpgroups * kWarpgroupRows,
+            tasks = batches * heads / packed_heads * ceil_div(queries, rows / packed_heads);
+  return rows * ceil_div<i64>(tasks, problem.target.multiprocessors);
+}
+
+// The most heads that can share a tall tile. Each has whole strips, and all have the same plan.
+int most_heads(const ForwardProblem& problem, int warpgroups) {
+  if (warpgroups == 1 || problem.pools() || problem.bias_bytes > 0 ||
+      line_for(problem.grain, problem.shape.queries) > 0) {
+    return 1;
+  }
+  // Fewer queries than this gain nothing, unless the mask's blocks are as fine.
+  constexpr i64 kFewestQueries = 2 * kWarpRows;
+  const i64 queries = is_fine(problem.grain.queries)
+                          ? std::gcd<i64>(problem.grain.queries, kWarpgroupRows)
+                          : kFewestQueries;
+  const i64 alike = std::gcd<i64>(problem.heads_per_key_head(), problem.programs.heads_alike);
+  return static_cast<int>(
+      std::gcd<i64>(alike, warpgroups * kWarpgroupRows / std::max<i64>(queries, kWarpRows)));
+}
+
+// With fewer queries, a tile wastes less on a mask's edges and on padding.
+int heads_by_rule(const ForwardProblem& problem, int warpgroups) {
+  const int heads = most_heads(problem, warpgroups);
+  if (is_fine(problem.grain.queries)) return heads;
+  if (!problem.is_long() || !reads_in_place(problem)) return 1;
+  constexpr i64 kMostQueries = 1 << 17;  // Beyond, the plan's rows would be too many.
+  const bool has_edges = problem.masked() && problem.shape.queries <= kMostQueries &&
+                         problem.grain.queries == 0 && problem.band.value_or(0) < kLongRows * 2;
+  return has_edges || rows_in_turn(problem, warpgroups, heads) < rows_in_turn(problem, warpgroups)
+             ? heads
+             : 1;
+}
+
+bool suits_three_warpgroups(const ForwardProblem& problem) {
   return reads_in_place(problem) && !problem.drops() && problem.bias_bytes == 0 &&
-         problem.grain.is_smooth() && suits_tallest_tile(problem) &&
-         (problem.masked() ? problem.band.value_or(0) : keys) >= kLongRows &&
-         20 * rows_in_turn(3 * kWarpgroupRows) <= 21 * rows_in_turn(2 * kWarpgroupRows);
+         problem.grain.is_smooth() &&
+         20 * rows_in_turn(problem, 3, heads_by_rule(problem, 3)) <=
+             21 * rows_in_turn(problem, 2, heads_by_rule(problem, 2));
+}
+
+bool has_long_rows(const ForwardProblem& problem) {
+  return suits_tallest_tile(problem) &&
+         (problem.masked() ? problem.band.value_or(0) : problem.shape.keys) >= kLongRows;
+}
+
+// Whether packing leaves the tallest tile no more queries than a low one has.
+bool packs_tightly(const ForwardProblem& problem) {
+  return problem.masked() && heads_by_rule(problem, 3) >= 3;
 }
 
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
@@ -89,7 +132,8 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
   // Part of the query in registers gains more there than a wider tile would.
   if (problem.value_size == kWidestResult) return kForWidestHeads;
   if (problem.head_size > kMiddlingHead && problem.head_size <= 3 * kSlabColumns &&
-      problem.value_size <= kUsualHead && has_long_rows(problem)) {
+      problem.value_size <= kUsualHead && suits_three_warpgroups(problem) &&
+      (has_long_rows(problem) || packs_tightly(problem))) {
     return kForLongRows;
   }
   const bool plain = reads_in_place(problem) && problem.plain_score && !problem.drops();
@@ -98,13 +142,28 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
     return kForManyKeys;
   }
   const bool narrow = problem.head_size <= kSlabColumns;
+  if (narrow && problem.value_size <= kUsualHead && problem.grain.two_ends &&
+      problem.band.value_or(kManyKeys) <= kNarrowBand && suits_three_warpgroups(problem) &&
+      packs_tightly(problem)) {
+    return kForNarrowBands;
+  }
   if (!suits_tallest_tile(problem)) return narrow ? kForNarrowHeads : kForWideHeads;
   const bool middling = !narrow && std::max(problem.head_size, problem.value_size) <= kMiddlingHead;
   if (middling && shares_all_tiles(problem)) return kForMiddlingHeads;
   return kForLongQueries;
 }
 
-std::vector<Layout> all_layouts() {
+std::vector<Layout> layouts_by_rule(const ForwardProblem& problem, bool few_rows) {
+  // Packed heads follow small blocks as well as a low tile does.
+  const bool packs_blocks =
+      is_fine(problem.grain.queries) && most_heads(problem, 2) > 1 && !has_few_rows(problem);
+  const std::span<const Layout> preferred = preferences(problem, few_rows && !packs_blocks);
+  std::vector<Layout> layouts(preferred.begin(), preferred.end());
+  for (Layout& layout : layouts) layout.heads = heads_by_rule(problem, layout.warpgroups);
+  return layouts;
+}
+
+std::vector<Layout> all_layouts(const ForwardProblem& problem) {
   std::vector<Layout> layouts;
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
     for (const int keys : {176, 128, 80, 64, 48, 32}) {
@@ -114,7 +173,7 @@ std::vector<Layout> all_layouts() {
           if (warpgroups > 1 && keys > kFewKeys) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 2});
           }
-          for (int heads = 2; warpgroups > 1 && heads <= 4 * warpgroups; ++heads) {
+          if (const int heads = most_heads(problem, warpgroups); heads > 1) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 1, heads});
           }
         }
@@ -131,12 +190,6 @@ bool fits(const ForwardShape& shape) {
          shape.spare_registers() >= 0 && (!shape.query_in_registers || shape.held_columns() > 0);
 }
 
-// Each head has whole strips, and all have the same plan.
-bool can_pack(const ForwardProblem& problem, const Layout& layout) {
-  return problem.heads_per_key_head() % layout.heads == 0 && 4 * layout.warpgroups % layout.heads == 0 &&
-         problem.programs.heads_alike % layout.heads == 0 && !problem.pools() && problem.bias_bytes == 0;
-}
-
 std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
@@ -145,7 +198,6 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain.is_smooth())) {
       continue;
     }
-    if (layout.heads > 1 && !can_pack(problem, layout)) continue;
     ForwardShape shape{};
     shape.heads = layout.heads;
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
@@ -163,11 +215,11 @@ class Forwards final : public ForwardKernels {
   const char* header() const override { return "kernels/forward/kernel.cuh"; }
 
   std::vector<ForwardShape> candidates(const ForwardProblem& problem) const override {
-    return those_that_fit(problem, all_layouts());
+    return those_that_fit(problem, all_layouts(problem));
   }
 
   std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
-    return with_bias_tiles(those_that_fit(problem, preferences(problem, few_rows)));
+    return with_bias_tiles(those_that_fit(problem, layouts_by_rule(problem, few_rows)));
   }
 
   bool is_last_resort(const ForwardShape& shape, bool few_rows) const override {
