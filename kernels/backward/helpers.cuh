@@ -10,7 +10,8 @@ namespace foveate::instance {
 
 // A bundle's last head also writes its padding.
 FOVEATE_INLINE void set_terms(const RowTermsParams& params, u32 stream, i64 query, RowTerms terms) {
-  const u32 rows = greater(kShape.bundle_rows, 1), heads = kShape.selects() ? params.bundle_heads : 1;
+  const u32 rows = greater(kShape.bundle_rows, 1),
+            heads = kShape.selects() ? params.bundle_heads : 1;
   const i64 first = stream / heads * params.terms.padded_rows + query * rows;
   params.terms.set(first + stream % heads, terms, kShape.plain_score);
   for (u32 row = heads; row < rows && stream % heads == heads - 1; ++row) {
@@ -63,10 +64,10 @@ FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
   set_terms(params, stream, query, terms);
   const int alike =
       __popc(__ballot_sync(kAllLanes, real && output.is_like_neighbour(sizeof(Element))));
+  const int voters = __popc(__ballot_sync(kAllLanes, real && output.size > 0));
   const bool some_far = __any_sync(kAllLanes, far);
   if (lane_index() != 0) return;
-  const bool doubtful =
-      some_far || are_mostly_alike(alike, lesser<i64>(params.queries - query, kVotingRows));
+  const bool doubtful = some_far || are_mostly_alike(alike, voters);
   params.terms.votes[index / kVotingRows] = doubtful;
   if (doubtful) atomicOr(params.terms.doubts, kSomeDoubtful | (some_far ? kSomeFar : 0));
 }

@@ -29,14 +29,15 @@ struct OutputSums {
     return {out * d_out, out * out, (out - neighbour) * (out - neighbour)};
   }
   // Below this ratio of the norms, the query's gradient is about as exact as plain PyTorch's. An
-  // output in fp32 has bits to spare.
+  // output in fp32 has bits to spare. Beside zeros, as a row without keys has, nothing shows that
+  // the values differ.
   FOVEATE_INLINE bool is_like_neighbour(int element_bytes) const {
-    return element_bytes == 2 && size > 4 * 4 * distance;
+    return element_bytes == 2 && (size > 4 * 4 * distance || (size > 0 && size == distance));
   }
 };
 
-// Rows vote, since a few are alike by chance wherever they have few keys. A vote holds for the
-// groups on both sides too, into which the ends of a run of alike rows may reach.
+// Rows with an output vote, since a few are alike by chance wherever they have few keys. A vote
+// holds for the groups on both sides too, into which the ends of a run of alike rows may reach.
 constexpr int kVotingRows = 32;
 FOVEATE_INLINE bool are_mostly_alike(int alike, int rows) { return alike > 0 && 4 * alike >= rows; }
 

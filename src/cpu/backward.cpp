@@ -96,7 +96,7 @@ class BackwardWorker {
     const i64 first = rows_.queries[0] + i64{group} * kVotingRows,
               end = std::min(first + kVotingRows, call_.shape.queries);
     if (first < 0) return false;
-    int alike = 0;
+    int alike = 0, voters = 0;
     bool far = false;
     for (i64 query = first; query < end; ++query) {
       const auto neighbour = static_cast<int>(neighbour_of(query, call_.shape.queries));
@@ -107,9 +107,10 @@ class BackwardWorker {
         terms_.set(lane, backward_.rows.terms(first_row_ + lane, head, output.dot));
       }
       alike += int{output.is_like_neighbour(size_of(call_.query.dtype))};
+      voters += int{output.size > 0};
       far |= is_far(backward_.rows.lse[first_row_ + lane]);
     }
-    return far || are_mostly_alike(alike, static_cast<int>(end - first));
+    return far || are_mostly_alike(alike, voters);
   }
 
   // Calls `take(keys, partial)` with the products and masks of each step.

@@ -26,6 +26,12 @@ def test_heads_share_a_tile_only_if_their_masks_are_alike():
     assert explain(1, 32, 8, 1024, 1024, 128, blocks("cpu", 32, 1, 1024, 32)).packed_heads == 1
 
 
+def test_a_narrow_window_takes_few_queries_of_several_heads():
+    window = lambda b, h, q, kv: (kv <= q) & (q - kv < 128)
+    report = explain(2, 64, 8, 8192, 8192, 64, window)
+    assert (report.config, report.tile) == ("192x64-s3-smem-h4", (48, 16))
+
+
 def test_a_last_wave_that_is_nearly_empty_is_avoided():
     chunk = lambda b, h, q, kv: kv <= q + 19840
     assert explain(1, 48, 12, 320, 20160, 64, chunk).packed_heads == 4

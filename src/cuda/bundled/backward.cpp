@@ -31,8 +31,7 @@ std::vector<std::vector<BackwardShape>> backward_shapes(const Call& call) {
   const auto all = backward_shape(call, kAll), low = backward_shape(call, kKeyAndValue, 1),
              sums = backward_shape(call, kSums);
   // A tall tile of several blocks would go through the choosers of them all.
-  const bool prefers_low =
-      run_of(call.selected, kTileRows) < kTileRows && !low.empty() && knob("B_LOW", 1);
+  const bool prefers_low = run_of(call.selected, kTileRows) < kTileRows && !low.empty();
   if (!all.empty() && !prefers_low && !call.selected.deterministic) return {all, sums};
   return {prefers_low ? low : backward_shape(call, kKeyAndValue), backward_shape(call, kQuery),
           sums};
@@ -55,7 +54,7 @@ BackwardPass::BackwardPass(const Queue& queue, const Call& call)
     return;
   }
   // More would not stay in the cache, and would end a launch unevenly.
-  const int kChoosersPerTile = knob("B_CHOOSERS", 64), kStepsPerTask = knob("B_MOST", 32);
+  constexpr int kChoosersPerTile = 64, kStepsPerTask = 32;
   inversion_ = lay_out_inversion(
       call, {shape.tile_rows(), 1, kStepsPerTask * shape.tile_columns / shape.run_columns,
              chunk_for(call, shape.tile_rows(), kChoosersPerTile)});

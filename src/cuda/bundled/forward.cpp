@@ -43,7 +43,7 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
     : queue_(queue),
       call_(call),
       unions_(forward_module(call.forward_problem(), {forward_shape(call, false)}, {})) {
-  if (!may_gain_by_inverting(call, queue.target.multiprocessors) || knob("F_WAY", 2) == 0) return;
+  if (!may_gain_by_inverting(call, queue.target.multiprocessors)) return;
   constexpr int kChoosersPerTile = 64, kStepsPerTask = 8;
   const int queries = kTileRows / call.bundles.rows;
   inversion_ = lay_out_inversion(call, {kWideTile, queries, kStepsPerTask * queries,
@@ -59,8 +59,7 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
 void ForwardPass::run() const {
   if (!inverted_) return walk_unions(nullptr);
   const JudgeParams params{call_.lists, kTileRows / call_.bundles.rows, kWideTile,
-                           knob("F_WAY", 2) == 1 ? 0 : kKeysForOnePart / kWideTile,
-                           queue_.allocate<Verdict>(1)};
+                           kKeysForOnePart / kWideTile, queue_.allocate<Verdict>(1)};
   queue_.stream.launch(inversion_module(queue_.target, call_.selected.query.dtype)->judge, 1,
                        &params);
   walk_unions(&params.verdict->unites);
@@ -134,8 +133,7 @@ void ForwardPass::go_through_choosers(const u32* needed) const {
     lists.choosers = inversion.choosers_of(round);
     launch(*inverted_, queue_.target.multiprocessors, params, lists);
     join.first_query = join.end_query, join.end_query += chunks.in_this(round) * chunks.queries;
-    queue_.stream.launch(helpers->join,
-                         knob("F_JOIN", kJoinBlocksPerSm) * queue_.target.multiprocessors, &join);
+    queue_.stream.launch(helpers->join, kJoinBlocksPerSm * queue_.target.multiprocessors, &join);
   }
 }
 

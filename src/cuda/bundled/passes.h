@@ -19,7 +19,8 @@ class ForwardPass {
  private:
   Results results() const;
   ForwardParams params_for(const ForwardShape& shape) const;
-  void launch(const ForwardModule& module, u32 blocks, const ForwardParams& params, const Lists& lists) const;
+  void launch(const ForwardModule& module, u32 blocks, const ForwardParams& params,
+              const Lists& lists) const;
   void walk_unions(const u32* needed) const;
   void go_through_choosers(const u32* needed) const;
 
@@ -42,17 +43,19 @@ class BackwardPass {
   const BackwardModule& by_key() const { return *modules_->passes.front(); }
   BackwardParams begin(const SelectedBackward& backward) const;
   void add_maps(BackwardParams& params, const BackwardShape& shape, const TensorView& d_out) const;
-  void launch(const BackwardModule& module, u32 blocks, const BackwardParams& params, const Lists& lists) const;
-  void walk_unions(const BackwardModule& module, BackwardParams& params, const TensorView& d_out) const;
+  void launch(const BackwardModule& module, u32 blocks, const BackwardParams& params,
+              const Lists& lists) const;
+  void walk_unions(const BackwardModule& module, BackwardParams& params,
+                   const TensorView& d_out) const;
   void go_through_choosers(BackwardParams& params, const SelectedBackward& backward) const;
-  u32 bands_per_chunk() const { return inversion_.chunks.queries * call_.bundles.rows / kFewestBundleRows; }
+  u32 bands_per_chunk() const {
+    return inversion_.chunks.queries * call_.bundles.rows / kFewestBundleRows;
+  }
 
   const Queue& queue_;
   const Call& call_;
   std::shared_ptr<const BackwardModules> modules_;
   InversionParams inversion_{};
 };
-
-inline int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 }  // namespace foveate::cuda::bundled

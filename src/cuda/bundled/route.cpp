@@ -6,9 +6,11 @@ namespace foveate::cuda::bundled {
 namespace {
 
 class Route final : public SelectedRoute {
-  bool takes(const Target& target, const Selected& selected, const SelectedBackward* /*backward*/) const override {
+  bool takes(const Target& target, const Selected& selected,
+             const SelectedBackward* /*backward*/) const override {
     // A few queries, as in decoding, would leave a tile mostly empty.
-    return selected.queries() >= kTileRows / kFewestBundleRows && Call::is_possible(target, selected) && knob("BUNDLED", 1);
+    return selected.queries() >= kTileRows / kFewestBundleRows &&
+           Call::is_possible(target, selected);
   }
 
   void attend(const Queue& queue, const Selected& selected, const BlockSets& sets) const override {
@@ -25,7 +27,8 @@ class Route final : public SelectedRoute {
   Explanation describe(const Queue& queue, const Selected& selected,
                        const SelectedBackward* backward) const override {
     const Call call(queue.target, selected, selected.sets());
-    return backward == nullptr ? ForwardPass(queue, call).describe() : BackwardPass(queue, call).describe();
+    return backward == nullptr ? ForwardPass(queue, call).describe()
+                               : BackwardPass(queue, call).describe();
   }
 };
 constexpr Route kRoute;

@@ -44,9 +44,8 @@ void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
                         std::vector<BackwardShape>& shapes) {
   shape.leaves_bias = int{problem.trains_bias &&
                           std::max(problem.head_size, problem.value_size) <= kWidestToSumBias};
-  for (const int columns : {128, 96, 80, 64, 48, 32}) {
+  for (const int columns : {128, 64, 48, 32}) {
     std::vector<BackwardShape> untiled;
-    if ((columns == 96 || columns == 80) && (!getenv("WIDE") || shape.pass == Pass::kAll)) continue;
     for (const int stages : {4, 3, 2}) {
       shape.tile_columns = columns, shape.stages = stages;
       shape = completed(shape, problem);

@@ -91,8 +91,10 @@ int most_heads(const ForwardProblem& problem, int warpgroups) {
                           ? std::gcd<i64>(problem.grain.queries, kWarpgroupRows)
                           : kFewestQueries;
   const i64 alike = std::gcd<i64>(problem.heads_per_key_head(), problem.programs.heads_alike);
-  return static_cast<int>(
-      std::gcd<i64>(alike, warpgroups * kWarpgroupRows / std::max<i64>(queries, kWarpRows)));
+  const int strips = warpgroups * kWarpgroupRows / kWarpRows;
+  auto heads = static_cast<int>(strips * kWarpRows / std::max<i64>(queries, kWarpRows));
+  while (alike % heads != 0 || strips % heads != 0) --heads;
+  return heads;
 }
 
 // With fewer queries, a tile wastes less on a mask's edges and on padding.
@@ -101,8 +103,13 @@ int heads_by_rule(const ForwardProblem& problem, int warpgroups) {
   if (is_fine(problem.grain.queries)) return heads;
   if (!problem.is_long() || !reads_in_place(problem)) return 1;
   constexpr i64 kMostQueries = 1 << 17;  // Beyond, the plan's rows would be too many.
-  const bool has_edges = problem.masked() && problem.shape.queries <= kMostQueries &&
-                         problem.grain.queries == 0 && problem.band.value_or(0) < kLongRows * 2;
+  // Square tiles end on the diagonal anyway.
+  const bool is_square =
+      warpgroups == 2 && std::max(problem.head_size, problem.value_size) <= kUsualHead;
+  const bool starts_anywhere = problem.grain.two_ends && problem.head_size > kSlabColumns;
+  const bool has_edges = problem.masked() && (!is_square || starts_anywhere) &&
+                         problem.shape.queries <= kMostQueries && problem.grain.queries == 0 &&
+                         problem.band.value_or(0) < kLongRows * 2;
   return has_edges || rows_in_turn(problem, warpgroups, heads) < rows_in_turn(problem, warpgroups)
              ? heads
              : 1;
