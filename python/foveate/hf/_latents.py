@@ -46,6 +46,7 @@ def attend(
     batch, heads, length, size = query.shape
     up = _expansion(layer, key).unflatten(0, (heads, -1))
     scale = size**-0.5 if scale is None else scale
+    selection = selection.in_place()
     step = max(1, ROWS_AT_ONCE // max(1, batch * heads))
     if length <= step:
         return _piece(query, key, up, selection, scale, sinks)

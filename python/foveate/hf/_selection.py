@@ -33,10 +33,21 @@ class Selection(NamedTuple):
     indices: Tensor  # [B, groups of heads, L, count]
     block_size: int = 1
     end: Tensor | None = None  # [B, L]. A query's keys from here on do not count.
+    order: Tensor | None = None  # [B, places]. The above count these places, which name the keys.
+
+    def in_place(self) -> "Selection":
+        """Without `order`."""
+        if self.order is None:
+            return self
+        places = self._replace(order=None).of_single_keys().indices
+        counts = places >= 0
+        if self.end is not None:
+            counts &= places < self.end[:, None, :, None]
+        return Selection(_sight.look_up(self.order, places.where(counts, 0)).where(counts, -1))
 
     def of_single_keys(self) -> "Selection":
-        if self.block_size == 1:
-            return self
+        if self.block_size == 1 or self.order is not None:
+            return self.in_place()
         within = torch.arange(self.block_size, dtype=torch.int32, device=self.indices.device)
         keys = (self.indices.int()[..., None] * self.block_size + within).flatten(3)
         return Selection(keys.clamp(min=-1), 1, self.end)
@@ -52,6 +63,12 @@ class Selection(NamedTuple):
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None
     ) -> Tensor:
         """`[B, L, Hq, Ev]`."""
+        if self.order is not None:
+            if query.shape[2] == 1:  # For one query, a copy of the keys would not pay.
+                return self.in_place().attend(query, key, value, scale, sinks)
+            key, value = (
+                _sight.look_up(t.transpose(1, 2), self.order).transpose(1, 2) for t in (key, value)
+            )
         indices, groups = self.indices, self.indices.shape[1]
         if groups not in (1, key.shape[1], query.shape[1]):
             heads = key.shape[1] if key.shape[1] % groups == 0 else query.shape[1]
@@ -64,7 +81,7 @@ class Selection(NamedTuple):
 
     def narrowing(self, mask_mod: MaskMod | None, shape: Shape) -> MaskMod:
         """As a mask, which reads a table of every query and block."""
-        indices, size, end = self
+        indices, size, end, _ = self.in_place()
         blocks, heads = -(-shape[3] // size), shape[1] // indices.shape[1]
         places = indices.long().where((indices >= 0) & (indices < blocks), blocks)
         table = places.new_zeros((*places.shape[:3], blocks + 1), dtype=torch.bool)

@@ -37,12 +37,14 @@ class Sight(NamedTuple):
         own = torch.arange(keys, dtype=torch.int32, device=table.device).expand(batch, -1)
         return look_up(table.scatter(1, places, own), numbers)
 
+    def order(self) -> Tensor:
+        """`[B, capacity]`: the key of every number."""
+        numbers = torch.arange(self.capacity, device=self.end.device)
+        return self.keys_of(numbers.expand(len(self.end), -1))
+
     def in_order(self, states: Tensor) -> Tensor:
-        """`states [B, S, size]` by their keys' numbers."""
-        if self.numbers is None:
-            return states
-        numbers = torch.arange(self.capacity, device=states.device).expand(len(self.end), -1)
-        return look_up(states, self.keys_of(numbers))
+        """`states [B, S, ...]` by their keys' numbers."""
+        return states if self.numbers is None else look_up(states, self.order())
 
     def only_seen(self, keys: Tensor) -> Tensor:
         """`keys [B, G, L, count]`, with -1 for those that their query does not see."""
@@ -62,7 +64,8 @@ class Sight(NamedTuple):
         if numbers is None:
             numbers = torch.arange(self.capacity, device=gaps.device)
         numbers = (numbers + gaps).where(numbers >= 0, -1)
-        return Sight(self.first + gaps, self.end + gaps, numbers, self.capacity * size)
+        more = self.capacity * (size - 1) if is_tracing(gaps) else int(gaps.max())
+        return Sight(self.first + gaps, self.end + gaps, numbers, self.capacity + more)
 
     def simplified(self) -> "Sight":
         """Without `numbers`, if all padding is on the right. For several queries it waits."""

@@ -37,11 +37,9 @@ def _best(
         return Selection(sight.keys_of(pools)[:, None])
     if tail:
         pools = torch.cat([pools, finished[..., None].int()], 2)
-    selection = Selection(pools[:, None], pool, sight.end)
-    if sight.numbers is None:
-        return selection
-    numbers = selection.of_single_keys().indices
-    return Selection(sight.keys_of(numbers.where(numbers < sight.end[:, None, :, None], -1)))
+    return Selection(
+        pools[:, None], pool, sight.end, None if sight.numbers is None else sight.order()
+    )
 
 
 def _counted(given: Arguments) -> Sight:

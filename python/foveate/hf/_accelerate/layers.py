@@ -29,7 +29,7 @@ class SightAsMask(Sight):
 
 def attention(layer: Module, given: Arguments) -> Any:
     """Under a mask that is no `Sight`, the indexer runs its own code."""
-    mask = given["attention_mask"]
+    mask = given.get("attention_mask")
     if isinstance(mask, LazyMask):
         if (sight := _sight.of_mask(layer, mask, given)) is not None:
             check_other_layers(layer, given, sight.first)
