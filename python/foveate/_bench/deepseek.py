@@ -220,7 +220,7 @@ def _model_indexer(
         if size == 1:
             return scores
         own = torch.arange(keys // size, device=device) == position // size
-        return scores.unflatten(-1, (-1, size)).amax(-1).masked_fill_(own, torch.inf)
+        return torch.where(own, torch.inf, torch.amax(scores.view(*scores.shape[:2], -1, size), -1))
 
     def check(chosen: Tensor) -> None:
         at = torch.linspace(0, queries - 1, 5, device=device).long()
