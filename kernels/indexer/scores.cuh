@@ -26,6 +26,7 @@ FOVEATE_INLINE void run_loader(const IndexerParams& params, Storage& storage) {
   constexpr int kEach = kStageKeys / kWarpSize;
   Cursor<kShape.stages()> at;
   for_each_task(params, [&](const IndexTask& task) {
+    const KeyScales scales(params, task);
     for (u32 first = task.first_key; first < task.end_key; first += kStageKeys, at.advance()) {
       KeyPlace places[kEach];
       FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
@@ -44,8 +45,8 @@ FOVEATE_INLINE void run_loader(const IndexerParams& params, Storage& storage) {
           }
         }
         float& scale = storage.scales[at.stage][within];
-        if (page >= 0 && params.scales.data != nullptr) {
-          start_copy(scale, scale_of(params, task, places[i]));
+        if (page >= 0 && scales.exist()) {
+          start_copy(scale, scales.at(places[i]));
         } else {
           scale = page >= 0 ? 1 : bit_cast<float>(kAbsent);
         }

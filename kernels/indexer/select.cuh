@@ -197,6 +197,8 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
                        span.begin - lead, params.pages.table != nullptr};
   int* list = params.chosen + scores.number_of(own) * params.rule.width();
   int* chosen = list + contest.first.size();
+  const u32 winners = min(length, k);
+  contest.complete(list, params.rule.width(), winners, threadIdx.x, kSelectThreads);
 
   constexpr int kFirstShift = 32 - kDigitBits;
   Cut cut = length <= k ? Cut{} : selector.narrow(whole, {0, 0, k, 0}, kFirstShift);
@@ -209,12 +211,13 @@ extern "C" __global__ void __launch_bounds__(kSelectThreads, 2)
     const u32 count =
         selector.compact(row, takes_all ? cut.just_below() : cut.prefix, takes_all ? 0 : cut.wanted,
                          [&](u32 place, u32, int index) { chosen[place] = index; });
-    contest.complete(list, params.rule.width(), count, threadIdx.x, kSelectThreads);
+    // Only absent pages leave a gap.
+    for (u32 place = count + threadIdx.x; place < winners; place += kSelectThreads)
+      chosen[place] = -1;
     if (!params.as_slots) return;
     __syncthreads();
-    const u32 used = contest.first.size() + count + contest.last.size();
-    for (u32 place = threadIdx.x; place < used; place += kSelectThreads) {
-      list[place] = params.pages.slot(own.batch, list[place]);
+    for (u32 place = threadIdx.x; place < params.rule.width(); place += kSelectThreads) {
+      if (list[place] >= 0) list[place] = params.pages.slot(own.batch, list[place]);
     }
   };
   if (length <= kSweep || cut.is_settled() || k - cut.wanted + cut.present > kShortlist) {

@@ -42,21 +42,31 @@ FOVEATE_INLINE void for_each_task(const IndexerParams& params, Take take) {
   }
 }
 
-// Null if keys have no scales.
-FOVEATE_INLINE const float* scale_of(const IndexerParams& params, const IndexTask& task,
-                                     KeyPlace at) {
-  const auto& [scales, strides] = params.scales;
-  if (scales == nullptr) return nullptr;
-  return scales + at.page * strides[0] + at.row * strides[1] + task.key_group * strides[2];
-}
+// Those of a task's keys.
+class KeyScales {
+ public:
+  FOVEATE_INLINE KeyScales(const IndexerParams& params, const IndexTask& task)
+      : all_(params.scales), own_(all_.data + task.key_group * all_.strides[2]) {}
+
+  FOVEATE_INLINE bool exist() const { return all_.data != nullptr; }
+  FOVEATE_INLINE const float* at(KeyPlace key) const {
+    return own_ + key.page * all_.strides[0] + key.row * all_.strides[1];
+  }
+
+ private:
+  const StridedFloats<3>& all_;
+  const float* own_;
+};
 
 // What `add_head` needs of a head. One that is not `real` adds nothing to a product of 0.
 FOVEATE_INLINE float term_of(const IndexerParams& params, ListPlace list, int head, bool real) {
   const auto& [data, strides] = params.per_head;
-  const i64 offset = list.batch * strides[0] + list.query * strides[1] +
-                     (list.group * params.heads + head) * strides[2];
-  if constexpr (kShape.exponentiates) return real ? -kLog2E * data[offset] : -infinity();
-  return !real ? 0 : data == nullptr ? 1 : data[offset];
+  const i64 offset = list.batch * strides[0] + list.group * params.heads * strides[2] +
+                     list.query * strides[1] + head * strides[2];
+  // In one condition: behind branches, a task's loads would wait for each other.
+  const float otherwise = kShape.exponentiates ? infinity() : static_cast<float>(real);
+  const float term = real && data != nullptr ? data[offset] : otherwise;
+  return kShape.exponentiates ? -kLog2E * term : term;
 }
 
 FOVEATE_INLINE float add_head(const IndexerParams& params, float sum, float product, float term) {

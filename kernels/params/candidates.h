@@ -7,6 +7,14 @@
 
 namespace foveate {
 
+// Of a count. Every thread of a selection divides, and mostly by 1.
+FOVEATE_INLINE int divided(u32 count, u32 divisor) {
+  if (divisor == 1) [[likely]] {
+    return static_cast<int>(count);
+  }
+  return static_cast<int>(count / divisor);
+}
+
 struct KeySpan {
   int begin, end;
 
@@ -46,16 +54,17 @@ struct Candidates {
 
   // The keys that are scored.
   FOVEATE_INLINE KeySpan of(int batch, int query) const {
-    return below(lesser(tokens(batch, query) / tokens_per_key, horizon.keys), batch, query);
+    return below(lesser(divided(tokens(batch, query), tokens_per_key), horizon.keys), batch, query);
   }
 
   FOVEATE_INLINE Contest contest(int batch, int query, const ListRule& rule) const {
-    const int seen = tokens(batch, query), whole = seen / tokens_per_key, size = rule.block_size;
+    const int seen = tokens(batch, query), whole = divided(seen, tokens_per_key),
+              size = rule.block_size;
     // The query's own key can be forced before it is complete, and so before it exists.
     const bool begun = (rule.tail || rule.local_blocks > 0) && seen > whole * tokens_per_key;
     const KeySpan keys = below(begun ? whole + 1 : lesser(whole, horizon.keys), batch, query);
     if (keys.size() == 0) return {};
-    const KeySpan all{keys.begin / size, (keys.end - 1) / size + 1};
+    const KeySpan all{divided(keys.begin, size), divided(keys.end - 1, size) + 1};
     const bool has_tail =
         rule.tail && keys.end * tokens_per_key >= seen && (begun || whole % size != 0);
     const int local = lesser(rule.local_blocks, all.size());

@@ -43,15 +43,16 @@ struct ScoreRows {
   FOVEATE_INLINE int tile_lists() const { return tile_queries * together; }
   FOVEATE_INLINE ListPlace first_of(u32 tile) const {
     const int number = static_cast<int>(first_tile + tile), stream = number / tiles_per_stream;
-    const int streams = together == 1 ? groups : 1;
-    return {stream / streams, stream % streams, number % tiles_per_stream * tile_queries};
+    const int streams = together == 1 ? groups : 1, batch = divided(stream, streams);
+    return {batch, stream - batch * streams, number % tiles_per_stream * tile_queries};
   }
   // How many lists the tile has that starts here.
   FOVEATE_INLINE int lists_from(ListPlace first) const {
     return lesser(tile_queries, queries - first.query) * together;
   }
   FOVEATE_INLINE ListPlace after(ListPlace first, int within) const {
-    return {first.batch, first.group + within % together, first.query + within / together};
+    const int later = divided(within, together);
+    return {first.batch, first.group + within - later * together, first.query + later};
   }
   FOVEATE_INLINE float* row(u32 tile, int within) const {
     return data + (i64{tile} * tile_lists() + within) * stride;

@@ -35,8 +35,8 @@ FOVEATE_INLINE KeyPlace place_of(const IndexerParams& params, const IndexTask& t
 FOVEATE_INLINE float scale_at(const IndexerParams& params, const IndexTask& task, u32 key) {
   const KeyPlace at = place_of(params, task, key);
   if (at.page < 0) return bit_cast<float>(kAbsent);
-  const float* scale = scale_of(params, task, at);
-  return scale == nullptr ? 1 : *scale;
+  const KeyScales scales(params, task);
+  return scales.exist() ? *scales.at(at) : 1;
 }
 
 FOVEATE_INLINE void load_keys(auto& tile, const IndexerParams& params, const IndexTask& task,
