@@ -157,6 +157,14 @@ def test_latents_in_pieces_under_checkpointing(device, name, monkeypatch):
     assert_trains_alike(ours.train(), eager, batch(device, "right")[0])
 
 
+def test_pools_of_wide_latents(device):
+    sizes = SELECTING["glm5_next"]
+    wide = sizes | {"text_config": sizes["text_config"] | {"kv_lora_rank": 512}}
+    eager = build("glm5_next", wide, "eager", transformers.AutoModelForImageTextToText).to(device)
+    ours = foveate.hf.accelerate(copy.deepcopy(eager))
+    assert_trains_alike(ours, eager, *batch(device, "right"))
+
+
 def test_an_adapter_on_the_latents_counts():
     ours, eager = pair("axk2")
     for model in (ours, eager):

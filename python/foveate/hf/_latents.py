@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Dropout, Linear, Module
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import pad
 
+from foveate._machinery.recompute import recomputed
 from foveate._ops.deepseek.calls import KEY_SIZE, LATENT_SIZE
 from foveate._ops.deepseek.mla import sparse_mla
 from foveate.hf._refusal import refusal
@@ -45,19 +46,22 @@ def attend(
     """`[B, L, H, Ev]`."""
     batch, heads, length, size = query.shape
     up = _expansion(layer, key).unflatten(0, (heads, -1))
+    up_keys, up_values = up.split([layer.qk_nope_head_dim, layer.v_head_dim], 1)
+    if rotary := layer.qk_rope_head_dim:  # Multiplying that part by 1 is quicker than joining it.
+        up_keys = pad(up_keys, (0, rotary, 0, rotary))
+        up_keys[:, -rotary:, -rotary:] = torch.eye(rotary, dtype=up.dtype, device=up.device)
+    shared, selection = (key, up_keys, up_values), selection.in_place()
     scale = size**-0.5 if scale is None else scale
-    selection = selection.in_place()
     step = max(1, ROWS_AT_ONCE // max(1, batch * heads))
     if length <= step:
-        return _piece(query, key, up, selection, scale, sinks)
-    key, up = key.float(), up.float()  # The pieces' gradients are summed in this dtype.
+        return _piece(query.transpose(1, 2), selection, scale, sinks, *shared)
+    widened = [each.float() for each in shared]  # The pieces' gradients are summed in this dtype.
     pieces = []
     for number, part in enumerate(query.transpose(1, 2).split(step, 1)):
         rows = slice(number * step, (number + 1) * step)
         end = None if selection.end is None else selection.end[:, rows]
         selected = Selection(selection.indices[:, :, rows], selection.block_size, end)
-        inputs = part.transpose(1, 2), key, up, selected, scale, sinks
-        pieces.append(checkpoint(_piece, *inputs, use_reentrant=False, preserve_rng_state=False))
+        pieces.append(recomputed(_piece, part, selected, scale, sinks, *widened).contiguous())
     return torch.cat(pieces, 1)
 
 
@@ -75,21 +79,17 @@ def _expansion(layer: Any, key: Tensor) -> Tensor:
 
 
 def _piece(
-    query: Tensor, key: Tensor, up: Tensor, selection: Selection, scale: float, sinks: Tensor | None
+    query: Tensor, selection: Selection, scale: float, sinks: Tensor | None, *shared: Tensor
 ) -> Tensor:
-    key, up, rank = key.to(query.dtype), up.to(query.dtype), up.shape[2]
-    rotary = key.shape[3] - rank
-    plain = query.shape[3] - rotary
-    projected = torch.einsum("bhld,hdr->blhr", query[..., :plain], up[:, :plain])
-    if rotary:
-        projected = torch.cat([projected, query[..., plain:].transpose(1, 2)], 3)
-    if key.shape[3] == KEY_SIZE:
+    key, up_keys, up_values = (each.to(query.dtype) for each in shared)
+    projected, rank = torch.einsum("blhd,hdr->blhr", query, up_keys), up_values.shape[2]
+    if rank == LATENT_SIZE:
         keys = selection.of_single_keys()
         out, _ = sparse_mla(
             projected, key.transpose(1, 2), keys.indices[:, 0].int(), scale, sinks=sinks,
             **keys.causality(),
         )  # fmt: skip
     else:
-        value = key[..., :rank] if rotary else key
+        value = key if rank == key.shape[3] else key[..., :rank]
         out = selection.attend(projected.transpose(1, 2), key, value, scale, sinks)
-    return torch.einsum("blhr,hvr->blhv", out, up[:, plain:])
+    return torch.einsum("blhr,hvr->blhv", out, up_values)
