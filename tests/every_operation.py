@@ -74,6 +74,11 @@ def indexer(index_q, index_k, weights):
     return (foveate.indexer_topk(index_q, index_k, weights, 3),)
 
 
+def block_indexer(index_q, index_k):
+    rule = {"groups": 2, "block_size": 2, "local_blocks": 1, "activation": "linear"}
+    return (foveate.indexer_topk(index_q, index_k, None, 2, **rule),)
+
+
 def paged_indexer(index_q, index_k, weights, table):
     return (foveate.indexer_topk(index_q, index_k, weights, 3, block_table=table),)
 
@@ -88,7 +93,7 @@ def quantizer(kv):
 
 DIFFERENTIABLE = [flex, lists, block_sparse, targets, selected, selected_local, mla, mla_fwd, loss]
 REAL = [*DIFFERENTIABLE, paged, decode]
-ALL = [*REAL, indexer, paged_indexer, top, quantizer]
+ALL = [*REAL, indexer, block_indexer, paged_indexer, top, quantizer]
 each = functools.partial(pytest.mark.parametrize, "operation", ids=lambda f: f.__name__)
 
 

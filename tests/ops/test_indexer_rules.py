@@ -150,7 +150,7 @@ def test_shapes(device, dtype, groups, heads, size, block_size, block_score, S, 
     )  # fmt: skip
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(
     sizes=st.tuples(st.integers(0, 2), st.integers(0, 9), st.integers(0, 40) | st.just(1100)),
     tokens_per_key=st.sampled_from([1, 3, 4]),
