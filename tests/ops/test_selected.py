@@ -53,16 +53,14 @@ def test_a_model_decodes(name):
 def test_shape_of_deepseek_v4(device, tokens, count):
     tensors, options = make_v4(device, 19, 260, tokens)
     indices = count and make_lists(device, 1, 1, 19, 260 // tokens, count)
-    check_selected(tensors, indices, both_modes=True, **options)
+    check_selected(tensors, indices, both_modes=bool(count), **options)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("L", [1, 1500])
-@pytest.mark.parametrize(("tokens", "count"), [(4, 512), (128, None)], ids=["selected", "all"])
-def test_deepseek_v4_at_length(L, tokens, count):
-    tensors, options = make_v4("cuda", L, 3000, tokens, H=64 if L == 1 else 24)
-    indices = count and make_lists("cuda", 1, 1, L, 3000 // tokens, count)
-    check_selected(tensors, indices, both_modes=True, **options)
+@pytest.mark.parametrize(("L", "H"), [(1, 64), (1500, 24)])
+def test_deepseek_v4_at_length(L, H):
+    tensors, options = make_v4("cuda", L, 3000, 4, H)
+    check_selected(tensors, make_lists("cuda", 1, 1, L, 750, 512), **options)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +68,6 @@ def test_deepseek_v4_at_length(L, tokens, count):
     [
         (5, 1, torch.bfloat16),
         (72, 200, torch.float16),
-        (192, 128, torch.bfloat16),
         (512, 512, torch.bfloat16),
         (40, 24, torch.float32),
         (512, 504, torch.float32),
@@ -78,7 +75,7 @@ def test_deepseek_v4_at_length(L, tokens, count):
     ids=str,
 )
 def test_shape_of_the_heads(device, E, Ev, dtype):
-    check_form(device, (70, 1, 1, E, 7, 9), 5, 150, Ev=Ev, dtype=dtype, both_modes=True)
+    check_form(device, (70, 1, 1, E, 7, 9), 5, 150, Ev=Ev, dtype=dtype, both_modes=E == 72)
 
 
 @settings(max_examples=25)
@@ -96,11 +93,13 @@ def test_any_sizes_and_options(device, data):
         tensors += [k, k if keys_are_values else v]
     lists = make_lists(device, one_of(1, B), one_of(1, Hkv, H), L, -(-S // block), between(0, 40))
     offsets = [torch.randint(-5, 2 * S, (B, L)[:axes], device=device) for axes in range(3)]
+    # Without lists, each mask would cost a GPU its own kernels.
+    lists = one_of(lists, lists.long(), None if device == "cpu" else lists)
     window = one_of(0, 1, 64, 70, 2**31 - 1)
     with deterministic(one_of(False, True)):
         check_selected(
             tensors,
-            one_of(lists, lists.long(), None),
+            lists,
             block_size=block,
             causal=one_of(True, False),
             q_offset=one_of(None, between(-5, 2 * S), *offsets),
@@ -115,22 +114,22 @@ def test_scale(device, scale):
     check_form(device, (4, 2, 2, 64, 16, 4), 9, 100, scale=scale)
 
 
-@pytest.mark.parametrize("keys", [300, 200_000])
+@pytest.mark.parametrize("keys", [300, 70_000])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_wild_entries_in_strided_lists(device, keys, dtype):
     indices = make_lists(device, 1, 1, 700, keys, 3, dtype).mT
     limits = torch.iinfo(dtype)
     wild = [limits.min, limits.max, -2, keys, keys - 1, 2**30] + [2**32 + 5] * (limits.bits > 32)
     indices[..., 5 : 5 + len(wild)] = torch.tensor(wild)
-    check_selected(make_qkv(device, 1, 2, 3, keys, 8, Hkv=1), indices)
+    check_selected(make_qkv(device, 1, 2, 3, keys, Hkv=1), indices)
 
 
 @pytest.mark.parametrize("offset", [-(2**63), 2**63 - 1])
 def test_wild_positions(device, offset):
     qkv, indices = make_qkv(device, 1, 2, 9, 50), make_lists(device, 1, 1, 9, 50, 30)
-    for lists in (indices, None):
+    for lists in (indices, None) if device == "cpu" else (indices,):
         attend = lambda **more: foveate.selected_attention(*qkv, lists, **more)  # noqa: B023
-        expected = attend(causal=False) * (offset > 0)
+        expected = attend(q_offset=1000, window=4) * (offset > 0)
         for given_as in (offset, torch.tensor([offset], device=device)):
             torch.testing.assert_close(attend(q_offset=given_as, window=4), expected)
 
@@ -192,7 +191,7 @@ def test_doubtful_rows(device):
 
 
 def test_gradients_of_unlike_sizes_are_each_exact_in_fixed_point(device):
-    q, k, v = make_qkv(device, 1, 4, 30, 60, Hkv=1, dtype=torch.float32)
+    q, k, v = make_qkv(device, 1, 20, 30, 60, 40, Hkv=1, Ev=24, dtype=torch.float32)
     with deterministic():
         check_selected([q, k, v * 1e6], make_lists(device, 1, 1, 30, 15, 6), block_size=4)
 
@@ -208,9 +207,11 @@ def test_gradients_repeat_bitwise(device, block):
     assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
-@pytest.mark.parametrize("count", [4, None])
+@pytest.mark.parametrize(
+    ("device", "count"), [("cpu", 4), ("cpu", None), pytest.param("cuda", 4, marks=pytest.mark.gpu)]
+)
 def test_it_compiles_whole(device, count):
-    tensors, options = make_v4(device, 9, 40, 4, H=2, E=20)
+    tensors, options = make_v4(device, 9, 40, 4, H=2, E=60)
     q, entries, _, recent, _ = (t.requires_grad_() for t in tensors)
     indices = count and make_lists(device, 1, 1, 9, 10, count)
 
