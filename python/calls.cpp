@@ -88,7 +88,26 @@ PagedArguments CallReader::paged(nb::handle call, bool deterministic) {
           nb::cast<std::optional<double>>(call.attr("scale"_name)),
           optional_field(call, "cu_seqlens_q"_name),
           nb::cast<std::optional<Integer>>(call.attr("max_query_len"_name)),
-          deterministic};
+          deterministic,
+          scale(call, "key_scale"_name, "key_scales"_name),
+          scale(call, "value_scale"_name, "value_scales"_name)};
+}
+
+AppendArguments CallReader::append(nb::handle call) {
+  return {field(call, "key"_name),
+          field(call, "value"_name),
+          field(call, "key_cache"_name),
+          field(call, "value_cache"_name),
+          field(call, "slots"_name),
+          scale(call, "key_scale"_name, "key_scales"_name),
+          scale(call, "value_scale"_name, "value_scales"_name)};
+}
+
+std::optional<Scale> CallReader::scale(nb::handle call, nb::handle number, nb::handle tensor) {
+  if (const nb::object entries = call.attr(tensor); !entries.is_none()) {
+    return this->tensor(entries, number);
+  }
+  return nb::cast<std::optional<double>>(call.attr(number));
 }
 
 SparseArguments CallReader::gather(nb::handle call) {

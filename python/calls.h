@@ -15,6 +15,7 @@ class CallReader {
  public:
   AttentionArguments attention(nb::handle call);
   PagedArguments paged(nb::handle call, bool deterministic);
+  AppendArguments append(nb::handle call);
   SparseArguments gather(nb::handle call);
   SelectedArguments selected(nb::handle call);
   IndexerArguments indexer(nb::handle call);
@@ -31,6 +32,8 @@ class CallReader {
   TensorView field(nb::handle call, nb::handle name);
   std::optional<TensorView> optional_field(nb::handle call, nb::handle name);
   std::optional<Function> optional_function(nb::handle tape);
+  // From whichever of the two fields is not None.
+  std::optional<Scale> scale(nb::handle call, nb::handle number, nb::handle tensor);
   Causality causality(nb::handle call);
 
   std::vector<nb::object> copies_;

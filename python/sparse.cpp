@@ -108,6 +108,9 @@ void define_sparse(nb::module_& module) {
                call_unlocked(merge_states, context, tensor_from(outs), tensor_from(lses),
                              address(out), address<float>(lse));
              });
+  module.def("append_to_cache", [](Fields context, Call call) {
+    call_unlocked(append_to_cache, context, CallReader().append(call));
+  });
   module.def("compile_sparse_kernels", compile_kernels);
 }
 

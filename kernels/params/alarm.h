@@ -15,10 +15,20 @@ enum class Fault : u16 {
   kQueryCount,
   kMaskIndex,
   kScoreIndex,
+  kScale,       // At 0 for the keys or 1 for the values, and a head.
+  kSlot,        // At a token.
   kRequirement  // At the number of its message.
 };
 
-enum class Caller : u16 { kFlexAttention, kPagedAttention, kCreateBlockMask, kIndexer, kOther };
+enum class Caller : u16 {
+  kFlexAttention,
+  kPagedAttention,
+  kCreateBlockMask,
+  kIndexer,
+  kAppendToCache,
+  kMlaDecode,
+  kOther
+};
 
 struct alignas(16) FaultReport {
   Fault fault;

@@ -23,6 +23,7 @@ struct ForwardShape {
   int line;         // See RowOrder.
   bool varlen;      // Batches are segments.
   int page_size;    // Or 0.
+  bool e4m3_keys;   // And values, in pages. They are widened on their way to the tiles.
   WarpGrid warps;  // With these, `warpgroups` and `query_in_registers` are 0, as is a single stage.
   // Thread blocks with neighbouring queries, which each load part of a tile for all.
   int cluster = 1;

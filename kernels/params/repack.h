@@ -4,13 +4,13 @@
 
 namespace foveate {
 
-// Copies a tensor of any strides into dense rows, padded with zeros. Strides count 16-bit units.
+// Copies a tensor of any strides into dense rows, padded with zeros. Strides count bytes.
 struct RepackParams {
-  const u16* from;
-  u16* to;
+  const u8* from;
+  u8* to;
   i64 sizes[4], strides[4];
   i64 row_stride;
-  int element_units;
+  int element_bytes;
 };
 
 }  // namespace foveate

@@ -1,10 +1,22 @@
 // Where a forward kernel leaves its results. Statistics are contiguous, one for each row.
 #pragma once
 
+#include "kernels/params/cache_scale.h"
 #include "kernels/params/rows.h"
 #include "kernels/params/sinks.h"
 
 namespace foveate {
+
+// What the output is multiplied by, if the values are in e4m3.
+struct ValueScale {
+  CacheScale scale{};
+  u32 heads_per_key_head = 1;
+
+  FOVEATE_INLINE float of(u32 head) const {
+    if (scale.by_head == nullptr) return scale.number;  // Spares the division.
+    return scale.of(static_cast<int>(head / heads_per_key_head));
+  }
+};
 
 struct Results {
   StridedRows out;
@@ -17,6 +29,8 @@ struct Results {
   // With several splits, what each leaves for the combine kernel.
   float* split_out;         // [row][split][column]
   float* split_statistics;  // [row][split][maximum, sum]
+
+  ValueScale value_scale{};
 };
 
 // The largest weight in each square block, which starts as 0. A weight's bits sort as it does, with

@@ -2,6 +2,7 @@
 // batches. Where the keys lie is another matter: see pages.h.
 #pragma once
 
+#include "kernels/params/cache_scale.h"
 #include "kernels/params/pages.h"
 #include "kernels/params/rows.h"
 
@@ -71,6 +72,7 @@ struct SegmentParams {
   // Of a call's launches, one has these. Without a table, it checks no pages.
   Alarm alarm{};
   Pages pages{};
+  CacheScales scales{};
 
   FOVEATE_INLINE i64 entries_to_check() const {
     return pages.table == nullptr ? 0 : i64{requests.count} * (requests.capacity / pages.size);
@@ -116,6 +118,7 @@ struct SegmentParams {
   }
 
   FOVEATE_INLINE void check(i64 first, i64 step) const {
+    scales.check(first, step, alarm);
     for (i64 request = first; request < requests.count; request += step) {
       requests.check(static_cast<int>(request), alarm);
     }

@@ -9,6 +9,7 @@
 #include "kernels/forward/pooling.cuh"
 #include "kernels/portable/steps.cuh"
 #include "kernels/portable/tiles.cuh"
+#include "kernels/tile/e4m3.cuh"
 
 namespace foveate::instance {
 
@@ -45,13 +46,20 @@ class KeySource {
     if constexpr (kShape.page_size == 0) {
       tile.template load<kThreads>(HeadRows<Element>{from, batch_, head_, keys_}, columns);
     } else {
-      tile.template load<kThreads>(from.columns, [&](int column) -> SourceRow {
+      const auto row_at = [&](int column) -> SourceRow {
         const u32 key = columns.key_in(column);
         Pages pages = params_.pages;
         pages.size = kShape.page_size;
         const auto [page, row] = key < keys_ ? pages.place(batch_, key) : KeyPlace{-1, 0};
-        return {from.row<Element>(page, head_, row), page >= 0};
-      });
+        return {from.row<Choose<kShape.e4m3_keys, u8, Element>>(page, head_, row), page >= 0};
+      };
+      if constexpr (kShape.e4m3_keys) {
+        tile.template load_converted<kThreads>(row_at, [&](const u8* row, int column) {
+          return column < from.columns ? widen_chunk<Element>(row + column) : uint4{};
+        });
+      } else {
+        tile.template load<kThreads>(from.columns, row_at);
+      }
     }
   }
 

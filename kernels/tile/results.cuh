@@ -24,7 +24,7 @@ FOVEATE_INLINE float finish_row(const Results& results, ResultRow row, float max
   if (results.sinks.given()) {
     total += approximate(op::Exp{}, results.sinks.of(row.head) - largest);
   }
-  return sum == 0 ? 0 : __fdividef(results.kept_scale, total);
+  return sum == 0 ? 0 : __fdividef(results.kept_scale * results.value_scale.of(row.head), total);
 }
 
 // The even lanes of a quad finish its first row, and the odd lanes the second.

@@ -83,13 +83,18 @@ extern "C" __global__ void foveate_repack(const __grid_constant__ RepackParams p
   const i64 *sizes = params.sizes, *strides = params.strides;
   for (i64 row = warp_in_grid(); row < sizes[0] * sizes[1] * sizes[2]; row += warps_in_grid()) {
     const i64 stream = row / sizes[2];
-    const u16* from = params.from + stream / sizes[1] * strides[0] +
-                      stream % sizes[1] * strides[1] + row % sizes[2] * strides[2];
-    for (int at = lane_index(); at < params.row_stride; at += kWarpSize) {
-      const int column = at / params.element_units;
-      params.to[row * params.row_stride + at] =
-          column < sizes[3] ? from[column * strides[3] + at % params.element_units] : 0;
-    }
+    const u8* from = params.from + stream / sizes[1] * strides[0] + stream % sizes[1] * strides[1] +
+                     row % sizes[2] * strides[2];
+    const auto copy = [&]<class Unit>(Unit zero) {
+      for (int at = lane_index() * sizeof zero; at < params.row_stride;
+           at += kWarpSize * sizeof zero) {
+        const int column = at / params.element_bytes;
+        const u8* unit = from + column * strides[3] + at % params.element_bytes;
+        *reinterpret_cast<Unit*>(params.to + row * params.row_stride + at) =
+            column < sizes[3] ? *reinterpret_cast<const Unit*>(unit) : zero;
+      }
+    };
+    params.element_bytes == 1 ? copy(u8{}) : copy(u16{});
   }
 }
 

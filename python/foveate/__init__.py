@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import (
 from foveate import compat, distributed, hf, masks, scores, seer
 from foveate._binding import nvrtc as _nvrtc  # noqa: F401
 from foveate._binding.faults import raise_faults
+from foveate._ops.append import append_to_cache
 from foveate._ops.block_mask import create_block_mask
 from foveate._ops.block_sparse import block_sparse_attention
 from foveate._ops.deepseek.indexer import indexer_topk, topk
@@ -48,6 +49,7 @@ __all__ = [
     "Stats",
     "activate",
     "and_masks",
+    "append_to_cache",
     "autotune",
     "block_sparse_attention",
     "compat",

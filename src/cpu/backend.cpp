@@ -7,6 +7,7 @@
 
 #include "foveate/error.h"
 #include "src/codegen/functor.h"
+#include "src/cpu/append.h"
 #include "src/cpu/backward.h"
 #include "src/cpu/ends.h"
 #include "src/cpu/forward.h"
@@ -146,6 +147,10 @@ class CpuBackend final : public Backend {
 
   void merge(DType dtype, const MergeParams& params) override {
     run_merge(dtype, params, threads_);
+  }
+
+  void append(DType dtype, bool quantizes, const AppendParams& params) override {
+    run_append(dtype, quantizes, params, threads_);
   }
 
   void write_segments(const SegmentParams& params) override { params.write(0, 1); }

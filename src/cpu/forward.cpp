@@ -93,7 +93,8 @@ class ForwardWorker {
                       : row] = finished.lse;
     }
     if (results.max_scores != nullptr) results.max_scores[row] = finished.largest;
-    products_.write(in_tensors_, lane, call_.kept_scale * finished.factor);
+    products_.write(in_tensors_, lane,
+                    call_.kept_scale * call_.paged_keys.value_scale.of(head) * finished.factor);
   }
 
   const VectorKernels& kernels_;

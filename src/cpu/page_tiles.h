@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "src/cpu/pair_tiles.h"
@@ -48,11 +49,12 @@ class PageTiles {
  private:
   static constexpr int kRowsAhead = 16, kLineBytes = 64;
 
-  static std::size_t bytes_for(const TensorView& cache) {
-    return kTileKeys * cache.sizes[3] * size_of(cache.dtype);
+  // Tiles have the query's dtype, which holds any e4m3 value exactly.
+  std::size_t bytes_for(const TensorView& cache) const {
+    return kTileKeys * cache.sizes[3] * size_of(paged_.query.dtype);
   }
-  static TensorView tile_like(const TensorView& cache, const Buffer<std::byte>& memory) {
-    return dense_view(memory.data(), cache.dtype, kCpu, {1, 1, kTileKeys, cache.sizes[3]});
+  TensorView tile_like(const TensorView& cache, const Buffer<std::byte>& memory) const {
+    return dense_view(memory.data(), paged_.query.dtype, kCpu, {1, 1, kTileKeys, cache.sizes[3]});
   }
   // One head's rows lie too far apart for the processor to see them coming.
   // GCC drops calls to a function that only prefetches.
@@ -64,15 +66,30 @@ class PageTiles {
   static void copy_row(const TensorView& cache, KeyPlace at, int head, const TensorView& tile,
                        int row) {
     auto* to = row_of<std::byte>(tile, 0, 0, row);
-    const i64 bytes = size_of(cache.dtype), run = cache.strides[3] == 1 ? cache.sizes[3] : 1;
+    const i64 bytes = size_of(tile.dtype), run = cache.strides[3] == 1 ? cache.sizes[3] : 1;
     if (at.page < 0) {
       std::memset(to, 0, cache.sizes[3] * bytes);
       return;
     }
     const auto* from = row_of<std::byte>(cache, at.page, head, at.row);
+    if (cache.dtype != tile.dtype) {
+      return with_float_type(tile.dtype, [&]<class Stored>() {
+        widen_row(reinterpret_cast<Stored*>(to), from, cache.sizes[3], cache.strides[3]);
+      });
+    }
     for (i64 column = 0; column < cache.sizes[3]; column += run) {
       std::memcpy(to + column * bytes, from + column * cache.strides[3] * bytes, run * bytes);
     }
+  }
+
+  template <class Stored>
+  static void widen_row(Stored* to, const std::byte* e4m3, i64 columns, i64 stride) {
+    static const auto kWidened = [] {
+      std::array<Stored, 256> all{};
+      for (u8 bits = 0; Stored& value : all) value = encode<Stored>(decode(Float8E4M3{bits++}));
+      return all;
+    }();
+    for (i64 i = 0; i < columns; ++i) to[i] = kWidened[static_cast<u8>(e4m3[i * stride])];
   }
 
   const Attention& paged_;

@@ -82,6 +82,12 @@ class CudaBackend final : public Backend {
         ceil_div<i64>(params.rows * params.warps_per_row(), MergeParams::kThreads / 32), &params);
   }
 
+  void append(DType dtype, bool quantizes, const AppendParams& params) override {
+    queue_.stream.launch(
+        append_module(queue_.target, dtype, quantizes).kernel,
+        ceil_div<i64>(params.tokens * params.chunks_per_token(), AppendParams::kThreads), &params);
+  }
+
   void write_segments(const SegmentParams& params) override {
     constexpr i64 kEntriesPerLane = 4;
     const i64 lanes = std::max(params.count(), params.entries_to_check() / kEntriesPerLane);

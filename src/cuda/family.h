@@ -96,6 +96,7 @@ class IndexerKernels {
 struct Demands {
   DType dtype;
   int page_size = 0;
+  bool e4m3_keys = false;
   const Gather* gather = nullptr;
   GatherJob job{};
 };

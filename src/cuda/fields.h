@@ -47,6 +47,7 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1, .with_warpgroups = true),
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
+  FIELD(e4m3_keys),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
   FIELD(has_ends))
 FOVEATE_FIELDS(BackwardShape,

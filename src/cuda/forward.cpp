@@ -58,7 +58,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
     family.forward.add_tensors(params, module.shape, {query, key, values, out, bias});
     params.results = {rows_of(out), call.results.lse, call.results.max_scores,
                       call.sinks,   call.kept_scale,  call.score.factor,
-                      nullptr,      nullptr};
+                      nullptr,      nullptr,          call.paged_keys.value_scale};
     set_splits(params.results, scratch[launch.splits], call.rows(), splits);
     queue.stream.launch(module.forward, round_up<i64>(launch.walk.blocks, module.shape.cluster),
                         &params, call.mask.words.data(), call.score.words.data(),

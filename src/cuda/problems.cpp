@@ -7,7 +7,7 @@ namespace foveate::cuda {
 namespace {
 
 const Family* family_of(const Target& target, const Attention& call) {
-  return &family_for(target, {call.query.dtype, call.page_size()});
+  return &family_for(target, {call.query.dtype, call.page_size(), call.has_e4m3_keys()});
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.drops = problem.drops();
   shape.varlen = problem.varlen;
   shape.has_ends = problem.has_ends;
-  shape.page_size = problem.page_size;
+  shape.page_size = problem.page_size, shape.e4m3_keys = problem.e4m3_keys;
   if (problem.pools()) {
     shape.run_keys = shape.tile_keys;
     shape.pooled_keys = static_cast<int>(std::gcd<i64>(problem.pooled_block, shape.tile_keys));

@@ -1,5 +1,6 @@
 #include "src/cuda/sparse_modules.h"
 
+#include "kernels/params/append.h"
 #include "kernels/params/merge.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
@@ -96,6 +97,17 @@ SparseModule merge_module(const Target& target, DType dtype) {
                     });
 }
 
+SparseModule append_module(const Target& target, DType dtype, bool quantizes) {
+  return module_for(target, key_of(target, dtype, quantizes),
+                    {"foveate_append", AppendParams::kThreads, 0}, {}, [&] {
+                      const char* stored = quantizes ? "Float8E4M3" : "Element";
+                      return instance(
+                          "kernels/params/append.h",
+                          concat(element(cuda_type(dtype)), "using Stored = ", stored, ";\n"),
+                          "kernels/utility/append.cuh");
+                    });
+}
+
 std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,
                                                              const std::vector<std::string>& only) {
   const Target target = target_named(arch);
@@ -138,6 +150,7 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
       {"select", [&] { return select_module(target); }},
       {"select, short rows", [&] { return short_select_module(target); }},
       {"merge", [&] { return merge_module(target, DType::kBFloat16); }},
+      {"append", [&] { return append_module(target, DType::kBFloat16, true); }},
       {"quantize", [&] { return quantize_module(target, DType::kBFloat16); }}};
   std::map<std::string, jit::Resources> found;
   for (const auto& [name, compile] : kernels) {

@@ -23,6 +23,7 @@ SparseModule sets_module(const Target& target);
 SparseModule pool_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 SparseModule merge_module(const Target& target, DType dtype);
+SparseModule append_module(const Target& target, DType dtype, bool quantizes);
 
 // Compiles one kernel of each kind, or `only` some, in the shapes of DeepSeek V3.2, and names them.
 std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,

@@ -41,6 +41,7 @@ class Surveyor final : public Backend {
   void write_bits(const BoundFunction&, const MaskBits&) override {}
   void write_segments(const SegmentParams&) override {}
   void merge(DType /*dtype*/, const MergeParams& /*params*/) override {}
+  void append(DType, bool, const AppendParams&) override {}
 
  private:
   Queue queue_;

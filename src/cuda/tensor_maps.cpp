@@ -69,18 +69,16 @@ TensorMap bias_map(const ReadyBias& bias, int rows, int columns) {
 }
 
 Repacking repacking_of(const TensorView& tensor) {
-  const int units = size_of(tensor.dtype) / 2;
-  const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / size_of(tensor.dtype));
+  const int bytes = size_of(tensor.dtype);
+  const i64 row_stride = round_up<i64>(tensor.sizes[3], kAlignment / bytes);
   Repacking repacking{
-      {static_cast<const u16*>(tensor.data), nullptr, {}, {}, row_stride * units, units},
-      tensor,
-      1};
+      {static_cast<const u8*>(tensor.data), nullptr, {}, {}, row_stride * bytes, bytes}, tensor, 1};
   repacking.copy.data = nullptr;
   repacking.copy.strides[3] = 1;
   for (int axis = 3; axis >= 0; --axis) {
     const bool broadcast = axis < 3 && tensor.strides[axis] == 0;
     repacking.params.sizes[axis] = broadcast ? 1 : tensor.sizes[axis];
-    repacking.params.strides[axis] = tensor.strides[axis] * units;
+    repacking.params.strides[axis] = tensor.strides[axis] * bytes;
     if (axis == 3) continue;
     repacking.copy.strides[axis] = broadcast ? 0 : repacking.rows * row_stride;
     repacking.rows *= repacking.params.sizes[axis];

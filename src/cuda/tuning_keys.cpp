@@ -36,9 +36,9 @@ template <class Problem>
 std::string attention_key(std::string_view pass, const Problem& problem, const Programs& programs) {
   const MaskShape& shape = problem.shape;
   return concat(pass, problem.drops() ? "+dropout" : "",
-                problem.paged() ? concat("+pages/", problem.page_size) : "", kernels_of(problem),
-                " size=", problem.head_size, "/", problem.value_size,
-                " heads=", bucket_of(shape.batches * shape.heads),
+                problem.paged() ? concat("+pages/", problem.page_size) : "",
+                problem.e4m3_keys ? "+e4m3" : "", kernels_of(problem), " size=", problem.head_size,
+                "/", problem.value_size, " heads=", bucket_of(shape.batches * shape.heads),
                 " sharing=", problem.heads_per_key_head(), " queries=", bucket_of(shape.queries),
                 " keys=", bucket_of(shape.keys),
                 " graph=", graph_of(*programs.mask.program, *programs.score.program), " kept=");

@@ -96,7 +96,7 @@ TensorView addressable(const Queue& queue, const TensorView& tensor, const Famil
   if (family.can_read(tensor)) return tensor;
   Repacking repacking = repacking_of(tensor);
   repacking.copy.data = repacking.params.to =
-      queue.allocate<u16>(repacking.rows * repacking.params.row_stride);
+      queue.allocate<u8>(repacking.rows * repacking.params.row_stride);
   queue.launch_utility(&UtilityModule::repack, repacking.rows, repacking.params);
   return repacking.copy;
 }

@@ -58,6 +58,11 @@ std::string message_of(const FaultReport& report) {
     case Fault::kMaskIndex: return "mask_mod reads a tensor out of range";
     case Fault::kScoreIndex:
       return "score_mod reads a tensor out of range, at a pair that the mask keeps";
+    case Fault::kScale:
+      return concat(row == 0 ? "key_scale" : "value_scale", " of head ", column,
+                    " is infinite, NaN or 0 but must be finite, and not 0");
+    case Fault::kSlot:
+      return concat("slots[", row, "] is ", value, " but must be one of the cache's slots, or -1");
     case Fault::kRequirement:
     case Fault::kNone: break;
   }
@@ -66,8 +71,12 @@ std::string message_of(const FaultReport& report) {
 
 [[noreturn]] void throw_fault(const FaultReport& report, bool of_earlier_call) {
   constexpr const char* kCalls[] = {" of flex_attention or block_sparse_attention",
-                                    " of paged_attention", " of create_block_mask",
-                                    " of indexer_topk", ""};
+                                    " of paged_attention",
+                                    " of create_block_mask",
+                                    " of indexer_topk",
+                                    " of append_to_cache",
+                                    " of mla_decode",
+                                    ""};
   std::string message = message_of(report);
   if (of_earlier_call) {
     message +=

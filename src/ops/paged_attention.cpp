@@ -2,6 +2,7 @@
 
 #include "src/ops/backends.h"
 #include "src/ops/bound_call.h"
+#include "src/ops/cache_scales.h"
 #include "src/ops/faults.h"
 #include "src/ops/paged_checks.h"
 #include "src/ops/tensor_checks.h"
@@ -39,9 +40,28 @@ Pages pages_of(const PagedArguments& paged) {
           static_cast<u32>(paged.key_cache.sizes[0])};
 }
 
+// The call with the keys' scale as part of its own, or of its score function.
+struct ScaledCall : PagedArguments {
+  CacheScales cache_scales;
+
+  explicit ScaledCall(const PagedArguments& paged)
+      : PagedArguments(paged), cache_scales(scales_of(key_cache, key_scale, value_scale)) {
+    if (cache_scales.keys.by_head != nullptr && !is_empty(query)) {
+      score_mod = with_key_scales(score_mod, cache_scales, query.sizes[1], query.device);
+    } else if (key_scale) {
+      scale = scale.value_or(1 / std::sqrt(key_cache.sizes[3])) * cache_scales.keys.number;
+      check_scale("scale times key_scale", scale);
+    }
+  }
+
+  ValueScale output_scale() const {
+    return {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])};
+  }
+};
+
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
-auto with_call(const Context& context, const PagedArguments& paged, const SegmentParams& launch,
+auto with_call(const Context& context, const ScaledCall& paged, const SegmentParams& launch,
                const AttentionResults& results, Alarm alarm, Use use) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
@@ -49,7 +69,7 @@ auto with_call(const Context& context, const PagedArguments& paged, const Segmen
   const Segments segments{
       {launch.segments,
        {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1}},
-      {pages_of(paged), paged.mask_mod.has_value(), alarm},
+      {pages_of(paged), paged.mask_mod.has_value(), alarm, paged.output_scale()},
       paged.deterministic,
       real_pairs_of(launch, context.device)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
@@ -76,6 +96,7 @@ auto with_call(const Context& context, const PagedArguments& paged, const Segmen
 void paged_attention(const Context& context, const PagedArguments& arguments, const TensorView& out,
                      float* lse) {
   const Requests requests = check_paged(context, arguments);
+  const ScaledCall scaled(arguments);
   check_paged_output(arguments, out);
   if (is_empty(out)) return;
   const auto backend = backend_for(context);
@@ -83,6 +104,7 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   const TensorView rows = by_request(out, requests.count);
   std::vector<SegmentParams> launches = launches_of(arguments, requests);
   launches.front().alarm = faults.alarm();
+  launches.front().scales = scaled.cache_scales;
   if (!arguments.mask_mod) launches.front().pages = pages_of(arguments);
   for (SegmentParams& launch : launches) {
     launch.segments =
@@ -92,7 +114,7 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
     backend->write_segments(launch);
     faults.raise();
     if (requests.count == 0) return;
-    with_call(context, arguments, launch, {rows, lse}, faults.alarm(),
+    with_call(context, scaled, launch, {rows, lse}, faults.alarm(),
               [&](const BoundCall& call) { call.attend(*backend); });
     faults.raise();
   }
@@ -101,11 +123,12 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
 Explanation explain(const Context& context, const PagedArguments& arguments,
                     const std::string& arch) {
   const Requests requests = check_paged(context, arguments);
+  const ScaledCall scaled(arguments);
   if (is_empty(arguments.query) || requests.count == 0) return {.backend = "none"};
   const auto backend = backend_for(context, arch);
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
-  return with_call(context, arguments, launches_of(arguments, requests).back(), {out}, {},
+  return with_call(context, scaled, launches_of(arguments, requests).back(), {out}, {},
                    [&](const BoundCall& call) { return call.describe(*backend); });
 }
 

@@ -1,5 +1,6 @@
 #include "src/ops/paged_checks.h"
 
+#include "src/ops/cache_scales.h"
 #include "src/ops/checks.h"
 #include "src/ops/tensor_checks.h"
 
@@ -25,8 +26,8 @@ Requests check_paged(const Context& context, const PagedArguments& arguments) {
   check_axes("query", query, device, last + 1,
              starts ? "[tokens, heads, head size], since cu_seqlens_q is given"
                     : "[batch, heads, length, head size]");
+  check_cache_dtypes(keys, values, query.dtype, "query");
   for (const auto& [name, cache] : {std::pair{"key_cache", &keys}, {"value_cache", &values}}) {
-    check_dtype(name, cache->dtype, query.dtype, ", like query");
     check_axes(name, *cache, device, 4, "[pages, page size, heads, head size]");
     check_head_size(name, *cache);
   }

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/params/append.h"
 #include "kernels/params/merge.h"
 #include "src/plan/tiling.h"
 #include "src/plan/work.h"
@@ -42,6 +43,7 @@ class Backend {
   virtual void write_bits(const BoundFunction& mask, const MaskBits& bits) = 0;
   virtual void write_segments(const SegmentParams& params) = 0;
   virtual void merge(DType dtype, const MergeParams& params) = 0;
+  virtual void append(DType dtype, bool quantizes, const AppendParams& params) = 0;
 
   // These throw if the back end cannot run the call. They touch no tensor.
   virtual std::unique_ptr<Prepared> prepare(const Attention& call) = 0;

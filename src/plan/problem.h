@@ -43,6 +43,7 @@ struct AttentionProblem {
   int bias_bytes;          // Of an entry of the call's bias, or 0.
   Dependence bias_varies;  // What its slice follows from.
   bool varlen, plain_score, has_mask_bits, has_ends, may_hide_pages, batch_invariant;
+  bool e4m3_keys;  // And values.
   std::string config;
 
   bool operator==(const AttentionProblem&) const = default;

@@ -48,6 +48,7 @@ AttentionProblem Attention::problem() const {
           .has_ends = ends.any(),
           .may_hide_pages = paged_keys.may_be_hidden,
           .batch_invariant = batch_invariant,
+          .e4m3_keys = has_e4m3_keys(),
           .config = config};
 }
 

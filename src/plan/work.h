@@ -28,6 +28,7 @@ struct PagedKeys {
   // If the mask may hide some, they are checked where it is evaluated, and not with the requests.
   bool may_be_hidden;
   Alarm alarm;
+  ValueScale value_scale{};  // The keys' is part of the score function.
 };
 
 // A checked call with at least one row. Key and value have the query's batch size.
@@ -54,6 +55,7 @@ struct Attention {
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }
   bool paged() const { return paged_keys.pages.size > 0; }
+  bool has_e4m3_keys() const { return key.dtype == DType::kFloat8E4M3; }
   int page_size() const { return static_cast<int>(paged_keys.pages.size); }
   bool masked() const { return !mask.always_true; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }

@@ -1,5 +1,4 @@
 from functools import partial
-from itertools import accumulate
 
 import pytest
 import torch
@@ -9,74 +8,8 @@ from hypothesis import strategies as st
 import foveate
 from faults import check_fault
 from foveate import masks
-from reference import INF, assert_close, attention, deterministic
-
-
-class Batch:
-    """Requests of (queries, keys), on shuffled pages. All that is unused holds NaN or nonsense."""
-
-    def __init__(self, device, sizes, page=16, H=8, Hkv=2, E=64, Ev=None, dtype=torch.bfloat16):
-        self.sizes, self.page = sizes, page
-        most = max(-(-keys // page) for _, keys in sizes) + 1
-        pages = len(sizes) * most
-        self.table = torch.randperm(pages, device=device).int().view(-1, most)
-        self.caches = [
-            torch.full((pages, page, Hkv, size), torch.nan, device=device, dtype=dtype)
-            for size in (E, Ev or E)
-        ]
-        for request, (_, keys) in enumerate(sizes):
-            for cache in self.caches:
-                cache[self.slots(request)] = torch.randn(keys, *cache.shape[2:]).to(cache)
-            self.table[request, -(-keys // page) :] = 2**31 - 1 if request % 2 else -9
-        self.ends = list(accumulate((queries for queries, _ in sizes), initial=0))
-        self.query = torch.randn(self.ends[-1], H, E, device=device).to(dtype)
-        self.starts, self.lengths = (
-            torch.tensor(values, dtype=torch.int32, device=device)
-            for values in (self.ends, [keys for _, keys in sizes])
-        )
-
-    def slots(self, request):
-        at = torch.arange(self.sizes[request][1], device=self.table.device)
-        return self.table[request, at // self.page].long(), at % self.page
-
-    def rows(self, request):
-        return slice(self.ends[request], self.ends[request + 1])
-
-    def attend(self, packed=True, **options):
-        rest = *self.caches, self.table, self.lengths
-        attend = partial(foveate.paged_attention, return_lse=True, **options)
-        if packed:
-            return attend(self.query, *rest, cu_seqlens_q=self.starts)
-        results = attend(self.query.unflatten(0, (len(self.sizes), -1)).transpose(1, 2), *rest)
-        return [t.transpose(1, 2).flatten(0, 1) for t in results]
-
-    def expected(self, request, dtype, score_mod=None, mask_mod=None, **options):
-        queries, keys = self.sizes[request]
-        q = self.query[self.rows(request)]
-        if keys == 0:
-            out = q.new_zeros(*q.shape[:2], self.caches[1].shape[3])
-            return out.to(dtype), torch.full(q.shape[:2], -INF).to(q.device, dtype)
-        qkv = q, *[cache[self.slots(request)] for cache in self.caches]
-        move = lambda f: (
-            f and (lambda *a: f(*a[:-4], a[-4] + request, a[-3], a[-2] + keys - queries, a[-1]))
-        )
-        results = attention(
-            *[t.transpose(0, 1)[None].to(dtype) for t in qkv],
-            move(score_mod),
-            move(mask_mod),
-            **options,
-        )
-        return [t[0].transpose(0, 1) for t in results[:2]]
-
-    def check(self, packed=True, **options):
-        results, dtype = self.attend(packed, **options), self.query.dtype
-        for request in (r for r, (queries, _) in enumerate(self.sizes) if queries):
-            exact, plain = (self.expected(request, t, **options) for t in (torch.float64, dtype))
-            for found, *references in zip(results, exact, plain, strict=True):
-                assert_close(found[self.rows(request)], *references, dtype)
-
-
-MIXED = [(1, 700), (300, 333), (0, 50), (1, 0), (3, 16), (129, 129), (17, 2100), (1, 1)]
+from paged_batches import MIXED, Batch, explain
+from reference import INF, deterministic
 
 
 @pytest.mark.parametrize("page", [1, 7, 16, 48, 96, 256])
@@ -317,14 +250,7 @@ def test_a_replay_sees_other_lengths_and_pages():
     [("sm_90a", 1, 16, "hopper"), ("sm_90a", 300, 256, "hopper"), ("sm_90a", 1, 7, "portable")],
 )
 def test_the_kernels_compile(arch, queries, page, backend):
-    batch = Batch("cpu", [(queries, 300)] * 20, page, E=128)
-    query = batch.query.unflatten(0, (20, -1)).transpose(1, 2)
-    mask = foveate._functions.record.record_mask(masks.causal, query.device)
-    tensors = query, *batch.caches, batch.table, batch.lengths
-    arguments = foveate._ops.paged.PagedCall(*tensors, *[None] * 5, mask)
-    report = foveate._core.explain_paged(
-        foveate._binding.tensors.context_of(query), arguments, arch
-    )
+    report = explain(Batch("cpu", [(queries, 300)] * 20, page, E=128), arch)
     assert (report["backend"], report["serialized_matmuls"], report["spilled_bytes"]) == (
         backend,
         False,

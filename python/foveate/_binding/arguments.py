@@ -57,6 +57,14 @@ def real(number: Any, name: str) -> float:
     return number if isinstance(number, torch.SymFloat) else float(number)  # type: ignore[return-value]
 
 
+def number_or_tensor(value: Any, name: str) -> tuple[float | None, Tensor | None]:
+    """An operator has an argument for each."""
+    if isinstance(value, Tensor):
+        check_tensor(value, name)
+        return None, value
+    return None if value is None else real(value, name), None
+
+
 def word(value: Any, name: str, *allowed: str) -> str:
     if not isinstance(value, str) or value not in allowed:
         *others, last = [f'"{one}"' for one in allowed]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foveate import _core
-from foveate._binding.arguments import check_axes, check_optional, integer, real
+from foveate._binding.arguments import check_axes, check_optional, integer, number_or_tensor, real
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record.tape import Tape
 from foveate._machinery.autocast import autocast
@@ -36,6 +36,10 @@ class PagedCall(NamedTuple):
     score: Tape | None
     mask: Tape | None
     with_lse: bool = True
+    key_scale: float | None = None
+    key_scales: Tensor | None = None
+    value_scale: float | None = None
+    value_scales: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: t for name, t in self._asdict().items() if isinstance(t, Tensor)}
@@ -56,13 +60,15 @@ def paged_attention(
     cu_seqlens_q: Tensor | None = None,
     max_query_len: int | None = None,
     out: Tensor | None = None,
+    key_scale: float | Tensor | None = None,
+    value_scale: float | Tensor | None = None,
 ) -> Any:
     """Attention for serving, on a paged cache that is read in place. It has no derivative.
 
     Args:
         query: `[B, Hq, L, E]`, or with `cu_seqlens_q`, `[tokens, Hq, E]`. Query `i` of a request's
             `L` is at position `seq_lens[b] - L + i`.
-        key_cache: `[pages, page_size, Hkv, E]`, where `Hkv` divides `Hq`.
+        key_cache: `[pages, page_size, Hkv, E]`, in `query`'s dtype or e4m3. `Hkv` divides `Hq`.
         value_cache: `[pages, page_size, Hkv, Ev]`.
         block_table: int32 `[B, max_pages]`. Unused entries may hold anything.
         seq_lens: int32 `[B]`, the number of keys of each request.
@@ -74,6 +80,9 @@ def paged_attention(
         cu_seqlens_q: int32 `[B + 1]`: 0, and then where each request's queries end.
         max_query_len: A bound on `L`. A small one saves the launch for long requests.
         out: A contiguous tensor to fill and return.
+        key_scale: For an e4m3 cache, what its keys are multiplied by. A number, or an fp32 tensor
+            with one entry, or one for each key head.
+        value_scale: The same for its values.
 
     Returns:
         The output, shaped like `query` with `Ev` last, or that and `lse`.
@@ -97,16 +106,18 @@ def paged_attention(
         None if scale is None else real(scale, "scale"), cu_seqlens_q,
         None if max_query_len is None else integer(max_query_len, "max_query_len"),
         *record_functions(score_mod, mask_mod, query.device), bool(return_lse),
+        *number_or_tensor(key_scale, "key_scale"), *number_or_tensor(value_scale, "value_scale"),
     )  # fmt: skip
+    attend = _attend if key_scale is None and value_scale is None else _attend_scaled
     if out is None:
-        out, lse = _attend(call)
+        out, lse = attend(call)
     elif is_observed(call, out) or not is_writable(out):
-        found, lse = _attend(call)
+        found, lse = attend(call)
         out.copy_(found)
     else:
         refuse_aliases(call.tensors(), {"out": out})
         torch.autograd.graph.increment_version(out)
-        _, lse = _attend.run(call, out)
+        _, lse = attend.run(call, out)
     return (out, lse) if return_lse else out
 
 
@@ -154,4 +165,14 @@ class _Attend(Operator[PagedCall, _Results]):
         return super().folded(call, samples)
 
 
-_attend = _Attend(PagedCall)
+class _AttendScaled(_Attend):
+    schema = (
+        "scaled_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
+        "Tensor block_table, Tensor seq_lens, Tensor? sinks, float? scale, Tensor? cu_seqlens_q, "
+        "SymInt? max_query_len, float? key_scale, Tensor? key_scales, float? value_scale, "
+        "Tensor? value_scales, str functions, Tensor[] captured, SymInt[] integers) "
+        "-> (Tensor, Tensor)"
+    )
+
+
+_attend, _attend_scaled = _Attend(PagedCall), _AttendScaled(PagedCall)

@@ -24,7 +24,7 @@ std::vector<Shape> with_bias_tiles(std::vector<Shape> shapes) {
 // It takes no fp32, and pages only if TMA can copy them in pieces.
 inline bool supports(const Target& target, const Demands& demands) {
   return target.arch == "sm_90a" && demands.dtype != DType::kFloat32 &&
-         demands.page_size % kLeastPieceRows == 0;
+         demands.page_size % kLeastPieceRows == 0 && !demands.e4m3_keys;
 }
 
 inline Family family() {
