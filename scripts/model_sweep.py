@@ -30,6 +30,7 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto as auto
 
 import foveate
+from foveate.hf._batching.attention import attend as attend_in_batch
 
 DECODERS = """llama qwen2 qwen3 qwen3_moe qwen3_next qwen3_5_text mistral mixtral ministral3 phi
 phi3 phimoe gemma gemma2 gemma3_text gemma3n_text gemma4_text llama4_text deepseek_v2 deepseek_v3
@@ -345,14 +346,23 @@ def packed(positions=True, cu_seqlens=False, **options):
 
 
 def continuous(models, which):
-    prompts = [[5, 6, 7, 8, 9], [11, 12, 13]]
+    prompts = [list(range(5, 50)), [11, 12, 13]]
     config = transformers.GenerationConfig(
         max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0
     )
+    if which == "eager":  # Its own continuous batching drops soft caps.
+        rows = [torch.tensor([prompt], device=models[which].device) for prompt in prompts]
+        return (
+            torch.cat([models[which].generate(row, config)[:, -3:] for row in rows]).cpu().float()
+        )
+    counted = lambda *a, **k: (CALLS.update(["calls"]), attend_in_batch(*a, **k))[1]
+    transformers.AttentionInterface.register("foveate_paged", counted)
     sizes = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=32)
     out = models[which].generate_batch(
         prompts, generation_config=config, continuous_batching_config=sizes, progress_bar=False
     )
+    if error := next((r.error for r in out.values() if r.error), None):  # From another thread.
+        raise (NotImplementedError if "cannot use attn_impl" in error else RuntimeError)(error)
     return torch.tensor([r.generated_tokens for r in out.values()]).float()
 
 

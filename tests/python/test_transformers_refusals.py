@@ -59,8 +59,3 @@ def test_a_part_with_attention_of_its_own_runs_in_a_model_that_uses_foveate():
     ours, eager = LlavaModel(config).eval(), build("bloom", BLOOM, "eager", AutoModel)
     eager.load_state_dict(ours.language_model.state_dict())
     assert torch.equal(ours(TOKENS).last_hidden_state, eager(TOKENS).last_hidden_state)
-
-
-def test_continuous_batching():
-    with pytest.raises(NotImplementedError, match="continuous batching"):
-        build("llama", DECODER).generate_batch([[5, 6]])

@@ -11,8 +11,10 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from foveate.hf import _attention, _loading, _mask
+    from foveate.hf._batching import switching
 
     AttentionInterface.register("foveate", _attention.attend)
     # Without this, Transformers would pass no mask at all.
     AttentionMaskInterface.register("foveate", _mask.make_mask)
     _loading.install_checks()
+    switching.install()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch.nn import Module
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 
 from foveate.hf._code import calls_interface, defined_beside
 from foveate.hf._refusal import refusal
@@ -22,7 +22,6 @@ def install_checks() -> None:
     _precede(PreTrainedModel, "get_correct_attn_implementation", _refuse_in_class_tables)
     _precede(PreTrainedModel, "post_init", _refuse_calls_if_unused)
     _precede(PreTrainedModel, "set_attn_implementation", _refuse_switch_if_unused)
-    _precede(GenerationMixin, "init_continuous_batching", _refuse_continuous_batching)
 
 
 def _precede(owner: type, name: str, check: Callable[..., None]) -> None:
@@ -82,12 +81,3 @@ def _refuse_call(model: Module, _: Any) -> None:
 def _refuse_switch_if_unused(model: Module, attn_implementation: Any, *_: Any, **__: Any) -> None:
     if attn_implementation == "foveate" and not _can_call_foveate(model):
         raise refusal(type(model), _NO_CALL, "leave it as it is")
-
-
-def _refuse_continuous_batching(model: Module, *_: Any, **__: Any) -> None:
-    if _asks_for_foveate(model):
-        raise refusal(
-            type(model),
-            "continuous batching takes only Transformers' own implementations",
-            "use `generate`",
-        )

@@ -1,0 +1,1 @@
+"""Transformers' continuous batching, on `paged_attention`."""
