@@ -14,7 +14,7 @@ LAYERS = [
     ["_functions", "masks", "scores"],
     ["_machinery"],
     ["_ops", "_plot", "seer"],
-    ["compat", "distributed", "hf"],
+    ["compat", "distributed", "hf", "vllm"],
     [""],  # The public names.
     ["__main__", "_bench", "_cli", "_tune.command"],
 ]

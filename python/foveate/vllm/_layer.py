@@ -1,0 +1,139 @@
+"""One layer's attention, and its writes to the cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
+
+from foveate._functions import MaskMod
+from foveate._ops.append import append_to_cache
+from foveate._ops.paged import paged_attention
+from foveate._ops.varlen.attention import varlen_attention
+from foveate.vllm._functions import band, narrowed, score_function
+from foveate.vllm._metadata import FoveateMetadata
+from foveate.vllm._options import user_functions
+
+E4M3_NAMES = ("fp8", "fp8_e4m3")
+
+
+class FoveateImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: Sequence[float] | Tensor | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        use_alibi_sqrt: bool = False,
+        **unknown: Any,
+    ) -> None:
+        config = get_current_vllm_config()
+        user = user_functions(config)
+        lacking = [name for name, value in unknown.items() if value is not None]
+        if attn_type == AttentionType.ENCODER_DECODER and any(user):
+            lacking.append("a mask_mod or score_mod in a model with cross-attention")
+        if self.total_cp_world_size > 1:
+            lacking.append("context parallelism")
+        if lacking:
+            raise NotImplementedError(f"Foveate's back end does not support {', '.join(lacking)}")
+
+        # vLLM reads these.
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
+        self.head_size, self.scale, self.kv_cache_dtype = head_size, float(scale), kv_cache_dtype
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self.attn_type = attn_type
+
+        slopes = None
+        if alibi_slopes is not None:
+            device = config.device_config.device
+            slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device)
+        self._score = score_function(logits_soft_cap, slopes, use_alibi_sqrt, user.score_mod)
+        self._window, self._user_mask = sliding_window, user.mask_mod
+        self._masks = {
+            causal: narrowed(band(causal, sliding_window), user.mask_mod)
+            for causal in (False, True)
+        }
+        # vLLM drops the spans that are longer than the model's window.
+        longest_span = getattr(config.model_config.hf_text_config, "sliding_window", None)
+        self._window_holds_spans = sliding_window in (None, longest_span)
+        self._sinks = sinks  # The model loads their values later.
+        self._is_cached = attn_type in (AttentionType.DECODER, AttentionType.ENCODER_DECODER)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if not self._is_cached or not kv_cache.numel():  # There is none while memory is measured.
+            return
+        key, value, slots = _first(min(len(key), len(slot_mapping)), key, value, slot_mapping)
+        append_to_cache(key, value, *self._pages(kv_cache), slots, **self._scales(layer))
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: FoveateMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("Foveate's back end does not quantise its output")
+        batch = attn_metadata
+        if batch is None:  # vLLM is measuring memory.
+            return output.zero_()
+        query, out = _first(batch.num_actual_tokens, query, output)
+        options: dict[str, Any] = {
+            "score_mod": self._score,
+            "mask_mod": self._mask(batch),
+            "scale": self.scale,
+            "sinks": self._sinks,
+            "cu_seqlens_q": batch.query_start_loc,
+        }
+        if self._is_cached:
+            keys, values = self._pages(kv_cache)
+            paged_attention(
+                query, keys, values, batch.block_table, batch.seq_lens, out=out,
+                max_query_len=batch.max_query_len, **options, **self._scales(layer),
+            )  # fmt: skip
+        else:
+            key, value = _first(len(query), key, value)
+            out.copy_(varlen_attention(query, key, value, **options))
+        return output
+
+    def _mask(self, batch: FoveateMetadata) -> MaskMod | None:
+        if not self._is_cached:
+            return self._masks[False]
+        if batch.spans is None or batch.ranges is None or not batch.causal:
+            return self._masks[batch.causal]
+        if batch.max_query_len == 1 and self._window_holds_spans:
+            return self._masks[True]
+        in_reach = batch.spans.mask(batch.query_start_loc, batch.seq_lens, self._window)
+        return narrowed(in_reach, self._user_mask)
+
+    def _pages(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+        if self.kv_cache_dtype in E4M3_NAMES:  # vLLM allocates bytes.
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
+        keys, values = kv_cache.unbind(1)
+        return keys, values
+
+    def _scales(self, layer: Any) -> dict[str, Any]:
+        if self.kv_cache_dtype not in E4M3_NAMES:
+            return {}
+        return {"key_scale": layer._k_scale, "value_scale": layer._v_scale}
+
+
+def _first(count: int, *tensors: Tensor) -> list[Tensor]:
+    """Without the rows that pad a batch to its graph's size."""
+    return [tensor if tensor.shape[0] == count else tensor[:count] for tensor in tensors]
