@@ -25,6 +25,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   await_earlier_kernels();
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
+    if (warp >= 2) storage.widening.run(storage, warp - 2);
     if (warp == 0) {
       if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {

@@ -24,7 +24,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     const Task task = next_task;
     const auto step = next_step;
     const auto load_values = [&, any = tasks > 0, values = source] {
-      Barrier& loaded = storage.value_ring.claim(at);
+      Barrier& loaded = storage.widening.template claim<true>(storage.value_ring, at);
       if (any) {
         values.template load<true>(params, storage.value[at.stage], loaded);
       } else {
@@ -39,7 +39,7 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     }
     source.move_to(params, step.columns);
     storage.queue.pop(queue_at, next_task, next_step);
-    Barrier& keys_loaded = storage.key_ring.claim(at);
+    Barrier& keys_loaded = storage.widening.template claim<false>(storage.key_ring, at);
     storage.next_steps[at.stage] = next_step;
     storage.bias.join_load(at.stage, params.bias, score,
                            RowPosition{task.batch, task.first_head, task.first_query},

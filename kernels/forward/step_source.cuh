@@ -1,6 +1,7 @@
 // Where a step's keys and values come from. The loader finds out before it waits for a free stage.
 #pragma once
 
+#include "kernels/forward/widening.cuh"
 #include "kernels/params/forward.h"
 #include "kernels/tile/ended_map.cuh"
 #include "kernels/tile/shared_tile.cuh"
@@ -60,7 +61,8 @@ class PagedSource {
   }
 
   template <bool kOfValues>
-  FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
+  FOVEATE_INLINE void load(const ForwardParams& params, auto& stage, Barrier& done) const {
+    auto& tile = landing_in<kShape.e4m3_keys>(stage);
     done.arrive_expecting(sizeof tile);
     if (kOfValues && left() < kShape.tile_keys) return load_last_values(params, tile, done);
     FOVEATE_UNROLL for (int first = 0; first < kShape.tile_keys; first += kPieceRows) {

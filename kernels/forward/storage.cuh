@@ -2,6 +2,7 @@
 // each step's tiles, and the consumers compute.
 #pragma once
 
+#include "kernels/forward/widening.cuh"
 #include "kernels/params/forward.h"
 #include "kernels/tile/bias_tile.cuh"
 #include "kernels/walk/scheduler.cuh"
@@ -34,6 +35,7 @@ struct ForwardStorage {
 
   Ring<kShape.query_stages()> query_ring;
   Ring<kShape.stages, kShape.cluster> key_ring, value_ring;
+  Widening<kShape> widening;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
@@ -41,8 +43,9 @@ struct ForwardStorage {
       constexpr int kConsumerWarps = kShape.tile_queries() / kWarpRows;
       queue.init();
       query_ring.init(kConsumerWarps);
-      key_ring.init(kConsumerWarps);
-      value_ring.init(kConsumerWarps);
+      key_ring.init(kConsumerWarps, widening.kWriters);
+      value_ring.init(kConsumerWarps, widening.kWriters);
+      widening.init();
     }
     if constexpr (kShape.packs_and_splits()) {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.

@@ -71,6 +71,14 @@ FOVEATE_INLINE void store_global(float* to, float4 four) {
   asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(four.x), "f"(four.y),
                "f"(four.z), "f"(four.w));
 }
+FOVEATE_INLINE uint2 load_shared_pair(u32 from) {
+  uint2 two;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(two.x), "=r"(two.y)
+               : "r"(from)
+               : "memory");
+  return two;
+}
 FOVEATE_INLINE void store_shared(u32 to, uint4 four) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(four.x), "r"(four.y),
                "r"(four.z), "r"(four.w)

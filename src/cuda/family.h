@@ -96,7 +96,7 @@ class IndexerKernels {
 struct Demands {
   DType dtype;
   int page_size = 0;
-  bool e4m3_keys = false;
+  bool has_odd_bytes = false;  // In a row of its keys or values.
   const Gather* gather = nullptr;
   GatherJob job{};
 };

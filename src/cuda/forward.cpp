@@ -1,6 +1,7 @@
 #include "src/cuda/forward.h"
 
 #include "kernels/params/screen.h"
+#include "src/common/dtype.h"
 
 namespace foveate::cuda {
 namespace {
@@ -70,9 +71,9 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   };
   launch_for(0);
   // Where the shape takes half of the values, the halves overlap, so that both are nearly whole.
-  constexpr i64 kAlignedColumns = 8;
+  const i64 aligned_columns = 16 / size_of(value.dtype);
   if (const i64 left = call.value_size() - module.shape.value_size; left > 0) {
-    launch_for(round_up(left, kAlignedColumns));
+    launch_for(round_up(left, aligned_columns));
   }
 }
 

@@ -7,7 +7,8 @@ namespace foveate::cuda {
 namespace {
 
 const Family* family_of(const Target& target, const Attention& call) {
-  return &family_for(target, {call.query.dtype, call.page_size(), call.has_e4m3_keys()});
+  const bool odd = call.has_e4m3_keys() && (call.head_size() | call.value_size()) % 2 != 0;
+  return &family_for(target, {call.query.dtype, call.page_size(), odd});
 }
 
 }  // namespace

@@ -143,7 +143,7 @@ def test_attention_compiles(device, form):
     assert torch.equal(compiled(batch.query, *batch.scales), attend(batch.query, *batch.scales))
 
 
-@pytest.mark.parametrize(("arch", "backend"), [("sm_80", "portable")])
+@pytest.mark.parametrize(("arch", "backend"), [("sm_90a", "hopper"), ("sm_80", "portable")])
 def test_the_kernels_compile(arch, backend):
     batch = QuantizedBatch("cpu", [(300, 300)] * 20, E=128)
     report = explain(batch, arch, batch.stored, key_scales=batch.scales[0], value_scale=1.0)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "src/common/dtype.h"
 #include "src/cuda/family.h"
 #include "src/cuda/tensor_maps.h"
 
@@ -21,10 +22,18 @@ std::vector<Shape> with_bias_tiles(std::vector<Shape> shapes) {
   return shapes;
 }
 
+// TMA moves e4m3 as pairs.
+inline TensorView in_two_bytes(TensorView tensor) {
+  if (size_of(tensor.dtype) == 2) return tensor;
+  tensor.sizes[3] /= 2;
+  for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] /= 2;
+  return tensor;
+}
+
 // It takes no fp32, and pages only if TMA can copy them in pieces.
 inline bool supports(const Target& target, const Demands& demands) {
   return target.arch == "sm_90a" && demands.dtype != DType::kFloat32 &&
-         demands.page_size % kLeastPieceRows == 0 && !demands.e4m3_keys;
+         demands.page_size % kLeastPieceRows == 0 && !demands.has_odd_bytes;
 }
 
 inline Family family() {

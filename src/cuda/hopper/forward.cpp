@@ -34,6 +34,9 @@ constexpr Layout kForManyKeys[] = {
 constexpr Layout kForWidestHeads[] = {
     {2, 64, 2, kRegisters}, {2, 48, 2, kRegisters}, {2, 32, 2, kRegisters}, {2, 32, 2, kShared}};
 constexpr Layout kForPatches[] = {{2, 128, 2, kShared}, {2, 64, 2, kShared}, {2, 32, 2, kShared}};
+// A stage is busy for longer, since its tiles are widened where they land.
+constexpr Layout kForE4M3[] = {
+    {2, 128, 3, kRegisters}, {2, 128, 2, kShared}, {2, 64, 3, kShared}, {2, 64, 2, kShared}};
 // For short queries and small blocks.
 constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
                                   {1, 64, 2, kShared, 2},
@@ -86,6 +89,7 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
+  if (problem.e4m3_keys) return kForE4M3;
   // Part of the query in registers gains more there than a wider tile would.
   if (problem.value_size == kWidestResult) return kForWidestHeads;
   if (problem.head_size > kMiddlingHead && problem.head_size <= 3 * kSlabColumns &&
@@ -172,11 +176,12 @@ class Forwards final : public ForwardKernels {
     params.query =
         tensor_map(tensors.query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
                    schedule.packed_heads);
-    params.key = tensor_map(tensors.key, key_rows);
-    params.value = tensor_map(tensors.value, key_rows);
+    const TensorView value = in_two_bytes(tensors.value);
+    params.key = tensor_map(in_two_bytes(tensors.key), key_rows);
+    params.value = tensor_map(value, key_rows);
     if (shape.page_size > 0) {
-      params.least_values = tensor_map(tensors.value, kLeastPieceRows);
-      params.value_row = tensor_map(tensors.value, 1);
+      params.least_values = tensor_map(value, kLeastPieceRows);
+      params.value_row = tensor_map(value, 1);
     }
     if (shape.bias_bytes > 0) {
       params.bias = bias_map(tensors.bias, shape.tile_queries(), shape.tile_keys);

@@ -21,14 +21,6 @@ class Gathers final : public GatherKernels {
 };
 constexpr Gathers kGathers;
 
-// TMA moves e4m3 as pairs.
-TensorView in_two_bytes(TensorView tensor) {
-  if (size_of(tensor.dtype) == 2) return tensor;
-  tensor.sizes[3] /= 2;
-  for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] /= 2;
-  return tensor;
-}
-
 class Indexers final : public IndexerKernels {
   const char* header() const override { return "kernels/indexer/scores.cuh"; }
 
