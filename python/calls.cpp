@@ -7,6 +7,7 @@
 #include <span>
 
 #include "src/common/dtype.h"
+#include "src/ops/sparse_checks.h"
 
 namespace foveate {
 namespace {
@@ -112,14 +113,31 @@ std::optional<Scale> CallReader::scale(nb::handle call, nb::handle number, nb::h
 
 SparseArguments CallReader::gather(nb::handle call) {
   const bool paged = nb::cast<bool>(call.attr("paged"_name));
+  const nb::object kv = call.attr("kv"_name), extra = call.attr("extra_cache"_name);
+  SparseArguments arguments{rows(call.attr("q"_name), "q"_name),
+                            paged ? pages(kv, "cache"_name) : rows(kv, "kv"_name),
+                            field(call, "indices"_name),
+                            causality(call),
+                            optional_field(call, "topk_length"_name),
+                            optional_field(call, "sinks"_name),
+                            nb::cast<std::optional<double>>(call.attr("scale"_name)),
+                            paged,
+                            is_deterministic()};
+  if (!extra.is_none()) {
+    arguments.extra = {pages(extra, "extra_cache"_name), field(call, "extra_indices"_name),
+                       optional_field(call, "extra_topk_length"_name)};
+  }
+  return arguments;
+}
+
+DecodeArguments CallReader::decode(nb::handle call) {
   return {rows(call.attr("q"_name), "q"_name),
-          rows(call.attr("kv"_name), paged ? "cache"_name : "kv"_name),
-          field(call, "indices"_name),
-          causality(call),
-          optional_field(call, "topk_length"_name),
+          rows(call.attr("cache"_name), "cache"_name),
+          field(call, "block_table"_name),
+          field(call, "seq_lens"_name),
+          nb::cast<bool>(call.attr("causal"_name)),
           optional_field(call, "sinks"_name),
           nb::cast<std::optional<double>>(call.attr("scale"_name)),
-          paged,
           is_deterministic()};
 }
 
@@ -206,14 +224,26 @@ TensorView CallReader::tensor(nb::handle tensor, nb::handle name) {
   return held.view;
 }
 
-TensorView CallReader::rows(nb::handle tensor, nb::handle name) {
+TensorView CallReader::readable(nb::handle tensor, nb::handle name,
+                                bool (*is_readable)(const TensorView&)) {
   HeldView held = describe(tensor, name);
-  if (!has_aligned_rows(held.view)) {
+  if (!is_readable(held.view)) {
     const nb::object packed = pytorch().torch.attr("contiguous_format"_name);
     held = describe_own(held.tensor.attr("clone"_name)(nb::arg("memory_format") = packed), name);
   }
   if (!held.tensor.is(tensor)) copies_.push_back(std::move(held.tensor));
   return held.view;
+}
+
+TensorView CallReader::rows(nb::handle tensor, nb::handle name) {
+  return readable(tensor, name, has_aligned_rows);
+}
+
+TensorView CallReader::pages(nb::handle tensor, nb::handle name) {
+  return readable(tensor, name, [](const TensorView& view) {
+    const bool of_v4 = holds_bytes(view) && view.sizes[3] == kV4KeyBytes;
+    return of_v4 ? has_v4_pages(view) : has_aligned_rows(view);
+  });
 }
 
 TensorView CallReader::field(nb::handle call, nb::handle name) {

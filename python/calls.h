@@ -17,6 +17,7 @@ class CallReader {
   PagedArguments paged(nb::handle call, bool deterministic);
   AppendArguments append(nb::handle call);
   SparseArguments gather(nb::handle call);
+  DecodeArguments decode(nb::handle call);
   SelectedArguments selected(nb::handle call);
   IndexerArguments indexer(nb::handle call);
   Function function(nb::handle tape);
@@ -29,6 +30,9 @@ class CallReader {
 
  private:
   TensorView tensor(nb::handle tensor, nb::handle name);
+  // As `rows`, for a cache of MLA, where DeepSeek V4's has other rules.
+  TensorView pages(nb::handle tensor, nb::handle name);
+  TensorView readable(nb::handle tensor, nb::handle name, bool (*is_readable)(const TensorView&));
   TensorView field(nb::handle call, nb::handle name);
   std::optional<TensorView> optional_field(nb::handle call, nb::handle name);
   std::optional<Function> optional_function(nb::handle tape);

@@ -60,6 +60,10 @@ void define_sparse(nb::module_& module) {
         call_unlocked(sparse_mla, context, CallReader().gather(call),
                       SparseResults{address(out), address<float>(lse), address<float>(max_scores)});
       });
+  module.def("mla_decode", [](Fields context, Call call, Address out, Address lse) {
+    call_unlocked(mla_decode, context, CallReader().decode(call), address(out),
+                  address<float>(lse));
+  });
   module.def("sparse_mla_backward", [](Fields context, Call call, Address out, Address lse,
                                        nb::handle d_out, Address d_lse, Address d_q, Address d_kv,
                                        Address d_sinks) {

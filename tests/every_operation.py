@@ -62,6 +62,15 @@ def decode(q, kv, indices, sinks):
     return foveate.sparse_mla_decode(q, kv, indices, sinks=sinks)
 
 
+def two_caches(q, kv, indices, sinks):
+    extra = {"extra_cache": kv, "extra_indices": indices}
+    return foveate.sparse_mla_decode(q, kv, indices, sinks=sinks, **extra)
+
+
+def dense_decode(q, kv, table, ends, sinks):
+    return foveate.mla_decode(q, kv, table, ends, sinks=sinks)
+
+
 def loss(index_q, index_k, weights, indices, q, kv):
     return (foveate.indexer_loss(index_q, index_k, weights, indices, q, kv, reduction="none"),)
 
@@ -87,7 +96,7 @@ def quantizer(kv):
 
 
 DIFFERENTIABLE = [flex, lists, block_sparse, targets, selected, selected_local, mla, mla_fwd, loss]
-REAL = [*DIFFERENTIABLE, paged, decode]
+REAL = [*DIFFERENTIABLE, paged, decode, two_caches, dense_decode]
 ALL = [*REAL, indexer, paged_indexer, top, quantizer]
 each = functools.partial(pytest.mark.parametrize, "operation", ids=lambda f: f.__name__)
 
@@ -108,6 +117,7 @@ def inputs_of(operation, device, B=1):
         "kv": rand(B, 6, 1, 576).bfloat16(),
         "indices": ints([[[0, 1, 2, 4]] * 6] * B),
         "picks": ints([[[[3, 0, 1]] * 20]] * B),
+        "ends": ints([9] * B),
         "offsets": ints([1] * B),
         "index_q": rand(B, 6, 2, 16).bfloat16(),
         "index_k": rand(B, 6, 16).bfloat16(),

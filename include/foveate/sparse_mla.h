@@ -18,9 +18,17 @@ struct Causality {
   std::optional<TensorView> offsets{};
 };
 
+// More keys under the same softmax. Each tensor is like its namesake below.
+struct ExtraCache {
+  TensorView cache, indices;
+  std::optional<TensorView> topk_length{};
+};
+
 struct SparseArguments {
   TensorView q;  // [B, S, H, D]
-  // [B, Skv, G, D]. If `paged`, [pages, page size, 1, D], or 656 bytes in the place of D.
+  // [B, Skv, G, D]. If `paged`, [pages, page size, 1, D], or in the place of D, 656 bytes for 576
+  // and DeepSeek V4's 584 for 512. Each of V4's pages is dense, and starts at a multiple of 8
+  // bytes.
   TensorView kv;
   TensorView indices;  // int32 [B, S, G, topk] or [B, S, topk]
   Causality causality{};
@@ -30,6 +38,7 @@ struct SparseArguments {
   bool paged = false;
   // Makes gradients repeatable, and each query's result independent of the others.
   bool deterministic = false;
+  std::optional<ExtraCache> extra{};  // Only if `paged`.
 };
 
 struct SparseResults {
@@ -41,6 +50,21 @@ struct SparseResults {
 // D is 576 or 512.
 void sparse_mla(const Context& context, const SparseArguments& arguments,
                 const SparseResults& results);
+
+// Dense MLA: each query has all of its request's keys.
+struct DecodeArguments {
+  TensorView q;                       // [B, Sq, H, D], with D 576 or 512.
+  TensorView cache;                   // [pages, page size, G, D]
+  TensorView block_table;             // int32 [B, most pages]
+  TensorView seq_lens;                // int32 [B]
+  bool causal = true;                 // A request's last query is at its last key.
+  std::optional<TensorView> sinks{};  // [H]
+  std::optional<double> scale{};      // 1 / sqrt(D) by default.
+  bool deterministic = false;         // A request's result then does not depend on its batch.
+};
+
+// `out` is [B, Sq, H, 512] and `lse` is [B, Sq, H].
+void mla_decode(const Context& context, const DecodeArguments& arguments, void* out, float* lse);
 
 struct SparseGradients {
   TensorView out;

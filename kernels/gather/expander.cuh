@@ -1,4 +1,4 @@
-// Expands rows of RowFormat::kMlaFp8 on their way through registers: four in each turn, with eight
+// Expands rows in FP8 on their way through registers: four in each turn, with eight
 // lanes to a row.
 //
 // One warp is too slow for more than four turns a step. So each warp of the second warpgroup takes
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/gather/storage.cuh"
+#include "kernels/gather/v4_rows.cuh"
 
 namespace foveate {
 
@@ -23,7 +24,7 @@ class Expander {
     const int slot = warp * kLoaderTurns * kRowsPerTurn + row_in_turn();
     const auto slot_in = [&](int turn) { return slot + turn * kRowsPerTurn; };
     const GatherStep<kShape>* step = await_step();
-    Packed packed[2] = {fetch(step->rows[slot_in(0)]), fetch(step->rows[slot_in(1)])};
+    Share packed[2] = {fetch(row_in(*step, slot_in(0))), fetch(row_in(*step, slot_in(1)))};
     while (!is_stop(*step)) {
       const auto own = queue_at_;
       Barrier& loaded = storage_.key_ring.claim(keys_at_);
@@ -33,7 +34,7 @@ class Expander {
           queue_at_.advance();
           step = await_step();
         }
-        const u8* later = step->rows[slot_in((turn + 2) % kLoaderTurns)];
+        const ListedRow later = row_in(*step, slot_in((turn + 2) % kLoaderTurns));
         expand(packed[turn % 2], slot_in(turn));
         packed[turn % 2] = fetch(later);
       }
@@ -46,9 +47,9 @@ class Expander {
   FOVEATE_INLINE void help(int warp) {
     const int slot = (kLoaders * kLoaderTurns + warp) * kRowsPerTurn + row_in_turn();
     const GatherStep<kShape>& step = *await_step();
-    const u8* row = step.rows[slot];
+    const ListedRow row = row_in(step, slot);
     if (is_stop(step)) return;
-    const Packed packed = fetch(row);
+    const Share packed = fetch(row);
     Barrier& loaded = storage_.key_ring.claim(keys_at_);
     expand(packed, slot);
     finish(loaded);
@@ -61,7 +62,10 @@ class Expander {
   static_assert((kLoaders * kLoaderTurns + kGroupWarps) * kRowsPerTurn == kStepSlots);
 
   // In this order, neighbours that write 32 bytes each still meet all the banks.
-  FOVEATE_INLINE static int row_in_turn() { return lane_index() / 16 * 2 + lane_index() / 4 % 2; }
+  FOVEATE_INLINE static int row_in_turn() {
+    if (kShape.has_v4_rows()) return V4Share::row_in_turn();
+    return lane_index() / 16 * 2 + lane_index() / 4 % 2;
+  }
   FOVEATE_INLINE static int part() { return lane_index() / 8 % 2 * 4 + lane_index() % 4; }
 
   FOVEATE_INLINE const GatherStep<kShape>* await_step() {
@@ -83,6 +87,24 @@ class Expander {
   struct Packed {
     uint4 tiles[QuantizedRow::kTiles], scales, rotary;
   };
+
+  using Share = Choose<kShape.has_v4_rows(), V4Share, Packed>;
+
+  FOVEATE_INLINE static ListedRow row_in(const GatherStep<kShape>& step, int slot) {
+    return {step.rows[slot], kShape.has_v4_rows() ? step.scales_offsets[slot] : 0};
+  }
+  FOVEATE_INLINE static Share fetch(ListedRow row) {
+    if constexpr (kShape.has_v4_rows()) {
+      return V4Share::fetch(row.data, row.scales_offset);
+    } else {
+      return fetch(row.data);
+    }
+  }
+
+  FOVEATE_INLINE void expand(const V4Share& share, int slot) const {
+    const u32 to = storage_.keys[keys_at_.stage].chunk_address(slot, share.part());
+    share.expand([&](int slab, uint4 chunk) { store_shared(to + slab * Tile::kSlabBytes, chunk); });
+  }
 
   FOVEATE_INLINE static Packed fetch(const u8* row) {
     Packed packed;

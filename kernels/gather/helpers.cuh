@@ -47,6 +47,10 @@ extern "C" __global__ void __launch_bounds__(kGatherHelperThreads, 4)
   if constexpr (kShape.job == GatherJob::kAttend) {
     constexpr int kColumns = round_up(kShape.value_columns / kWarpsToCombine, kWarpSize);
     const u32 row = warp_in_grid() / kWarpsToCombine;
+    if constexpr (kShape.is_dense()) {
+      return combine_pieces<Element, kColumns>(params, row,
+                                               warp_in_grid() % kWarpsToCombine * kColumns);
+    }
     if (row >= params.rows) return;
     ResultRow result{row, static_cast<int>(row % params.schedule.heads())};
     if constexpr (kShape.selects) {

@@ -14,7 +14,7 @@ class GatherLoader {
       : params_(params), storage_(storage), warp_(warp) {}
 
   FOVEATE_INLINE void run() {
-    if constexpr (kShape.format == RowFormat::kMlaFp8) {
+    if constexpr (kShape.expands()) {
       Expander<Element, kShape>(storage_).run_loader(warp_,
                                                      [&](const auto& step) { load_query(step); });
     } else {

@@ -35,7 +35,7 @@ class GatherScheduler {
         storage_.d_out.prefetch(params_.d_out, task.coordinates());
       }
     }
-    const SlotList list = task.slots(params_);
+    const auto list = task.slots<kShape>(params_);
     Keys held{0, {-1, -1}};
     bool holds = false;
     int flags = Step::kFirstOfTask;
@@ -58,18 +58,20 @@ class GatherScheduler {
   }
 
   FOVEATE_INLINE void push(const GatherTask& task, const Keys& keys, int flags) {
-    const u8* rows[kEach];
+    ListedRow rows[kEach];
     UsedSlots used;
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
       const int key = keys.of_lane[i];
-      rows[i] = key < 0 ? zero_row()
-                        : params_.keys.first(task.batch, task.group) + params_.keys.offset(key);
+      rows[i] = key < 0 ? ListedRow{zero_row(), 0} : task.row_of<kShape>(params_, key);
       used.words[i] = __ballot_sync(kAllLanes, key >= 0);
     }
     Barrier& queued = storage_.queue.claim(at_);
     GatherStep<kShape>& step = storage_.steps[at_.stage];
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
-      step.rows[i * kWarpSize + lane_index()] = rows[i];
+      step.rows[i * kWarpSize + lane_index()] = rows[i].data;
+      if constexpr (kShape.has_v4_rows()) {
+        step.scales_offsets[i * kWarpSize + lane_index()] = rows[i].scales_offset;
+      }
       if constexpr (kShape.job != GatherJob::kAttend) {
         step.keys[i * kWarpSize + lane_index()] = keys.of_lane[i];
       }
@@ -82,15 +84,15 @@ class GatherScheduler {
     at_.advance();
     // Registers cannot hold enough FP8 rows to hide a trip to memory. Copies need no such help.
     if constexpr (kShape.expands()) {
-      FOVEATE_UNROLL for (const u8* row : rows) prefetch_row(row);
+      FOVEATE_UNROLL for (const ListedRow row : rows) prefetch_row(row);
     }
   }
 
-  FOVEATE_INLINE static void prefetch_row(const u8* row) {
+  FOVEATE_INLINE static void prefetch_row(ListedRow row) {
     constexpr int kLineBytes = 128;
-    FOVEATE_UNROLL for (int at = 0; at < kLongestPackedRow; at += kLineBytes) {
-      prefetch_line(row + at);
-    }
+    constexpr int kBytes = kShape.has_v4_rows() ? sizeof(V4Row) : sizeof(QuantizedRow);
+    if constexpr (kShape.has_v4_rows()) prefetch_line(row.data + row.scales_offset);
+    FOVEATE_UNROLL for (int at = 0; at < kBytes; at += kLineBytes) { prefetch_line(row.data + at); }
   }
 
   const GatherParams& params_;

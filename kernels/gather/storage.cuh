@@ -29,6 +29,7 @@ template <GatherShape kShape>
 struct GatherStep {
   const u8* rows[kStepSlots];
   int keys[kShape.job == GatherJob::kAttend ? 1 : kStepSlots];  // -1 in an unused slot.
+  int scales_offsets[kShape.has_v4_rows() ? kStepSlots : 1];
   UsedSlots used;
   GatherTask task;
   int first_slot, flags;

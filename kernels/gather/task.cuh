@@ -1,6 +1,7 @@
 // The tasks of a kernel that gathers single keys.
 #pragma once
 
+#include "kernels/gather/pieces.cuh"
 #include "kernels/hw/warp.cuh"
 #include "kernels/params/gather.h"
 
@@ -8,6 +9,7 @@ namespace foveate {
 
 struct GatherTask {
   int batch, query, group, first_head, heads, split;
+  KeyPiece piece{};  // In dense decode.
 
   FOVEATE_INLINE Coordinates coordinates() const { return {first_head, query, batch}; }
   FOVEATE_INLINE i64 query_number(const GatherSchedule& schedule) const {
@@ -17,23 +19,55 @@ struct GatherTask {
     return split * schedule.slots_per_split;
   }
   // It ends where the task's split does.
-  template <bool kSelects = false>
+  template <GatherShape kShape>
   FOVEATE_INLINE auto slots(const GatherParams& params) const {
-    Choose<kSelects, BlockSlots, SlotList> list;
-    if constexpr (kSelects) {
-      list = params.selected.of(batch, query, group);
+    const auto of_split = [&](auto list) {
+      list.length =
+          lesser<u32>(list.length, first_slot(params.schedule) + params.schedule.slots_per_split);
+      return list;
+    };
+    if constexpr (kShape.selects) {
+      return of_split(params.selected.of(batch, query, group));
+    } else if constexpr (kShape.is_dense()) {
+      return PageSlots{&params.dense, batch, piece.first_key, piece.keys};
+    } else if constexpr (kShape.source == SlotSource::kTwoLists) {
+      return of_split(TwoLists::of(params.selection, params.second, batch, query));
     } else {
-      list = params.selection.of(batch, query, group);
+      return of_split(params.selection.of(batch, query, group));
     }
-    list.length =
-        lesser<u32>(list.length, first_slot(params.schedule) + params.schedule.slots_per_split);
-    return list;
+  }
+  // Unless it selects.
+  template <GatherShape kShape>
+  FOVEATE_INLINE ListedRow row_of(const GatherParams& params, int key) const {
+    const int in_first = params.selection.horizon.keys;
+    const bool of_second = kShape.source == SlotSource::kTwoLists && key >= in_first;
+    return ListedRow::of(of_second ? params.second.keys : params.keys, batch, group,
+                         of_second ? key - in_first : key);
   }
   FOVEATE_INLINE i64 row_number(const GatherSchedule& schedule, int head_in_task) const {
     return query_number(schedule) * schedule.heads() + first_head + head_in_task;
   }
   FOVEATE_INLINE i64 statistic_number(const GatherSchedule& schedule, int head_in_task) const {
     return schedule.statistic_of(batch, query, first_head + head_in_task);
+  }
+};
+
+// One row of a task's tile. Those past its heads or queries are not real.
+struct TaskRow {
+  int batch, query, head;
+  bool real;
+
+  FOVEATE_INLINE TaskRow(const GatherTask& task, int head_in_task)
+      : batch(task.batch),
+        query(task.query),
+        head(task.first_head + (head_in_task < task.heads ? head_in_task : 0)),
+        real(head_in_task < task.heads) {}
+
+  FOVEATE_INLINE i64 number(const GatherSchedule& schedule) const {
+    return (i64{batch} * schedule.queries + query) * schedule.heads() + head;
+  }
+  FOVEATE_INLINE i64 statistic(const GatherSchedule& schedule) const {
+    return schedule.statistic_of(batch, query, head);
   }
 };
 
@@ -77,6 +111,10 @@ FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
   for (u32 ticket = blockIdx.x; ticket < schedule.tasks; ticket += gridDim.x) {
     for (u32 member = 0; member < members; ++member) {
       const GatherTask task = task_of<kShape>(schedule, ticket * members + member);
+      if constexpr (kShape.is_dense()) {
+        for_each_piece(params, task, take);
+        continue;
+      }
       if (kShape.job != GatherJob::kSumRows || is_doubtful(params, task)) take(task);
     }
   }

@@ -30,13 +30,20 @@ FOVEATE_INLINE void prefetch_line(const void* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
-// These two are for data that this multiprocessor will not meet again.
+// These three are for data that this multiprocessor will not meet again.
 FOVEATE_INLINE uint4 load_once(const void* from) {
   uint4 four;
   asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
                : "l"(from));
   return four;
+}
+FOVEATE_INLINE uint2 load_pair_once(const void* from) {
+  uint2 two;
+  asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+               : "=r"(two.x), "=r"(two.y)
+               : "l"(from));
+  return two;
 }
 FOVEATE_INLINE void store_once(void* to, u32 low, u32 high) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(low), "r"(high));

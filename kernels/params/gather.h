@@ -4,6 +4,7 @@
 
 #include "kernels/params/backward.h"
 #include "kernels/params/block_slots.h"
+#include "kernels/params/cache_slots.h"
 #include "kernels/params/results.h"
 #include "kernels/params/row_format.h"
 
@@ -34,9 +35,12 @@ struct GatherShape {
   KeySums sums;
   bool selects = false;  // Whether `GatherParams::selected` says which keys, and where they lie.
   bool own_values = false;
+  SlotSource source = SlotSource::kOneList;  // Unless it selects.
   WarpGrid warps{};  // With four slices, which also share out the depth of Q K^T.
   int portable_stages = 0, portable_slots = 0;
 
+  constexpr bool is_dense() const { return source == SlotSource::kPages; }
+  constexpr bool has_v4_rows() const { return format == RowFormat::kV4Fp8; }
   constexpr bool expands() const { return format != RowFormat::kPlain; }
   constexpr int task_heads() const { return warps.portable() ? warps.rows() : kTaskHeads; }
   constexpr int step_slots() const { return warps.portable() ? portable_slots : kStepSlots; }
@@ -76,7 +80,7 @@ struct GatherShape {
            portable_stages * (warps.padded_bytes(slots, padded_columns()) + values + 4 * slots);
   }
   constexpr int hopper_bytes() const {
-    const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
+    const int barriers_and_queues = warpgroups() == 2 && !has_v4_rows() ? 3072 : 4096;
     return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
            (has_d_out() ? tile_bytes(kTaskHeads, value_columns) : 0) +
            square_tiles() * tile_bytes(kTaskHeads, kStepSlots);
@@ -88,6 +92,7 @@ struct GatherSchedule {
   int splits, slots_per_split;
   u32 tasks;  // Where heads are summed, one of these takes all the blocks of heads in turn.
   bool heads_first = false;  // Whether lse and its kin are [batch][head][query].
+  int parts = 0;             // In dense decode, they take the place of the batches. See pieces.cuh.
 
   FOVEATE_INLINE int heads() const { return groups * heads_per_group; }
   FOVEATE_INLINE int heads_in_tile() const { return lesser(heads_per_group, kTaskHeads); }
@@ -142,6 +147,10 @@ struct GatherParams {
   i64 key_rows;
   float *key_sums, *value_sums;  // [key row][padded column]
   SharedSums bounds;             // [key row], and then the same for values of their own.
+
+  SecondCache second;
+  DenseKeys dense;               // In the place of `selection`.
+  SplitRequest* split_requests;  // For each part. Null if none may split a request.
 
   SelectedKeys selected;  // In the place of `selection` and `keys`.
 };

@@ -1,4 +1,4 @@
-// The rows of MLA, and their FP8 form.
+// The rows of MLA, and their FP8 forms.
 #pragma once
 
 #include "kernels/expr/element.h"
@@ -15,6 +15,26 @@ struct QuantizedRow {
   BFloat16 rotary[kRotarySize];
 };
 static_assert(sizeof(QuantizedRow) == 656);
+
+// DeepSeek V4's. All of it is the value. A page has its rows first, and then their scales.
+struct V4Row {
+  static constexpr int kTiles = 7, kTileSize = 64;
+  static constexpr int kScaleBytes = 8;  // One in e8m0 for each tile, and one unused.
+  Float8E4M3 latent[kTiles * kTileSize];
+  BFloat16 rotary[kRotarySize];
+
+  // How far behind the start of a page's row its scales lie.
+  FOVEATE_INLINE static int scales_offset(u32 row, u32 page_size) {
+    return static_cast<int>((page_size - row) * u32{sizeof(V4Row)} + row * kScaleBytes);
+  }
+};
+constexpr int kV4KeyBytes = sizeof(V4Row) + V4Row::kScaleBytes;
+static_assert(kV4KeyBytes == 584);
+
+// A bare exponent, or NaN.
+FOVEATE_INLINE float decode_e8m0(u8 bits) {
+  return bit_cast<float>(u32{bits} << 23 | (bits == 0 || bits == 0xff ? 1U << 22 : 0));
+}
 
 constexpr float kLargestE4M3 = 448;
 

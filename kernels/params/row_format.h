@@ -6,8 +6,9 @@
 namespace foveate {
 
 enum class RowFormat : int {
-  kPlain,  // In the query's dtype. Any other is expanded to that as it is loaded.
-  kMlaFp8  // QuantizedRow.
+  kPlain,   // In the query's dtype. Any other is expanded to that as it is loaded.
+  kMlaFp8,  // QuantizedRow.
+  kV4Fp8    // V4Row.
 };
 
 constexpr int kLongestPackedRow = sizeof(QuantizedRow);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/gather/helpers.cuh"
+#include "kernels/gather/output.cuh"
 #include "kernels/gather/row_sums.cuh"
 #include "kernels/portable/gather_steps.cuh"
 
@@ -17,7 +18,7 @@ FOVEATE_INLINE void attend(const auto& steps) {
   constexpr int kPadding = Steps::kValueColumns == kShape.value_columns ? 0 : kColumns;
   const GatherParams& params = steps.params;
   const Results& results = params.results;
-  const int first_column = steps.slice() * kColumns, splits = params.schedule.splits;
+  const int first_column = steps.slice() * kColumns;
   Accumulator<kColumns> out;
   out.clear();
   OnlineSoftmax softmax{};
@@ -27,6 +28,10 @@ FOVEATE_INLINE void attend(const auto& steps) {
     scores.for_each([&](float& score, int, int slot) {
       score = slots.has(slot) ? score * factor : -infinity();
     });
+    if constexpr (kShape.is_dense()) {
+      hide_later_keys(params, steps.task, slots.first, scores,
+                      [&](int row) { return steps.head(row); });
+    }
     RegisterTile<Element, Steps::kSlots> weights;
     softmax.update(scores, weights, results.score_factor * kLog2E, results.max_scores != nullptr,
                    [](int, int) { return false; });
@@ -34,17 +39,17 @@ FOVEATE_INLINE void attend(const auto& steps) {
     add_times(&out, &weights, keys.values(), first_column);
   });
 
-  const int own = row_to_finish(), head = steps.is_real(own) ? steps.head(own) : 0;
+  TaskRow finished(steps.task, steps.head(row_to_finish()));
+  finished.real &= first_column == 0;
   float factors[kThreadRows];
-  const ResultRow result{steps.task.statistic_number(params.schedule, head),
-                         steps.task.first_head + head, steps.row_number(own)};
-  finish_rows(results, softmax, result, steps.is_real(own) && first_column == 0, steps.task.split,
-              splits, factors);
+  finish_task(params, softmax, finished, steps.task.split, factors);
   out.scale_rows(factors);
   FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
     if (results.out.data == nullptr || !steps.is_real(row)) continue;
+    const auto [number, split, splits] =
+        RowShare::of(params.schedule, {steps.task, steps.head(row)}, steps.task.split);
     const i64 first =
-        (steps.row_number(row) * splits + steps.task.split) * kShape.value_columns + first_column;
+        (splits > 1 ? number * splits + split : number) * kShape.value_columns + first_column;
     const int columns = kShape.value_columns - first_column;
     if (splits > 1) {
       out.store_row<true, kPadding>(row, results.split_out + first, columns);

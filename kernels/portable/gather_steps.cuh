@@ -71,7 +71,7 @@ class GatherSteps {
   FOVEATE_INLINE void for_each(Take take) const {
     load_heads(storage.query, params.query_rows);
     if constexpr (kHasValues) load_heads(storage.d_out, params.d_out_rows);
-    const auto list = task.slots<kShape.selects>(params);
+    const auto list = task.slots<kShape>(params);
     Slots next = fetch(list, task.first_slot(params.schedule), storage.keys[0]);
     for (int stage = 0; next.used != 0;) {
       const Slots slots = next;
@@ -131,12 +131,16 @@ class GatherSteps {
     });
   }
   FOVEATE_INLINE void load_listed(auto& tile, int key) const {
+    ListedRow latest;
     const auto row_at = [&](int slot) -> SourceRow {
       const int own = __shfl_sync(kAllLanes, key, slot);
-      return {params.keys.first(task.batch, task.group) + params.keys.offset(max(own, 0)),
-              own >= 0};
+      latest = task.row_of<kShape>(params, max(own, 0));
+      return {latest.data, own >= 0};
     };
-    if constexpr (kShape.format == RowFormat::kMlaFp8) {
+    if constexpr (kShape.has_v4_rows()) {
+      tile.template load_converted<kShape.threads()>(
+          row_at, [&](const u8*, int column) { return expand_v4(latest, column); });
+    } else if constexpr (kShape.expands()) {
       tile.template load_converted<kShape.threads()>(row_at, expand);
     } else {
       tile.template load<kShape.threads()>(kShape.columns, row_at);
@@ -147,6 +151,17 @@ class GatherSteps {
     const auto& row = *reinterpret_cast<const QuantizedRow*>(data);
     if (column >= kLatentSize) return load_once(row.rotary + (column - kLatentSize));
     return expand_eight<Element>(data + column, row.scales[column / QuantizedRow::kTileSize]);
+  }
+
+  FOVEATE_INLINE static uint4 expand_v4(ListedRow row, int column) {
+    constexpr int kLatent = sizeof(V4Row::latent);
+    if (column < kLatent) {
+      const u8 scale = row.data[row.scales_offset + column / V4Row::kTileSize];
+      return expand_eight<Element>(row.data + column, decode_e8m0(scale));
+    }
+    const u8* rotary = row.data + kLatent + (column - kLatent) * sizeof(BFloat16);
+    const uint2 low = load_pair_once(rotary), high = load_pair_once(rotary + sizeof low);
+    return {low.x, low.y, high.x, high.y};
   }
 
   template <class Heads>

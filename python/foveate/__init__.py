@@ -19,6 +19,7 @@ from foveate._binding.faults import raise_faults
 from foveate._ops.append import append_to_cache
 from foveate._ops.block_mask import create_block_mask
 from foveate._ops.block_sparse import block_sparse_attention
+from foveate._ops.deepseek.dense import mla_decode
 from foveate._ops.deepseek.indexer import indexer_topk, topk
 from foveate._ops.deepseek.loss import indexer_loss
 from foveate._ops.deepseek.mla import (
@@ -64,6 +65,7 @@ __all__ = [
     "indexer_topk",
     "masks",
     "merge_states",
+    "mla_decode",
     "noop_mask",
     "or_masks",
     "paged_attention",

@@ -22,6 +22,12 @@ class GatherTask {
     first_row = task * call_.heads_per_group();
     if (call_.selected) {
       blocks_ = call_.selected->of(batch, query, group);
+    } else if (const auto& dense = call_.dense) {
+      dense->requests.check(batch, dense->alarm);
+      pages_ = {&*dense, batch, 0,
+                std::max(dense->seen_by(dense->requests.whole(batch), query), 0)};
+    } else if (call_.second) {
+      lists_ = TwoLists::of(call_.selection, *call_.second, batch, query);
     } else {
       list_ = call_.selection.of(batch, query, group);
     }
@@ -29,11 +35,22 @@ class GatherTask {
   }
 
   // Takes the next slots that count. Returns false if there are none.
-  bool take_slots() { return call_.selected ? take_from(blocks_) : take_from(list_); }
+  bool take_slots() {
+    if (call_.selected) return take_from(blocks_);
+    if (call_.dense) return take_from(pages_);
+    return call_.second ? take_from(lists_) : take_from(list_);
+  }
+
+  ListedRow listed_row(int index) const {
+    const int key = keys[index], in_first = call_.selection.horizon.keys;
+    return call_.second && key >= in_first
+               ? ListedRow::of(call_.second->keys, batch, group, key - in_first)
+               : ListedRow::of(call_.keys, batch, group, key);
+  }
 
   const u8* row(int index, bool of_values = false) const {
     const auto& selected = call_.selected;
-    if (!selected) return call_.keys.first(batch, group) + call_.keys.offset(keys[index]);
+    if (!selected) return listed_row(index).data;
     return selected->row(of_values ? selected->values : selected->keys, batch,
                          selected->key_head(group), keys[index]);
   }
@@ -73,6 +90,8 @@ class GatherTask {
 
   SlotList list_{};
   BlockSlots blocks_{};
+  TwoLists lists_{};
+  PageSlots pages_{};
   int next_slot_ = 0;
 };
 
@@ -96,6 +115,8 @@ class GatheredKeys : public GatherTask {
     for (int i = 0; i < count; ++i) {
       if (call_.format == RowFormat::kMlaFp8) {
         kernels_.dequantize(&rows_[i * columns], *reinterpret_cast<const QuantizedRow*>(row(i)));
+      } else if (call_.format == RowFormat::kV4Fp8) {
+        expand(&rows_[i * columns], listed_row(i));
       } else {
         kernels_.widen(&rows_[i * columns], row(i), call_.q.dtype, 1, columns, 0, 1);
       }
@@ -122,6 +143,17 @@ class GatheredKeys : public GatherTask {
   }
 
  private:
+  void expand(float* to, ListedRow from) const {
+    const auto& stored = *reinterpret_cast<const V4Row*>(from.data);
+    constexpr int kLatent = V4Row::kTiles * V4Row::kTileSize;
+    kernels_.widen(to, stored.latent, DType::kFloat8E4M3, 1, kLatent, 0, 1);
+    kernels_.widen(to + kLatent, stored.rotary, DType::kBFloat16, 1, kRotarySize, 0, 1);
+    for (int tile = 0; tile < V4Row::kTiles; ++tile, to += V4Row::kTileSize) {
+      const float scale = decode_e8m0(from.data[from.scales_offset + tile]);
+      for (int i = 0; i < V4Row::kTileSize; ++i) to[i] *= scale;
+    }
+  }
+
   const float* values() const { return (call_.own_values ? value_rows_ : rows_).data(); }
   int value_stride() const { return call_.own_values ? call_.value_columns : call_.columns(); }
 

@@ -59,7 +59,8 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
-  FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
+  FIELD(selects), FIELD(own_values), FIELD(source),
+  FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
 FOVEATE_FIELDS(IndexerShape,
   FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps), FIELD(by_rows), FIELD(rectifies),
   FIELD(exponentiates), FIELD(spare_heads), FIELD(scaled), FIELD(block_size), FIELD(sums_blocks))
@@ -76,6 +77,9 @@ inline std::string literal(GatherJob value) {
 }
 inline std::string literal(RowFormat value) {
   return concat("RowFormat{", static_cast<int>(value), "}");
+}
+inline std::string literal(SlotSource value) {
+  return concat("SlotSource{", static_cast<int>(value), "}");
 }
 inline std::string literal(KeySums value) {
   return concat("KeySums{", static_cast<int>(value), "}");

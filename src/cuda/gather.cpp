@@ -13,6 +13,8 @@ GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
   params.query_rows = rows_of(call.q);
   params.selection = call.selection;
   params.keys = call.keys;
+  params.second = call.second.value_or(SecondCache{}),
+  params.dense = call.dense.value_or(DenseKeys{});
   params.selected = call.selected.value_or(SelectedKeys{});
   params.scale = call.scale;
   params.index_floor = call.index_floor;
@@ -43,11 +45,13 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
                     call.softmax_factor(),
                     nullptr,
                     nullptr};
-  set_splits(params.results, scratch[launch.splits], call.rows(), launch.schedule.splits);
+  params.split_requests = scratch[launch.split_requests];
+  const bool in_pieces = params.split_requests != nullptr;
+  const i64 rows = in_pieces ? call.rows() / call.q.sizes[0] * launch.schedule.parts : call.rows();
+  const int splits = in_pieces ? kSplitPiecesOfPart : launch.schedule.splits;
+  set_splits(params.results, scratch[launch.splits], rows, splits);
   run_kernel(queue, launch.main, params);
-  if (launch.schedule.splits > 1) {
-    run_helper(queue, launch.main.module.finish, call.rows() * kWarpsToCombine, params);
-  }
+  if (splits > 1) run_helper(queue, launch.main.module.finish, rows * kWarpsToCombine, params);
 }
 
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call, const float* per_row,

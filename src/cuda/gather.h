@@ -25,6 +25,7 @@ struct GatherLaunch : tune::Choice {
   Room<ExactSum> exact_bounds;
   Room<RowTerms> row_terms;
   Room<u8> row_doubts;
+  Room<SplitRequest> split_requests;
 };
 
 GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& config);

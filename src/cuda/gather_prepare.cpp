@@ -12,13 +12,14 @@ bool makes_gradients(GatherJob job) {
 }
 
 bool may_split(const GatherProblem& problem) {
-  return problem.job == GatherJob::kAttend && problem.has_output;
+  return problem.job == GatherJob::kAttend && problem.has_output &&
+         problem.source != SlotSource::kPages;
 }
 
 GatherShape shape_for(const GatherProblem& problem, GatherJob job, KeySums sums = KeySums::kFloat) {
   return problem.family->gather.laid_out(
       {job, problem.columns, problem.value_columns, problem.format, sums, problem.block_size > 0,
-       problem.own_values},
+       problem.own_values, problem.source},
       problem.target, problem.dtype, problem.heads_per_group);
 }
 
@@ -29,6 +30,17 @@ GatherShape main_shape(const GatherProblem& problem) {
 
 int workers_for(const GatherProblem& problem, const GatherShape& shape) {
   return problem.target.multiprocessors * shape.blocks_per_sm();
+}
+
+// Dense decode has tasks for each part of the batch's keys, and as many parts as run at once.
+GatherSchedule in_parts(GatherSchedule schedule, const GatherProblem& problem,
+                        const GatherShape& shape) {
+  const i64 members = schedule.tasks / problem.batches;
+  const i64 steps = problem.deterministic ? 1 : std::max(ceil_div(problem.slots, kStepSlots), 1);
+  schedule.parts = static_cast<int>(
+      std::clamp<i64>(workers_for(problem, shape) / members, 1, problem.batches * steps));
+  schedule.tasks = schedule.parts * members, schedule.slots_per_split = 0;
+  return schedule;
 }
 
 GatherSchedule schedule_for(const GatherProblem& problem, const GatherShape& shape,
@@ -48,6 +60,7 @@ GatherSchedule schedule_for(const GatherProblem& problem, const GatherShape& sha
                           problem.slots,
                           static_cast<u32>(tasks),
                           shape.selects};
+  if (shape.is_dense()) return in_parts(schedule, problem, shape);
   // Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
   // depend on the batch if the result may not.
   const int steps = ceil_div(problem.slots, kStepSlots);
@@ -80,6 +93,11 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
   ScratchLayout& scratch = launch.scratch;
   launch.splits =
       reserve_splits(scratch, problem.rows(), launch.schedule.splits, problem.value_columns);
+  if (const int parts = launch.schedule.parts; parts > 1 && !problem.deterministic) {
+    launch.splits = reserve_splits(scratch, problem.rows() / problem.batches * parts,
+                                   kSplitPiecesOfPart, problem.value_columns);
+    launch.split_requests = scratch.reserve<SplitRequest>(parts);
+  }
   if (!makes_gradients(problem.job)) return launch;
 
   launch.key_sums = scratch.reserve<float>(problem.key_rows * shape.padded_columns());

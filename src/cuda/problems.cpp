@@ -34,14 +34,15 @@ GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job
           .groups = call.groups,
           .heads_per_group = call.heads_per_group(),
           .columns = call.columns(),
-          .slots = call.selection.slots,
+          .slots = call.slots(),
           .keys = call.selection.horizon.keys,
           .value_columns = call.value_columns,
           .format = call.format,
           .has_output = has_output,
           .deterministic = call.deterministic,
           .block_size = call.selected ? call.selected->sets.block_size : 0,
-          .own_values = call.own_values};
+          .own_values = call.own_values,
+          .source = call.source()};
 }
 
 IndexerProblem problem_of(const Target& target, const Indexing& call) {

@@ -41,6 +41,7 @@ struct GatherProblem {
   bool has_output, deterministic;
   int block_size;  // In selected attention, and else 0.
   bool own_values;
+  SlotSource source;
 
   bool operator==(const GatherProblem&) const = default;
 

@@ -114,12 +114,12 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
   constexpr int kHeads = 64, kIndexSize = 128;
   using Compile = std::function<SparseModule()>;
   const auto gather = [&](GatherJob job, int columns, KeySums sums = KeySums::kFloat,
-                          RowFormat format = RowFormat::kPlain,
-                          DType dtype = DType::kBFloat16) -> Compile {
+                          RowFormat format = RowFormat::kPlain, DType dtype = DType::kBFloat16,
+                          SlotSource source = SlotSource::kOneList) -> Compile {
     const Family& family = family_for(target, {dtype});
     const GatherShape shape = family.gather.laid_out(
-        {job, columns, columns == kIndexSize ? 0 : kLatentSize, format, sums}, target, dtype,
-        kHeads);
+        {job, columns, columns == kIndexSize ? 0 : kLatentSize, format, sums, false, false, source},
+        target, dtype, kHeads);
     return [&, dtype, shape] { return gather_module(target, family, dtype, shape); };
   };
   const auto indexer = [&](DType dtype, int queries, int heads, int block_size = 1,
@@ -133,6 +133,10 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
   const std::map<std::string, Compile> kernels{
       {"prefill", gather(kAttend, kMlaKeySize)},
       {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, RowFormat::kMlaFp8)},
+      {"decode, V4", gather(kAttend, kLatentSize, KeySums::kFloat, RowFormat::kV4Fp8,
+                            DType::kBFloat16, SlotSource::kTwoLists)},
+      {"decode, dense", gather(kAttend, kMlaKeySize, KeySums::kFloat, RowFormat::kPlain,
+                               DType::kBFloat16, SlotSource::kPages)},
       {"backward", gather(kDifferentiate, kMlaKeySize)},
       {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
       {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},

@@ -58,6 +58,7 @@ std::string tuning_key(const BackwardProblem& problem) {
 std::string tuning_key(const GatherProblem& problem) {
   constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                    "index_scores", "index_scores_backward"};
+  constexpr const char* kSources[] = {"", "+extra", "+dense"};
   const std::string sizes =
       concat(" heads=", problem.heads_per_group,
              " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
@@ -69,7 +70,8 @@ std::string tuning_key(const GatherProblem& problem) {
                   sizes);
   }
   return concat(kJobs[static_cast<int>(problem.job)], problem.has_output ? "" : "_lse",
-                problem.format == RowFormat::kMlaFp8 ? "+fp8" : "", kernels_of(problem),
+                problem.format == RowFormat::kPlain ? "" : "+fp8",
+                kSources[static_cast<int>(problem.source)], kernels_of(problem),
                 " size=", problem.columns, sizes);
 }
 

@@ -33,11 +33,7 @@ std::vector<SegmentParams> launches_of(const PagedArguments& paged, const Reques
 }
 
 Pages pages_of(const PagedArguments& paged) {
-  const TensorView& table = paged.block_table;
-  return {static_cast<const int*>(table.data),
-          {table.strides[0], table.strides[1]},
-          static_cast<u32>(paged.key_cache.sizes[1]),
-          static_cast<u32>(paged.key_cache.sizes[0])};
+  return foveate::pages_of(paged.block_table, paged.key_cache);
 }
 
 // The call with the keys' scale as part of its own, or of its score function.

@@ -17,6 +17,25 @@ void check_integers(std::string_view name, const TensorView& tensor, int device,
 
 }  // namespace
 
+int check_table(const TensorView& block_table, const TensorView& seq_lens, const TensorView& cache,
+                i64 count) {
+  check_integers("block_table", block_table, cache.device, 2, "[batch, most pages]");
+  check_integers("seq_lens", seq_lens, cache.device, 1, "[batch]");
+  check_shape(block_table.sizes[0] == count, "block_table", block_table,
+              "must have query's batch size, ", count);
+  check_shape(seq_lens.sizes[0] == count, "seq_lens", seq_lens, "must have shape [", count, "]");
+  const i64 capacity = cache.sizes[0] == 0 ? 0 : block_table.sizes[1] * cache.sizes[1];
+  check_range("the number of keys that block_table can name", capacity, 0, kLongest);
+  return static_cast<int>(capacity);
+}
+
+Pages pages_of(const TensorView& block_table, const TensorView& cache) {
+  return {static_cast<const int*>(block_table.data),
+          {block_table.strides[0], block_table.strides[1]},
+          static_cast<u32>(cache.sizes[1]),
+          static_cast<u32>(cache.sizes[0])};
+}
+
 Requests check_paged(const Context& context, const PagedArguments& arguments) {
   const TensorView &query = arguments.query, &keys = arguments.key_cache,
                    &values = arguments.value_cache, &table = arguments.block_table;
@@ -39,15 +58,8 @@ Requests check_paged(const Context& context, const PagedArguments& arguments) {
   check_shape(keys.sizes[2] > 0 && query.sizes[1] % keys.sizes[2] == 0, "query", query,
               "its heads must be divisible by key_cache's ", keys.sizes[2]);
 
-  check_integers("block_table", table, device, 2, "[batch, most pages]");
-  check_integers("seq_lens", arguments.seq_lens, device, 1, "[batch]");
   const i64 count = starts ? table.sizes[0] : query.sizes[0], rows = query.sizes[starts ? 0 : 2];
-  check_shape(table.sizes[0] == count, "block_table", table, "must have query's batch size, ",
-              count);
-  check_shape(arguments.seq_lens.sizes[0] == count, "seq_lens", arguments.seq_lens,
-              "must have shape [", count, "]");
-  const i64 capacity = keys.sizes[0] == 0 ? 0 : table.sizes[1] * keys.sizes[1];
-  check_range("the number of keys that block_table can name", capacity, 0, kLongest);
+  const int capacity = check_table(table, arguments.seq_lens, keys, count);
   if (starts) {
     check_integers("cu_seqlens_q", *starts, device, 1, "[batch + 1]");
     check_shape(starts->sizes[0] == count + 1, "cu_seqlens_q", *starts, "must have shape [",
@@ -66,7 +78,7 @@ Requests check_paged(const Context& context, const PagedArguments& arguments) {
           starts ? starts->strides[0] : 0,
           static_cast<int>(count),
           static_cast<int>(rows),
-          static_cast<int>(capacity),
+          capacity,
           static_cast<int>(std::min(longest, rows))};
 }
 

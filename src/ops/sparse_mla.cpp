@@ -6,44 +6,60 @@
 namespace foveate {
 namespace {
 
-Selection selection_of(const SparseArguments& arguments, i64 keys) {
-  const TensorView &q = arguments.q, &indices = arguments.indices;
+Selection selection_of(const SparseArguments& arguments, const TensorView& indices,
+                       const std::optional<TensorView>& lengths, i64 keys, bool extra = false) {
+  const TensorView& q = arguments.q;
   const i64 groups = arguments.kv.sizes[2];
-  check_dtype("indices", indices.dtype, DType::kInt32);
-  check_device("indices", indices, q.device);
+  const char* name = extra ? "extra_indices" : "indices";
+  check_dtype(name, indices.dtype, DType::kInt32);
+  check_device(name, indices, q.device);
   const bool by_group = indices.rank == 4 && indices.sizes[2] == groups;
   check_shape((by_group || indices.rank == 3) && indices.sizes[0] == q.sizes[0] &&
                   indices.sizes[1] == q.sizes[1],
-              "indices", indices, "must have shape [", q.sizes[0], ", ", q.sizes[1], ", ", groups,
+              name, indices, "must have shape [", q.sizes[0], ", ", q.sizes[1], ", ", groups,
               ", topk] or [", q.sizes[0], ", ", q.sizes[1], ", topk]");
-  check_sizes("indices", indices);
+  check_sizes(name, indices);
   const int last = indices.rank - 1;
   return {static_cast<const int*>(indices.data),
           {indices.strides[0], indices.strides[1], by_group ? indices.strides[2] : 0,
            indices.strides[last]},
           static_cast<int>(indices.sizes[last]),
-          per_query("topk_length", arguments.topk_length, q, PerQuery::kFar),
+          per_query(extra ? "extra_topk_length" : "topk_length", lengths, q, PerQuery::kFar),
           horizon_of(arguments.causality, q, keys)};
 }
 
-KeyRows key_rows_of(const TensorView& kv, bool paged) {
+KeyRows key_rows_of(const TensorView& kv) {
   const auto bytes = [&](int axis) { return kv.strides[axis] * size_of(kv.dtype); };
-  const auto* data = static_cast<const u8*>(kv.data);
-  if (!paged) return {data, bytes(0), bytes(1), bytes(2), 0, 1};
-  return {data,
-          0,
-          bytes(1),
-          0,
-          bytes(0) - kv.sizes[1] * bytes(1),
-          static_cast<u32>(std::max<i64>(kv.sizes[1], 1))};
+  return {static_cast<const u8*>(kv.data), bytes(0), bytes(1), bytes(2), 0, 1};
+}
+
+SecondCache second_cache_of(const SparseArguments& arguments, const ExtraCache& extra,
+                            const Gather& call) {
+  const TensorView &cache = extra.cache, &first = arguments.kv;
+  if (!arguments.paged || arguments.causality.causal) {
+    throw ValueError("extra_cache is given, but needs a paged cache and no causal mask");
+  }
+  if (size_of(first.dtype) != 1 || !holds_bytes(cache)) {
+    check_dtype("extra_cache", cache.dtype, first.dtype, ", like cache");
+  }
+  check_axes("extra_cache", cache, first.device, 4, "[pages, page size, 1, size]");
+  check_shape(cache.sizes[2] == 1 && cache.sizes[3] == first.sizes[3], "extra_cache", cache,
+              "must have shape [pages, page size, 1, ", first.sizes[3], "], like cache");
+  const SecondCache second{selection_of(arguments, extra.indices, extra.topk_length,
+                                        cache.sizes[0] * cache.sizes[1], true),
+                           cache_rows_of("extra_cache", cache, call.format)};
+  check_range("the number of keys in both caches",
+              i64{call.selection.horizon.keys} + second.selection.horizon.keys, 0, kLongest);
+  check_range("the number of slots in both lists",
+              i64{call.selection.slots} + second.selection.slots, 0, kLongest);
+  return second;
 }
 
 enum class Use { kAttention, kWeights, kIndex };
 
 Gather checked(const Context& context, const SparseArguments& arguments, Use use) {
   const TensorView &q = arguments.q, &kv = arguments.kv;
-  const bool paged = arguments.paged,
-             quantized = paged && size_of(kv.dtype) == 1 && kv.dtype != DType::kBool;
+  const bool paged = arguments.paged, quantized = paged && holds_bytes(kv);
   const char* q_name = use == Use::kIndex ? "index_q" : "q";
   const char* kv_name = use == Use::kIndex ? "index_k" : (paged ? "cache" : "kv");
   check_float(q_name, q.dtype);
@@ -62,11 +78,15 @@ Gather checked(const Context& context, const SparseArguments& arguments, Use use
     check_shape(size >= 8 && size <= largest && size % 8 == 0, q_name, q,
                 "its last size must be a multiple of 8, up to ", largest);
   } else {
-    check_shape(size == kMlaKeySize || (size == kLatentSize && !quantized), q_name, q,
-                "its last size must be ", kMlaKeySize, quantized ? "" : " or 512");
+    check_shape(size == kMlaKeySize || size == kLatentSize, q_name, q,
+                "its last size must be 576 or 512");
   }
-  const i64 row_size = quantized ? i64{sizeof(QuantizedRow)} : size;
-  check_shape(kv.sizes[3] == row_size, kv_name, kv, "its last size must be ", row_size);
+  const RowFormat packed = size == kLatentSize ? RowFormat::kV4Fp8 : RowFormat::kMlaFp8;
+  const i64 packed_size = packed == RowFormat::kV4Fp8 ? kV4KeyBytes : sizeof(QuantizedRow);
+  const RowFormat format = quantized ? packed : RowFormat::kPlain;
+  const i64 row_size = quantized ? packed_size : size;
+  check_shape(kv.sizes[3] == row_size, kv_name, kv, "its last size must be ", row_size,
+              quantized ? ", to suit q's" : "");
   check_shape(paged || kv.sizes[0] == q.sizes[0], kv_name, kv, "must have the query's batch size, ",
               q.sizes[0]);
   check_shape(paged ? groups == 1 : groups > 0, kv_name, kv, "must have ", paged ? "" : "at least ",
@@ -74,19 +94,22 @@ Gather checked(const Context& context, const SparseArguments& arguments, Use use
   check_shape(q.sizes[2] % groups == 0, q_name, q, "its heads must be divisible by the ", groups,
               " groups of ", kv_name);
   check_rows(q_name, q);
-  check_rows(kv_name, kv);
+  if (!paged) check_rows(kv_name, kv);
   check_scale("sm_scale", arguments.scale);
   check_sinks(arguments.sinks, q.sizes[2], q.device);
-  return {q,
-          key_rows_of(kv, paged),
-          quantized ? RowFormat::kMlaFp8 : RowFormat::kPlain,
-          use == Use::kAttention ? kLatentSize : 0,
-          paged ? 1 : kv.sizes[0],
-          static_cast<int>(groups),
-          selection_of(arguments, paged ? kv.sizes[0] * kv.sizes[1] : kv.sizes[1]),
-          sinks_of(arguments.sinks),
-          static_cast<float>(arguments.scale.value_or(1 / std::sqrt(size))),
-          arguments.deterministic};
+  Gather call{q,
+              paged ? cache_rows_of(kv_name, kv, format) : key_rows_of(kv),
+              format,
+              use == Use::kAttention ? kLatentSize : 0,
+              paged ? 1 : kv.sizes[0],
+              static_cast<int>(groups),
+              selection_of(arguments, arguments.indices, arguments.topk_length,
+                           paged ? kv.sizes[0] * kv.sizes[1] : kv.sizes[1]),
+              sinks_of(arguments.sinks),
+              static_cast<float>(arguments.scale.value_or(1 / std::sqrt(size))),
+              arguments.deterministic};
+  if (arguments.extra) call.second = second_cache_of(arguments, *arguments.extra, call);
+  return call;
 }
 
 Gather checked_for_training(const Context& context, const SparseArguments& arguments, Use use) {

@@ -3,6 +3,7 @@
 
 #include "foveate/attention.h"
 #include "foveate/indexer.h"
+#include "kernels/params/cache_slots.h"
 #include "kernels/params/gather.h"
 #include "kernels/params/indexer.h"
 #include "src/plan/selected.h"
@@ -25,7 +26,15 @@ struct Gather {
   std::optional<SelectedKeys> selected{};
   bool own_values = false;  // Whether they have rows apart from the keys'.
   float index_floor = 0;    // As in GatherParams.
+  std::optional<SecondCache> second{};
+  std::optional<DenseKeys>
+      dense{};  // With this, `selection` gives only the numbers of slots and keys.
 
+  SlotSource source() const {
+    if (dense) return SlotSource::kPages;
+    return second ? SlotSource::kTwoLists : SlotSource::kOneList;
+  }
+  int slots() const { return selection.slots + (second ? second->selection.slots : 0); }
   i64 queries() const { return q.sizes[0] * q.sizes[1]; }
   i64 rows() const { return queries() * q.sizes[2]; }
   i64 key_rows() const {

@@ -70,6 +70,7 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
     ("name", "function"),
     [
         ("prefill_h16", "sparse_mla"),
+        ("dense_h16", "mla_decode"),
         *[(f"indexer_{n}32k", "indexer_topk") for n in ("", "qwen_", "minimax_")],
     ],
 )

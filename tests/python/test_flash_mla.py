@@ -87,13 +87,14 @@ def test_out_is_filled_and_returned(device, compiled):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"indices": None}, NotImplementedError, "sparse form"),
-        ({"extra_k_cache": torch.zeros(1)}, NotImplementedError, "extra_k_cache"),
+        ({"indices": None}, ValueError, "block_table and cache_seqlens must be given"),
+        ({"extra_topk_length": torch.zeros(1)}, ValueError, "extra_cache is None"),
+        ({"indices": None, "topk_length": torch.zeros(1)}, ValueError, "indices is None, so topk"),
         ({"causal": True}, ValueError, "causal is True"),
         ({"is_fp8_kvcache": False}, ValueError, "k_cache is torch.uint8"),
     ],
 )
-def test_what_is_not_offered_is_refused(changes, error, message):
+def test_what_flash_mla_refuses_is_refused(changes, error, message):
     q, cache, indices = make_decode("cpu")
     with pytest.raises(error, match=message):
         decode(q, cache, **{"indices": indices} | changes)

@@ -17,6 +17,7 @@ from every_operation import (
     REAL,
     block_sparse,
     decode,
+    dense_decode,
     each,
     flex,
     indexer,
@@ -29,6 +30,7 @@ from every_operation import (
     paged_indexer,
     targets,
     top,
+    two_caches,
     with_derivatives,
 )
 from foveate._binding.tensors import context_of
@@ -92,7 +94,7 @@ def test_derivatives_of_the_backward_pass_are_refused(device, operation):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@each([paged, decode])
+@each([paged, decode, dense_decode])
 def test_a_missing_gradient_is_not_taken_for_zero(device, operation, compiled):
     inputs = inputs_of(operation, device)
     leaves = [inputs[name].requires_grad_() for name in with_derivatives(operation, inputs)]
@@ -188,7 +190,13 @@ class Casts(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     ("operation", "name"),
-    [(paged, "query"), (decode, "q"), (paged_indexer, "index_q"), (mla_fwd, "q")],
+    [
+        (paged, "query"),
+        (decode, "q"),
+        (dense_decode, "q"),
+        (paged_indexer, "index_q"),
+        (mla_fwd, "q"),
+    ],
 )
 def test_under_autocast_the_query_follows_the_cache(device, operation, name):
     inputs = inputs_of(operation, device)
@@ -210,6 +218,8 @@ FLOPS = dict.fromkeys((flex, lists, block_sparse, targets), (2 * ATTENTION, 5 * 
     paged: (2 * 2 * 20 * 32 * 32, 0),
     mla: (GATHERED * (576 + 512), GATHERED * (3 * 576 + 2 * 512)),
     decode: (GATHERED * (576 + 512), 0),
+    two_caches: (2 * GATHERED * (576 + 512), 0),
+    dense_decode: (3 * GATHERED * (576 + 512), 0),
     loss: (GATHERED * (576 + 16), GATHERED * 3 * 16),
     indexer: (INDEXED * 6, 0),
     paged_indexer: (INDEXED * 12, 0),

@@ -1,4 +1,4 @@
-"""The workloads of DeepSeek's sparse attention, with uniformly random indices."""
+"""The workloads of DeepSeek's attention. Indices are uniformly random."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -132,6 +132,42 @@ def _decode(batches: int, name: str, device: str, rounds: int, with_peers: bool)
     return check_and_time(row, calls, partial(_check_rows, q, kv, indices), device, rounds)
 
 
+def _dense_decode(
+    heads: int,
+    lengths: Sequence[int],
+    name: str,
+    device: str,
+    rounds: int,
+    with_peers: bool,
+    *,
+    queries: int = 1,
+) -> Row:
+    """On shuffled pages of 64 keys. With few heads, the rate is that of reading the cache."""
+    torch.manual_seed(0)
+    counts = [-(-keys // 64) for keys in lengths]
+    q, cache = (
+        torch.randn(shape, device=device, dtype=torch.bfloat16)
+        for shape in ((len(lengths), queries, heads, 576), (sum(counts), 64, 1, 576))
+    )
+    pages = torch.randperm(sum(counts), device=device, dtype=torch.int32).split(counts)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+    seq_lens = torch.tensor(lengths, device=device, dtype=torch.int32)
+
+    def check(out: Tensor) -> None:
+        """Of some requests' first query."""
+        for request in range(0, len(lengths), max(len(lengths) // 4, 1)):
+            kv = cache[pages[request]].view(-1, 576)
+            seen = torch.arange(lengths[request] - queries + 1, device=device)[None]
+            _check_rows(q[request, :1], kv, seen, out[request, None, :1])
+
+    if heads * queries < 64:
+        row = Row(name, "GB/s", sum(lengths) * cache[0, 0].nbytes / 1e9, False)
+    else:
+        row = rate_row(name, 2 * queries * heads * sum(lengths) * (576 + 512), device)
+    calls = {FOVEATE: lambda: foveate.mla_decode(q, cache, table, seq_lens)[0]}
+    return check_and_time(row, calls, check, device, rounds)
+
+
 def index_inputs(device: str, queries: int, keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """q and k in e4m3, the weights, and the keys' scales."""
     torch.manual_seed(0)
@@ -242,6 +278,9 @@ def _model_indexer(
     return check_and_time(row, calls, check, device, rounds)
 
 
+_SPREAD = range(100, 16384, 128)  # The lengths of 128 requests.
+
+
 def workloads(device: str) -> dict[str, Measure]:
     if device == "cpu":
         few = partial(_prefill, queries=64, dtype=torch.float32)
@@ -249,6 +288,7 @@ def workloads(device: str) -> dict[str, Measure]:
             **{f"prefill_h{h}": partial(few, h, 576, 2048, 32768) for h in (16, 64, 128)},
             "prefill_h128_bf16": partial(few, 128, 576, 2048, 32768, dtype=torch.bfloat16),
             "backward": partial(_backward, queries=16, dtype=torch.float32),
+            "dense_h16": partial(_dense_decode, 16, range(500, 4000, 500)),
             "indexer_32k": partial(_indexer, 32768, queries=64),
             **{
                 f"indexer_{name}_32k": partial(_model_indexer, model, 32768, queries=64)
@@ -263,6 +303,10 @@ def workloads(device: str) -> dict[str, Measure]:
         "prefill_h16": partial(_prefill, 16, 576, 2048, 32768),
         "backward": _backward,
         **{f"decode_b{n}": partial(_decode, n) for n in (2, 64, 128)},
+        "dense_h16": partial(_dense_decode, 16, _SPREAD),
+        "dense_h16_q2": partial(_dense_decode, 16, _SPREAD, queries=2),
+        "dense_h16_one_long": partial(_dense_decode, 16, [128 << 10] + [1000] * 127),
+        "dense_h128_q2": partial(_dense_decode, 128, _SPREAD, queries=2),
         **{f"indexer_{n}k": partial(_indexer, n << 10) for n in (8, 32, 128)},
         **{
             f"indexer_{name}_{n}k": partial(_model_indexer, model, n << 10)

@@ -1,4 +1,4 @@
-"""FlashMLA's sparse calls, with its shapes and conventions.
+"""FlashMLA's calls for Hopper, with its shapes and conventions.
 
 `lse` is in natural log, leaves the sink out, and is +inf for a row without a key. `out`, which vLLM
 passes, is filled and returned. It must be contiguous, and share no memory with an input.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foveate._binding.arguments import check_axes, check_optional
 from foveate._machinery.buffers import check_buffer
-from foveate._ops.deepseek import calls, mla
+from foveate._ops.deepseek import calls, dense, mla
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -93,22 +93,28 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Sparse decode. `indices [batch, s_q, topk]` are slots of the cache, so the block table and
-    the lengths go unused. `topk_length` is `[batch]`, and `lse` is `[batch, h_q, s_q]`.
+    """Decode, with `lse` as `[batch, h_q, s_q]`. Without `indices` it is dense.
+
+    `indices [batch, s_q, topk]` are slots of the cache, so with them the block table and the
+    lengths go unused. `topk_length` is `[batch]`.
     """
-    if indices is None:
-        raise NotImplementedError("indices is None, but only FlashMLA's sparse form is offered")
-    if any(t is not None for t in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
-        raise NotImplementedError("extra_k_cache and its two companions must be None")
-    if causal:
-        raise ValueError("causal is True but must be False where indices are given")
     _check_value_size(head_dim_v, "head_dim_v")
-    check_axes(k_cache, "k_cache", "pages", "page size", "1", "size")
+    check_axes(k_cache, "k_cache", "pages", "page size", "h_k", "size")
     if bool(is_fp8_kvcache) != (k_cache.dtype.itemsize == 1):
         raise ValueError(f"is_fp8_kvcache is {is_fp8_kvcache}, but k_cache is {k_cache.dtype}")
     check_axes(q, "q", "batch", "s_q", "h_q", "d_qk")
     check_buffer(out, "out", (*q.shape[:3], head_dim_v), q.dtype, q)
-    out, lse, _ = mla.attend(
-        q, k_cache, indices, softmax_scale, _EVERYWHERE, topk_length, attn_sink, paged=True, out=out
-    )
+    extra = calls.ExtraCache(extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
+    if indices is not None:
+        if causal:
+            raise ValueError("causal is True but must be False where indices are given")
+        sparse = q, k_cache, indices, softmax_scale, _EVERYWHERE, topk_length, attn_sink
+        out, lse, _ = mla.attend(*sparse, paged=True, out=out, extra=extra)
+    elif topk_length is not None or any(t is not None for t in extra):
+        raise ValueError("indices is None, so topk_length and the extra_ arguments must be too")
+    elif block_table is None or cache_seqlens is None:
+        raise ValueError("indices is None, so block_table and cache_seqlens must be given")
+    else:
+        pages = k_cache, block_table, cache_seqlens
+        out, lse = dense.attend(q, *pages, softmax_scale, causal, attn_sink, out)
     return out, _with_empty_rows_marked(lse).transpose(1, 2)

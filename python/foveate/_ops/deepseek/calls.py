@@ -26,6 +26,14 @@ def causality_of(causal: bool, q_offset: int | Tensor) -> Causality:
     return Causality(bool(causal), integer(q_offset, "q_offset"), None)
 
 
+class ExtraCache(NamedTuple):
+    """More keys under the same softmax."""
+
+    cache: Tensor | None = None
+    indices: Tensor | None = None
+    topk_length: Tensor | None = None
+
+
 class GatherCall(NamedTuple):
     """Queries that each name their rows of `kv`."""
 
@@ -40,6 +48,9 @@ class GatherCall(NamedTuple):
     scale: float | None = None
     paged: bool = False
     max_scores: bool = False
+    extra_cache: Tensor | None = None
+    extra_indices: Tensor | None = None
+    extra_topk_length: Tensor | None = None
 
 
 def pad_rows(q: Tensor, k: Tensor, q_name: str, k_name: str) -> tuple[Tensor, Tensor]:

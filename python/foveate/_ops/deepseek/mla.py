@@ -10,7 +10,9 @@ from foveate._machinery.buffers import check_buffer, is_writable, refuse_aliases
 from foveate._machinery.calls import tensors_in
 from foveate._machinery.dispatch import is_observed, is_traced
 from foveate._ops.deepseek import calls, mla_operators
-from foveate._ops.deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality, GatherCall
+from foveate._ops.deepseek.calls import KEY_SIZE, LATENT_SIZE, Causality, ExtraCache, GatherCall
+
+_NO_EXTRA = ExtraCache()
 
 
 def _check_inputs(q: Tensor, kv: Tensor, indices: Tensor, paged: bool = False) -> None:
@@ -20,6 +22,16 @@ def _check_inputs(q: Tensor, kv: Tensor, indices: Tensor, paged: bool = False) -
     else:
         check_axes(kv, "kv", "batch", "keys", "groups", "size")
     check_tensor(indices, "indices")
+
+
+def _check_extra(extra: ExtraCache) -> None:
+    if extra.cache is None:
+        if extra.indices is not None or extra.topk_length is not None:
+            raise ValueError("extra_cache is None, so its indices and lengths must be None too")
+        return
+    check_axes(extra.cache, "extra_cache", "pages", "page size", "1", "size")
+    check_tensor(extra.indices, "extra_indices")
+    check_optional(extra_topk_length=extra.topk_length)
 
 
 def attend(
@@ -36,6 +48,7 @@ def attend(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     autocast_dtype: torch.dtype | None = None,
+    extra: ExtraCache = _NO_EXTRA,
 ) -> mla_operators.Results:
     """The output, lse and, if asked for, each row's largest score. Callers check the buffers."""
     _check_inputs(q, kv, indices, paged)
@@ -44,17 +57,20 @@ def attend(
     if torch._C._is_any_autocast_enabled():
         kv = kv if paged else autocast(kv, "kv", autocast_dtype)
         q = autocast(q, "q", kv.dtype if kv.itemsize > 1 else torch.bfloat16)
-    call = GatherCall(q, kv, indices, *causality, topk_length, sinks, scale, paged, max_scores)
+    _check_extra(extra)
+    call = GatherCall(
+        q, kv, indices, *causality, topk_length, sinks, scale, paged, max_scores, *extra
+    )
+    operator = mla_operators.attend if call.extra_cache is None else mla_operators.attend_two_caches
     given = {name: t for name, t in (("out", out), ("lse", lse)) if t is not None}
     if given and not torch.compiler.is_compiling() and not is_traced(tensors_in((call, out, lse))):
-        inputs = {"q": q, "kv": kv, "indices": indices, "topk_length": topk_length, "sinks": sinks}
-        refuse_aliases({name: t for name, t in inputs.items() if t is not None}, given)
+        refuse_aliases({k: t for k, t in call._asdict().items() if isinstance(t, Tensor)}, given)
         fits = out is None or (out.data_ptr() % calls.ALIGNMENT == 0 and out.dtype == q.dtype)
         if fits and all(map(is_writable, (out, lse))) and not is_observed(call, out, lse):
-            results = mla_operators.attend.run(call, out, lse)
+            results = operator.run(call, out, lse)
             torch.autograd.graph.increment_version(given.values())
             return results
-    new_out, new_lse, largest = mla_operators.attend(call)
+    new_out, new_lse, largest = operator(call)
     return (
         new_out if out is None else out.copy_(new_out),
         new_lse if lse is None else lse.copy_(new_lse),
@@ -141,19 +157,28 @@ def sparse_mla_decode(
     *,
     topk_length: Tensor | None = None,
     sinks: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`sparse_mla` on a paged cache, without a causal mask. It has no derivative.
 
     Args:
-        q: `[B, Sq, H, 576]`.
-        cache: `[pages, page_size, 1, 656]` from `quantize_mla_cache`, or `[..., 576]` like `q`.
+        q: `[B, Sq, H, D]`, with D 576 or 512.
+        cache: `[pages, page_size, 1, D]` like `q`, or in FP8: for 576, `[..., 656]` from
+            `quantize_mla_cache`, and for 512, DeepSeek V4's `[..., 584]`.
         indices: int32 `[B, Sq, topk]`: `page * page_size + row`. One out of range is skipped.
-        sm_scale: Defaults to `576 ** -0.5`.
+        sm_scale: Defaults to `D ** -0.5`.
         topk_length: `[B]` or `[B, Sq]`. Also skip the slots from here on.
         sinks: `[H]`.
+        extra_cache: A second cache of the same format, whose keys join the same softmax.
+        extra_indices: Its `indices`, of any width.
+        extra_topk_length: Its `topk_length`.
 
     Under deterministic algorithms, no bit of a request's result depends on the rest of the batch.
     """
+    extra = ExtraCache(extra_cache, extra_indices, extra_topk_length)
+    causality = Causality(False, 0, None)
     return attend(
-        q, cache, indices, sm_scale, Causality(False, 0, None), topk_length, sinks, paged=True
+        q, cache, indices, sm_scale, causality, topk_length, sinks, paged=True, extra=extra
     )[:2]

@@ -27,7 +27,8 @@ _BY_QUERY = "q", "indices", "offsets", "topk_length"
 def _flops(call: GatherCall, key_products: int, value_products: int) -> int:
     """Every slot counts."""
     sizes = key_products * call.q.shape[3] + value_products * LATENT_SIZE
-    return 2 * math.prod(call.q.shape[:3]) * call.indices.shape[-1] * sizes
+    slots = sum(t.shape[-1] for t in (call.indices, call.extra_indices) if t is not None)
+    return 2 * math.prod(call.q.shape[:3]) * slots * sizes
 
 
 class _Attend(Operator[GatherCall, Results]):
@@ -72,6 +73,18 @@ class _Attend(Operator[GatherCall, Results]):
     def folded(self, call: GatherCall, samples: Samples) -> Any:
         batched = _BY_QUERY if call.paged else (*_BY_QUERY, "kv")
         return samples.unfold(self.traced(samples.fold(call, batched)))
+
+
+class _AttendTwoCaches(_Attend):
+    schema = (
+        f"sparse_mla_two_caches({_TENSORS}, Tensor extra_cache, Tensor extra_indices, "
+        "Tensor? extra_topk_length, bool causal, SymInt offset, float? scale, bool paged, "
+        "bool max_scores) -> (Tensor, Tensor, Tensor)"
+    )
+    batched = *_BY_QUERY, "extra_indices", "extra_topk_length"
+
+    def folded(self, call: GatherCall, samples: Samples) -> Any:
+        return Operator.folded(self, call, samples)
 
 
 class _BackwardCall(NamedTuple):
@@ -131,4 +144,5 @@ class _Quantize(Operator[QuantizeCall, Tensor]):
 
 
 attend, _differentiate = _Attend(GatherCall), _Differentiate(_BackwardCall)
+attend_two_caches = _AttendTwoCaches(GatherCall)
 quantize = _Quantize(QuantizeCall)
