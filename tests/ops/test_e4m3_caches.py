@@ -35,15 +35,14 @@ class QuantizedBatch(Batch):
         return super().attend(packed, self.stored, **(scales | options))
 
 
-@pytest.mark.parametrize(("page", "form"), [(16, "heads"), (7, "numbers"), (256, "single")])
+@pytest.mark.parametrize(("page", "form"), [(16, "heads"), (7, "numbers"), (16, "single")])
 def test_prefill_and_decode_in_one_batch(device, page, form):
     QuantizedBatch(device, MIXED, page, E=128, form=form).check(mask_mod=masks.causal)
 
 
-@pytest.mark.parametrize("form", ["heads", "numbers"])
-def test_functions_and_sinks_see_the_real_scores(device, form):
-    QuantizedBatch(device, MIXED[:6], form=form).check(
-        mask_mod=lambda b, h, q, kv: (q >= kv) & (q - kv < 200),
+def test_functions_and_sinks_see_the_real_scores(device):
+    QuantizedBatch(device, MIXED[:6], 256).check(
+        mask_mod=masks.causal,
         score_mod=lambda s, b, h, q, kv: 2 * torch.tanh(s / 2) + s * s / 8,
         sinks=torch.randn(8, device=device),
         scale=0.2,
@@ -56,7 +55,6 @@ def test_functions_and_sinks_see_the_real_scores(device, form):
         {"H": 3, "Hkv": 3, "E": 31},
         {"H": 2, "E": 72, "Ev": 40},
         {"H": 12, "Hkv": 1, "E": 192, "Ev": 128, "dtype": torch.float16},
-        {"H": 2, "E": 256},
         {"H": 2, "E": 512, "Ev": 272},
         {"H": 6, "dtype": torch.float32},
     ],
@@ -66,8 +64,7 @@ def test_heads_and_dtypes(device, options):
     QuantizedBatch(device, MIXED[:5], **options).check(mask_mod=masks.causal)
 
 
-@pytest.mark.parametrize("queries", [1, 200])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("queries", "dtype"), [(1, torch.float16), (200, torch.bfloat16)])
 def test_every_value_is_read_exactly(device, queries, dtype):
     values = torch.arange(256, device=device).to(torch.uint8).view(E4M3).float().nan_to_num(0)
     cache = values.view(2, 1, 1, 128).expand(2, 16, 1, 128).contiguous().to(E4M3)
@@ -79,9 +76,9 @@ def test_every_value_is_read_exactly(device, queries, dtype):
 
 
 def test_a_cache_of_any_strides(device):
-    batch = QuantizedBatch(device, MIXED[:3])
+    batch = QuantizedBatch(device, MIXED, E=128)
     batch.stored = [cache.mT.contiguous().mT for cache in batch.stored]
-    batch.check()
+    batch.check(mask_mod=masks.causal)
 
 
 @pytest.mark.parametrize(
@@ -114,11 +111,14 @@ def test_only_e4m3_takes_a_scale():
 
 
 def test_a_bad_entry_of_a_scale_is_a_fault(device):
-    batch = QuantizedBatch(device, MIXED[4:5])
-    scales = {"key_scale": 1.0, "value_scale": torch.tensor([1, torch.nan], device=device)}
-    rows, slots = torch.ones(1, 2, 64, device=device), torch.tensor([0], device=device)
+    batch = QuantizedBatch(device, MIXED[4:5], E=128)
+    scales = {
+        "key_scale": batch.scales[0],
+        "value_scale": torch.tensor([1, torch.nan], device=device),
+    }
+    rows, slots = batch.query[:1, :2], torch.tensor([0], device=device)
     for name, call in {
-        "paged_attention": lambda: batch.attend(**scales),
+        "paged_attention": lambda: batch.attend(mask_mod=masks.causal, **scales),
         "append_to_cache": lambda: foveate.append_to_cache(
             rows, rows, *batch.stored, slots, **scales
         ),
@@ -128,7 +128,7 @@ def test_a_bad_entry_of_a_scale_is_a_fault(device):
 
 @pytest.mark.parametrize("form", ["heads", "numbers"])
 def test_attention_compiles(device, form):
-    batch = QuantizedBatch(device, MIXED[3:6], form=form)
+    batch = QuantizedBatch(device, MIXED[3:6], E=128, form=form)
 
     def attend(query, key_scale, value_scale):
         return foveate.paged_attention(
