@@ -191,6 +191,12 @@ def test_two_caches_share_a_softmax(device, form, H):
     compare(ours, reference, [q], backward=False)
 
 
+@pytest.mark.gpu
+def test_v4s_caches_on_the_portable_path(monkeypatch):
+    monkeypatch.setenv("FOVEATE_PORTABLE", "1")
+    test_two_caches_share_a_softmax("cuda", "v4", 64)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
