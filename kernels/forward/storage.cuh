@@ -2,6 +2,7 @@
 // each step's tiles, and the consumers compute.
 #pragma once
 
+#include "kernels/forward/widening.cuh"
 #include "kernels/params/forward.h"
 #include "kernels/selected/picks.cuh"
 #include "kernels/tile/bias_tile.cuh"
@@ -36,6 +37,7 @@ struct ForwardStorage {
 
   Ring<kShape.query_stages()> query_ring;
   Ring<kShape.stages, kShape.cluster> key_ring, value_ring;
+  Widening<kShape> widening;
 
   // All threads call this.
   FOVEATE_INLINE void init() {
@@ -43,8 +45,9 @@ struct ForwardStorage {
       constexpr int kConsumerWarps = kShape.tile_rows() / kWarpRows;
       queue.init();
       query_ring.init(kConsumerWarps);
-      key_ring.init(kConsumerWarps);
-      value_ring.init(kConsumerWarps);
+      key_ring.init(kConsumerWarps, widening.kWriters);
+      value_ring.init(kConsumerWarps, widening.kWriters);
+      widening.init();
     }
     if constexpr (kShape.is_low() || kShape.selects()) {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.

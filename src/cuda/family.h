@@ -96,6 +96,7 @@ class IndexerKernels {
 struct Demands {
   DType dtype;
   int page_size = 0;
+  bool has_odd_bytes = false;  // In a row of its keys or values.
   const Gather* gather = nullptr;
   GatherJob job{};
 };

@@ -47,6 +47,7 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1, .with_warpgroups = true),
   FIELD(head_size), FIELD(value_size), FIELD(aligned_output), FIELD(drops),
   FIELD(run_keys), FIELD(pooled_keys), FIELD(line), FIELD(varlen), FIELD(page_size),
+  FIELD(e4m3_keys),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
   FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits),
   FIELD(bundle_rows), FIELD(inverted))
@@ -59,7 +60,8 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends), FIELD(bundle_rows))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
-  FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
+  FIELD(selects), FIELD(own_values), FIELD(source),
+  FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
 FOVEATE_FIELDS(IndexerShape,
   FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps), FIELD(by_rows), FIELD(rectifies),
   FIELD(exponentiates), FIELD(spare_heads), FIELD(scaled), FIELD(block_size), FIELD(sums_blocks))
@@ -76,6 +78,9 @@ inline std::string literal(GatherJob value) {
 }
 inline std::string literal(RowFormat value) {
   return concat("RowFormat{", static_cast<int>(value), "}");
+}
+inline std::string literal(SlotSource value) {
+  return concat("SlotSource{", static_cast<int>(value), "}");
 }
 inline std::string literal(KeySums value) {
   return concat("KeySums{", static_cast<int>(value), "}");

@@ -1,6 +1,7 @@
 #include "src/cuda/forward.h"
 
 #include "kernels/params/screen.h"
+#include "src/common/dtype.h"
 
 namespace foveate::cuda {
 namespace {
@@ -58,7 +59,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
     family.forward.add_tensors(params, module.shape, {query, key, values, out, bias});
     params.results = {rows_of(out), call.results.lse, call.results.max_scores,
                       call.sinks,   call.kept_scale,  call.score.factor,
-                      nullptr,      nullptr};
+                      nullptr,      nullptr,          call.paged_keys.value_scale};
     set_splits(params.results, scratch[launch.splits], call.rows(), splits);
     queue.stream.launch(module.forward, round_up<i64>(launch.walk.blocks, module.shape.cluster),
                         &params, call.mask.words.data(), call.score.words.data(),
@@ -70,9 +71,9 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   };
   launch_for(0);
   // Where the shape takes half of the values, the halves overlap, so that both are nearly whole.
-  constexpr i64 kAlignedColumns = 8;
+  const i64 aligned_columns = 16 / size_of(value.dtype);
   if (const i64 left = call.value_size() - module.shape.value_size; left > 0) {
-    launch_for(round_up(left, kAlignedColumns));
+    launch_for(round_up(left, aligned_columns));
   }
 }
 

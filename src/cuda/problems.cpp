@@ -7,7 +7,8 @@ namespace foveate::cuda {
 namespace {
 
 const Family* family_of(const Target& target, const Attention& call) {
-  return &family_for(target, {call.query.dtype, call.page_size()});
+  const bool odd = call.has_e4m3_keys() && (call.head_size() | call.value_size()) % 2 != 0;
+  return &family_for(target, {call.query.dtype, call.page_size(), odd});
 }
 
 }  // namespace
@@ -33,14 +34,15 @@ GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job
           .groups = call.groups,
           .heads_per_group = call.heads_per_group(),
           .columns = call.columns(),
-          .slots = call.selection.slots,
+          .slots = call.slots(),
           .keys = call.selection.horizon.keys,
           .value_columns = call.value_columns,
           .format = call.format,
           .has_output = has_output,
           .deterministic = call.deterministic,
           .block_size = call.selected ? call.selected->sets.block_size : 0,
-          .own_values = call.own_values};
+          .own_values = call.own_values,
+          .source = call.source()};
 }
 
 IndexerProblem problem_of(const Target& target, const Indexing& call) {

@@ -1,5 +1,6 @@
 #include "src/cuda/sparse_modules.h"
 
+#include "kernels/params/append.h"
 #include "kernels/params/merge.h"
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
@@ -96,18 +97,29 @@ SparseModule merge_module(const Target& target, DType dtype) {
                     });
 }
 
+SparseModule append_module(const Target& target, DType dtype, bool quantizes) {
+  return module_for(target, key_of(target, dtype, quantizes),
+                    {"foveate_append", AppendParams::kThreads, 0}, {}, [&] {
+                      const char* stored = quantizes ? "Float8E4M3" : "Element";
+                      return instance(
+                          "kernels/params/append.h",
+                          concat(element(cuda_type(dtype)), "using Stored = ", stored, ";\n"),
+                          "kernels/utility/append.cuh");
+                    });
+}
+
 std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& arch,
                                                              const std::vector<std::string>& only) {
   const Target target = target_named(arch);
   constexpr int kHeads = 64, kIndexSize = 128;
   using Compile = std::function<SparseModule()>;
   const auto gather = [&](GatherJob job, int columns, KeySums sums = KeySums::kFloat,
-                          RowFormat format = RowFormat::kPlain,
-                          DType dtype = DType::kBFloat16) -> Compile {
+                          RowFormat format = RowFormat::kPlain, DType dtype = DType::kBFloat16,
+                          SlotSource source = SlotSource::kOneList) -> Compile {
     const Family& family = family_for(target, {dtype});
     const GatherShape shape = family.gather.laid_out(
-        {job, columns, columns == kIndexSize ? 0 : kLatentSize, format, sums}, target, dtype,
-        kHeads);
+        {job, columns, columns == kIndexSize ? 0 : kLatentSize, format, sums, false, false, source},
+        target, dtype, kHeads);
     return [&, dtype, shape] { return gather_module(target, family, dtype, shape); };
   };
   const auto indexer = [&](DType dtype, int queries, int heads, int block_size = 1,
@@ -121,6 +133,10 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
   const std::map<std::string, Compile> kernels{
       {"prefill", gather(kAttend, kMlaKeySize)},
       {"decode", gather(kAttend, kMlaKeySize, KeySums::kFloat, RowFormat::kMlaFp8)},
+      {"decode, V4", gather(kAttend, kLatentSize, KeySums::kFloat, RowFormat::kV4Fp8,
+                            DType::kBFloat16, SlotSource::kTwoLists)},
+      {"decode, dense", gather(kAttend, kMlaKeySize, KeySums::kFloat, RowFormat::kPlain,
+                               DType::kBFloat16, SlotSource::kPages)},
       {"backward", gather(kDifferentiate, kMlaKeySize)},
       {"backward, measuring", gather(kDifferentiate, kMlaKeySize, KeySums::kMeasure)},
       {"backward, fixed point", gather(kDifferentiate, kMlaKeySize, KeySums::kFixed)},
@@ -138,6 +154,7 @@ std::map<std::string, jit::Resources> compile_sparse_kernels(const std::string& 
       {"select", [&] { return select_module(target); }},
       {"select, short rows", [&] { return short_select_module(target); }},
       {"merge", [&] { return merge_module(target, DType::kBFloat16); }},
+      {"append", [&] { return append_module(target, DType::kBFloat16, true); }},
       {"quantize", [&] { return quantize_module(target, DType::kBFloat16); }}};
   std::map<std::string, jit::Resources> found;
   for (const auto& [name, compile] : kernels) {

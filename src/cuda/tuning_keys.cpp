@@ -36,9 +36,9 @@ template <class Problem>
 std::string attention_key(std::string_view pass, const Problem& problem, const Programs& programs) {
   const MaskShape& shape = problem.shape;
   return concat(pass, problem.drops() ? "+dropout" : "",
-                problem.paged() ? concat("+pages/", problem.page_size) : "", kernels_of(problem),
-                " size=", problem.head_size, "/", problem.value_size,
-                " heads=", bucket_of(shape.batches * shape.heads),
+                problem.paged() ? concat("+pages/", problem.page_size) : "",
+                problem.e4m3_keys ? "+e4m3" : "", kernels_of(problem), " size=", problem.head_size,
+                "/", problem.value_size, " heads=", bucket_of(shape.batches * shape.heads),
                 " sharing=", problem.heads_per_key_head(), " queries=", bucket_of(shape.queries),
                 " keys=", bucket_of(shape.keys),
                 " graph=", graph_of(*programs.mask.program, *programs.score.program), " kept=");
@@ -58,6 +58,7 @@ std::string tuning_key(const BackwardProblem& problem) {
 std::string tuning_key(const GatherProblem& problem) {
   constexpr const char* kJobs[] = {"sparse_mla", "sparse_mla_backward", "mean_weights",
                                    "index_scores", "index_scores_backward"};
+  constexpr const char* kSources[] = {"", "+extra", "+dense"};
   const std::string sizes =
       concat(" heads=", problem.heads_per_group,
              " queries=", bucket_of(problem.batches * problem.queries * problem.groups),
@@ -69,7 +70,8 @@ std::string tuning_key(const GatherProblem& problem) {
                   sizes);
   }
   return concat(kJobs[static_cast<int>(problem.job)], problem.has_output ? "" : "_lse",
-                problem.format == RowFormat::kMlaFp8 ? "+fp8" : "", kernels_of(problem),
+                problem.format == RowFormat::kPlain ? "" : "+fp8",
+                kSources[static_cast<int>(problem.source)], kernels_of(problem),
                 " size=", problem.columns, sizes);
 }
 

@@ -163,3 +163,10 @@ def test_sparse_mla_with_huge_products(device, scale):
     q[..., :-1], q[..., -1], kv[..., -1] = 0, 2.0**15, 2.0**15
     found, expected = sparse_gradients(q, kv, scale)
     assert relative_error(found[1][..., :512], expected[1][..., :512]) < 1e-2
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+def test_rows_whose_neighbours_have_no_keys(device, kept):
+    mask_mod = lambda b, h, q, kv: (q % 9 < kept) & (kv < 150)
+    attend = lambda *t: foveate.flex_attention(*t, mask_mod=mask_mod, return_lse=True)
+    check_both_passes(attend, with_offsets(make_qkv(device)), mask_mod=mask_mod)

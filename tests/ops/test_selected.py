@@ -188,6 +188,8 @@ def test_doubtful_rows(device):
     indices = make_lists(device, 1, 2, 40, 13, 8)
     check_selected([q, k + 4, v + 30], indices, block_size=16)
     check_selected([q + 8, k + 8, v], indices, block_size=16)
+    indices[:, :, ::2] = -1
+    check_selected([q, k + 4, v + 30], indices, block_size=16)
 
 
 def test_gradients_of_unlike_sizes_are_each_exact_in_fixed_point(device):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch.nn import Module
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 
 from foveate.hf._accelerate.installing import install_where_needed
 from foveate.hf._code import calls_interface, defined_beside
@@ -25,7 +25,6 @@ def install_checks() -> None:
     _precede(PreTrainedModel, "set_attn_implementation", _refuse_switch_if_unused)
     for name in ("post_init", "set_attn_implementation"):
         _precede(PreTrainedModel, name, _keep_padding_of_selections)
-    _precede(GenerationMixin, "init_continuous_batching", _refuse_continuous_batching)
 
 
 def _precede(owner: type, name: str, check: Callable[..., None]) -> None:
@@ -94,12 +93,3 @@ def _keep_padding_of_selections(
     names = attn_implementation.values() if is_by_part else [attn_implementation]
     if "foveate" in names or _asks_for_foveate(model):
         install_where_needed(model)
-
-
-def _refuse_continuous_batching(model: Module, *_: Any, **__: Any) -> None:
-    if _asks_for_foveate(model):
-        raise refusal(
-            type(model),
-            "continuous batching takes only Transformers' own implementations",
-            "use `generate`",
-        )
