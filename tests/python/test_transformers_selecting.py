@@ -249,3 +249,10 @@ def test_indices_without_a_mask(is_causal):
     keep = (indices[..., None] == torch.arange(9)).any(3).repeat_interleave(2, 1)
     found = attend(q, q, q, None, indices=indices, is_causal=is_causal)
     assert_agree(found, attend(q, q, q, keep.tril() if is_causal else keep))
+
+
+def test_many_queries_on_expanded_keys_take_a_mask():
+    ours, eager = pair("axk2", accelerated=False)
+    assert "foveate::selected_attention" not in watch_training(ours, 130).operators
+    ours.zero_grad()
+    assert_trains_alike(ours, eager, torch.randint(2, 99, (1, 130)))

@@ -27,7 +27,7 @@ from foveate.hf._packing import (
     within_documents,
 )
 from foveate.hf._refusal import refusal
-from foveate.hf._selection import Shape, check_selecting_mask, handed_over
+from foveate.hf._selection import Shape, check_selecting_mask, handed_over, suits_a_mask
 
 
 def attend(
@@ -84,7 +84,8 @@ def attend(
             selection = selection._replace(end=end)
     has_latents = _latents.are_unexpanded(module, value)
     is_plain = not (softcap or dropout or options.get("kernel_options"))
-    if selection is not None and is_whole and is_plain and position_bias is row_sinks is None:
+    is_plain = is_plain and position_bias is row_sinks is None
+    if selection is not None and is_whole and is_plain and not suits_a_mask(options, query, key):
         if has_latents:
             return _latents.attend(module, query, key, selection, scaling, sinks), None
         return selection.attend(query, key, value, scaling, sinks), None

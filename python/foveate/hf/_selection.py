@@ -145,6 +145,15 @@ def handed_over(
     return found, is_whole
 
 
+def suits_a_mask(options: dict[str, Any], query: Tensor, key: Tensor) -> bool:
+    """A key gathered for one head of one query costs far more than its share of a masked tile.
+
+    The indexer that made these lists has built larger tensors than the mask.
+    """
+    is_models_own = isinstance(options.get("indices"), Tensor)
+    return is_models_own and query.shape[1] == key.shape[1] > 1 and query.shape[2] >= 128
+
+
 def _lists(owner: type, name: str, indices: Any, shape: Shape) -> Tensor:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         raise refusal(owner, f"its `{name}` is not an int32 or int64 tensor")
