@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/gather/expander.cuh"
-#include "kernels/tile/results.cuh"
+#include "kernels/gather/output.cuh"
 
 namespace foveate {
 
@@ -45,12 +45,8 @@ class Attender {
 
       float factors[kThreadRows] = {};
       if (last) {
-        const GatherTask& task = step.task;
-        const int head = row_in_group(row_to_finish());
-        const bool real = head < task.heads;
-        finish_rows(results, softmax,
-                    {task.row_number(params_.schedule, head), task.first_head + (real ? head : 0)},
-                    real, task.split, params_.schedule.splits, factors);
+        finish_task(params_, softmax, {step.task, row_in_group(row_to_finish())}, step.task.split,
+                    factors);
         hand_over(nullptr, factors);
       }
       await_matmul<0>(out_);
@@ -113,22 +109,9 @@ class Attender {
 
   FOVEATE_INLINE void store(const GatherTask task, int first_column,
                             const float (&factors)[kThreadRows]) {
-    const Results& results = params_.results;
-    if (results.out.data == nullptr || warp_ * kWarpRows >= task.heads) return;
-    out_.scale_rows(factors);
-    FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-      const bool real = row_in_group(row) < task.heads;
-      const i64 number = task.row_number(params_.schedule, row_in_group(row));
-      if (params_.schedule.splits == 1) {
-        out_.stream_row(
-            row,
-            static_cast<Element*>(results.out.data) + number * kShape.value_columns + first_column,
-            real);
-      } else {
-        const i64 part = number * params_.schedule.splits + task.split;
-        out_.stream_row(row, results.split_out + part * kShape.value_columns + first_column, real);
-      }
-    }
+    store_output<Element, kShape.value_columns>(
+        params_, out_, factors, [&](int row) { return TaskRow(task, row_in_group(row)); },
+        task.split, first_column);
   }
 
   const GatherParams& params_;

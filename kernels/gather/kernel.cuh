@@ -7,25 +7,28 @@
 #include "kernels/gather/head_sums.cuh"
 #include "kernels/gather/helpers.cuh"
 #include "kernels/gather/loader.cuh"
+#include "kernels/gather/narrow.cuh"
 #include "kernels/gather/scheduler.cuh"
+#include "kernels/gather/united/attend.cuh"
+#include "kernels/gather/united/differentiate.cuh"
+#include "kernels/gather/united/producers.cuh"
 
 namespace foveate {
 
 template <class Element, GatherShape kShape>
-FOVEATE_INLINE void run_gather(const GatherParams& params,
-                               GatherStorage<Element, kShape>& storage) {
+FOVEATE_INLINE void run_gather(const GatherParams& params, GatherStorage<Element, kShape>& storage,
+                               int warp) {
   constexpr bool kAttends = kShape.job == GatherJob::kAttend;
-  storage.init(params.schedule);
-  await_earlier_kernels();
-  const int warp = warp_index();
   if (warp < kGroupWarps) {
     // Of 168 each. Rows in FP8 pass through the loaders' registers.
     if constexpr (kShape.warpgroups() == 2) shrink_registers<kAttends ? 96 : 40>();
     if (warp < kLoaders) {
-      GatherLoader<Element, kShape>(params, storage, warp).run();
+      load_steps(params, storage, warp);
     } else {
       GatherScheduler<Element, kShape>(params, storage).run();
     }
+  } else if constexpr (kShape.narrow_heads > 0) {
+    NarrowAttender<Element, kShape>(params, storage).run();
   } else if constexpr (kAttends) {
     if (warp < 2 * kGroupWarps) {
       grow_registers<208>();
@@ -50,15 +53,38 @@ FOVEATE_INLINE void run_gather(const GatherParams& params,
   }
 }
 
+template <class Element, GatherShape kShape>
+FOVEATE_INLINE void run_gather(const GatherParams& params, UnitedStorage<Element, kShape>& storage,
+                               int warp) {
+  constexpr bool kIsTight = kShape.job == GatherJob::kDifferentiate;
+  if (warp < kGroupWarps) {
+    shrink_registers<kIsTight ? 56 : 88>();  // Of 168 each.
+    warp < kLoaders ? load_steps(params, storage, warp) : queue_steps(params, storage);
+  } else {
+    grow_registers<kIsTight ? 224 : 208>();
+    const int group = warp / kGroupWarps - 1;
+    if constexpr (kShape.job == GatherJob::kAttend) {
+      attend_united(params, storage, group);
+    } else if constexpr (kShape.job == GatherJob::kSumRows) {
+      sum_united_rows(params, storage, group);
+    } else {
+      UnitedDifferentiator<Element, kShape>(params, storage, group).run();
+    }
+  }
+}
+
 namespace instance {
 
-using Storage = GatherStorage<Element, kShape>;
+using Storage =
+    Choose<kShape.unites, UnitedStorage<Element, kShape>, GatherStorage<Element, kShape>>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm())
     foveate_gather(const __grid_constant__ GatherParams params) {
   extern __shared__ Storage shared[];
-  run_gather(params, shared[0]);
+  shared->init(params.schedule);
+  await_earlier_kernels();
+  run_gather(params, *shared, warp_index());
 }
 
 }  // namespace instance

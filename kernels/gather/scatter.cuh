@@ -29,6 +29,10 @@ class Scatter {
       const int key = keys[row_in_warp(row)];
       const bool scales = kShape.sums == KeySums::kFixed && key >= 0;
       sizes_[row] = scales ? units_for(params.bounds.values[bound_of(params, number_of(key))]) : 0;
+      if constexpr (kKeepsNumbers) {
+        FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) numbers_[row][quad] =
+            find_number(row, quad);
+      }
     }
   }
 
@@ -84,6 +88,10 @@ class Scatter {
   static constexpr int kColumns = round_up(kRealColumns, kSlabColumns);
   static constexpr bool kFixed = kShape.sums == KeySums::kFixed;
   static constexpr int kWords = kFixed ? 2 : (kShape.warps.portable() ? 1 : 4);  // Of one addition.
+  static constexpr int kLineColumns = 32, kLineSlots = kLineColumns / kQuad;
+  static constexpr int kQuads = kLineSlots / kWords;  // That add one line together.
+  static constexpr bool kKeepsNumbers = !kShape.warps.portable();
+  static constexpr u32 kUnused = ~0U;             // The sums of so many keys would take a terabyte.
   static constexpr float kLeastBound = 0x1p-80F;  // Where exact sums end.
 
   // The power of two that takes the bound to just below 2^30.
@@ -103,18 +111,19 @@ class Scatter {
     return (kOfValues ? params.value_sums : params.key_sums) + number * kColumns;
   }
 
+  FOVEATE_INLINE u32 find_number(int row, int quad) const {
+    const int key = keys_[row_in_warp(row) / kQuads * kQuads + quad];
+    return key < 0 ? kUnused : static_cast<u32>(number_of(key));
+  }
+
   // The cache takes a line of additions about as fast as a part of one. So a few quads trade their
   // values until they all hold the same line of one key, then of the next.
   FOVEATE_INLINE void add_row(Patch& patch, int row, int slab) const {
-    constexpr int kLineColumns = 32, kLineSlots = kLineColumns / kQuad;
-    constexpr int kQuads = kLineSlots / kWords;
+    u32 numbers[kQuads];
     float* to[kQuads];
     FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const int key = keys_[row_in_warp(row) / kQuads * kQuads + quad];
-      to[quad] =
-          key < 0
-              ? nullptr
-              : as_base(sums_of(params_, number_of(key)) + threadIdx.x % (kQuads * kQuad) * kWords);
+      numbers[quad] = kKeepsNumbers ? numbers_[row][quad] : find_number(row, quad);
+      to[quad] = as_base(sums_of(params_, numbers[quad]) + threadIdx.x % (kQuads * kQuad) * kWords);
     }
     FOVEATE_UNROLL for (int first = 0; first < Patch::kSlots; first += kLineSlots) {
       Choose<kFixed, int, float> words[kLineSlots];
@@ -133,7 +142,7 @@ class Scatter {
         }
       }
       FOVEATE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        if (to[quad] == nullptr) continue;
+        if (numbers[quad] == kUnused) continue;
         float* at = to[quad] + slab * kSlabColumns + first * kQuad;
         const auto* own = words + quad * kWords;
         if constexpr (kFixed) {
@@ -147,7 +156,8 @@ class Scatter {
 
   const GatherParams& params_;
   const int* keys_;
-  i64 first_key_;             // In selected attention, its stream.
+  i64 first_key_;  // In selected attention, its stream.
+  u32 numbers_[kThreadRows][kQuads];
   float sizes_[kThreadRows];  // When measuring, the largest entry. In fixed point, units in 1.
 };
 

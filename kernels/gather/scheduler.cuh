@@ -1,6 +1,7 @@
 // One warp reads the indices, and queues the steps that have a slot in use.
 #pragma once
 
+#include "kernels/gather/copies.cuh"
 #include "kernels/gather/storage.cuh"
 
 namespace foveate {
@@ -28,14 +29,9 @@ class GatherScheduler {
   // Each step is held back until it is known whether it is the task's last. A task without keys
   // takes one empty step, which yields its zeros.
   FOVEATE_INLINE void queue_task(const GatherTask& task) {
-    constexpr int kStepsPerTrip = 4;
-    if (elected()) {
-      Storage::Tile::prefetch(params_.query, task.coordinates());
-      if constexpr (kShape.has_d_out()) {
-        storage_.d_out.prefetch(params_.d_out, task.coordinates());
-      }
-    }
-    const SlotList list = task.slots(params_);
+    constexpr int kStepsPerTrip = kShape.selects ? 2 : 4;  // As registers allow.
+    QueryCopies<kShape>::prefetch(params_, task);
+    const auto list = task.slots<kShape.selects>(params_);
     Keys held{0, {-1, -1}};
     bool holds = false;
     int flags = Step::kFirstOfTask;
@@ -62,8 +58,7 @@ class GatherScheduler {
     UsedSlots used;
     FOVEATE_UNROLL for (int i = 0; i < kEach; ++i) {
       const int key = keys.of_lane[i];
-      rows[i] = key < 0 ? zero_row()
-                        : params_.keys.first(task.batch, task.group) + params_.keys.offset(key);
+      rows[i] = key < 0 ? zero_row() : row_of(task, key);
       used.words[i] = __ballot_sync(kAllLanes, key >= 0);
     }
     Barrier& queued = storage_.queue.claim(at_);
@@ -84,6 +79,14 @@ class GatherScheduler {
     if constexpr (kShape.expands()) {
       FOVEATE_UNROLL for (const u8* row : rows) prefetch_row(row);
     }
+  }
+
+  FOVEATE_INLINE const u8* row_of(const GatherTask& task, int key) const {
+    if constexpr (kShape.selects) {
+      const SelectedKeys& selected = params_.selected;
+      return selected.row(selected.keys, task.batch, selected.key_head(task.group), key);
+    }
+    return params_.keys.first(task.batch, task.group) + params_.keys.offset(key);
   }
 
   FOVEATE_INLINE static void prefetch_row(const u8* row) {

@@ -1,15 +1,9 @@
-// What the warps of a gathering kernel share. The scheduler queues each step's keys, three loaders
-// bring their rows, and the consumers compute.
+// What the warps share where a task is one query.
 #pragma once
 
-#include "kernels/gather/task.cuh"
-#include "kernels/tile/matmul.cuh"
-#include "kernels/tile/ring.cuh"
-#include "kernels/walk/steps.cuh"
+#include "kernels/gather/step_queue.cuh"
 
 namespace foveate {
-
-constexpr int kLoaders = 3, kGroupWarps = kWarpgroupRows / kWarpRows;
 
 struct UsedSlots {
   u32 words[kStepSlots / 32];
@@ -21,10 +15,6 @@ struct UsedSlots {
   }
 };
 
-// Where an unused slot's row lies. A copy of it reads nothing, so it need only hold the FP8 form.
-__device__ const uint4 kZeroRow[kLongestPackedRow / sizeof(uint4)] = {};
-FOVEATE_INLINE const u8* zero_row() { return reinterpret_cast<const u8*>(kZeroRow); }
-
 template <GatherShape kShape>
 struct GatherStep {
   const u8* rows[kStepSlots];
@@ -35,59 +25,44 @@ struct GatherStep {
 };
 
 template <class Element, GatherShape kShape>
-struct GatherStorage {
+struct GatherStorage : StepQueue<GatherStep<kShape>, kShape.has_d_out() ? 3 : 4, kShape.stages()> {
   static constexpr bool kDifferentiates = kShape.job == GatherJob::kDifferentiate;
-  static constexpr int kQueuedSteps = kShape.has_d_out() ? 3 : 4;
+  // Then a loader goes on without a wait, and the readers issue the proxy fence. That pays where
+  // the gather is the bound.
+  static constexpr bool kCopiesArrive = kShape.narrow_heads > 0;
   using Tile = SharedTile<Element, kWarpgroupRows, kShape.padded_columns()>;
-  using Square = SharedTile<Element, kTaskHeads, kStepSlots>;
-  struct NoTile {};
+  using OutputTile = SharedTile<Element, kTaskHeads, kShape.value_columns>;
+  using Square = SharedTile<Element, kShape.query_rows(), kStepSlots>;
 
-  Tile query, keys[kShape.stages()];
-  Choose<kShape.square_tiles() >= 1, Square, NoTile> weights;
-  Choose<kDifferentiates, Square, NoTile> d_scores;
-  Choose<kShape.has_d_out(), SharedTile<Element, kTaskHeads, kShape.value_columns>, NoTile> d_out;
-
-  GatherStep<kShape> steps[kQueuedSteps];
   float2 factors[kGroupWarps][kWarpSize / kQuad];  // For the rows of the second warpgroup.
-  Ring<kQueuedSteps> queue;
+  // Each head's maxima or sums, where the heads are columns.
+  alignas(16) float of_warps[greater(kShape.narrow_heads, 1)][kGroupWarps];
   Ring<kShape.stages()> key_ring;
   Ring<1> query_ring, handover[kGroupWarps];
+
+  [[no_unique_address]] Maybe<kDifferentiates, Square> d_scores;
+  [[no_unique_address]] Maybe<kShape.square_tiles() >= 1, Square> weights;
+  [[no_unique_address]] Maybe<kShape.has_d_out(), OutputTile> d_out;
+  SharedTile<Element, kShape.query_rows(), kShape.padded_columns()> query;
+  Tile keys[kShape.stages()];
 
   // All threads call this.
   FOVEATE_INLINE void init(const GatherSchedule& schedule) {
     if (threadIdx.x == 0) {
       constexpr int kConsumers = kShape.warpgroups() * kGroupWarps;
-      queue.init(kLoaders + kConsumers);
-      key_ring.init(kConsumers, kLoaders + (kShape.expands() ? kGroupWarps : 0));
+      this->queue.init(kLoaders + kConsumers);
+      constexpr int kWriters = kLoaders + (kShape.expands() ? kGroupWarps : 0);
+      key_ring.init(kConsumers, kCopiesArrive ? kWriters * kWarpSize : kWriters);
       query_ring.init(kDifferentiates ? kConsumers : kGroupWarps);
       for (Ring<1>& ring : handover) ring.init(1);
     }
-    if (schedule.heads_in_tile() < kTaskHeads) {  // No copy will fill the other rows.
+    if (schedule.heads_in_tile() < kShape.query_rows()) {  // No copy will fill the other rows.
       query.clear();
       if constexpr (kShape.has_d_out()) d_out.clear();
     }
     fence_async_proxy();
     __syncthreads();
   }
-
-  // A warp calls `take(step, first of its task, last of its task, stage of the keys)`.
-  template <class Take>
-  FOVEATE_INLINE void for_each_step(Take take) {
-    Cursor<kShape.stages()> keys_at;
-    for (Cursor<kQueuedSteps> at;; at.advance(), keys_at.advance()) {
-      queue.await(at);
-      const Step kind{uniform(steps[at.stage].flags)};
-      if (kind.is(Step::kStop)) return;
-      take(steps[at.stage], kind.is(Step::kFirstOfTask), kind.is(Step::kLastOfTask), keys_at);
-      __syncwarp();
-      queue.release_for_warp(at);
-    }
-  }
 };
-
-// Which of the task's heads one of a thread's rows is.
-FOVEATE_INLINE int row_in_group(int row) {
-  return threadIdx.x / kWarpSize % kGroupWarps * kWarpRows + row_in_warp(row);
-}
 
 }  // namespace foveate

@@ -37,6 +37,25 @@ struct GatherTask {
   }
 };
 
+// One row of a task's tile. Those past its heads or queries are not real.
+struct TaskRow {
+  int batch, query, head;
+  bool real;
+
+  FOVEATE_INLINE TaskRow(const GatherTask& task, int head_in_task)
+      : batch(task.batch),
+        query(task.query),
+        head(task.first_head + (head_in_task < task.heads ? head_in_task : 0)),
+        real(head_in_task < task.heads) {}
+
+  FOVEATE_INLINE i64 number(const GatherSchedule& schedule) const {
+    return (i64{batch} * schedule.queries + query) * schedule.heads() + head;
+  }
+  FOVEATE_INLINE i64 statistic(const GatherSchedule& schedule) const {
+    return schedule.statistic_of(batch, query, head);
+  }
+};
+
 // A query's blocks of heads are neighbours, so that they meet its keys in the cache together.
 template <GatherShape kShape>
 FOVEATE_INLINE GatherTask task_of(const GatherSchedule& schedule, u32 number) {
@@ -46,7 +65,14 @@ FOVEATE_INLINE GatherTask task_of(const GatherSchedule& schedule, u32 number) {
     return digit;
   };
   const int head = take(schedule.head_blocks) * kShape.task_heads(), split = take(schedule.splits);
-  const int group = take(schedule.groups), query = take(schedule.queries);
+  int group, query;
+  if constexpr (kShape.unites) {
+    // One head's keys at a time fill less of the cache. The first queries have the fewest.
+    query = (schedule.query_tiles() - 1 - take(schedule.query_tiles())) * schedule.task_queries;
+    group = take(schedule.groups);
+  } else {
+    group = take(schedule.groups), query = take(schedule.queries);
+  }
   return {static_cast<int>(number),
           query,
           group,
@@ -69,6 +95,18 @@ FOVEATE_INLINE bool is_doubtful(const GatherParams& params, const GatherTask& ta
   return far || are_mostly_alike(alike, task.heads);
 }
 
+// The same where a task has several queries: each lane counts the votes of one.
+FOVEATE_INLINE bool has_doubtful_query(const GatherParams& params, GatherTask task) {
+  const GatherSchedule& schedule = params.schedule;
+  task.query += min(lane_index(), min(schedule.task_queries, schedule.queries - task.query) - 1);
+  const u8* doubts = params.row_doubts + task.row_number(schedule, 0);
+  int alike = 0, all = 0;
+  for (int head = 0; head < task.heads; ++head) {
+    alike += (doubts[head] & kLikeNeighbour) != 0, all |= doubts[head];
+  }
+  return __any_sync(kAllLanes, (all & kFar) != 0 || are_mostly_alike(alike, task.heads));
+}
+
 // Whole warps call this.
 template <GatherShape kShape, class Take>
 FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
@@ -77,7 +115,10 @@ FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
   for (u32 ticket = blockIdx.x; ticket < schedule.tasks; ticket += gridDim.x) {
     for (u32 member = 0; member < members; ++member) {
       const GatherTask task = task_of<kShape>(schedule, ticket * members + member);
-      if (kShape.job != GatherJob::kSumRows || is_doubtful(params, task)) take(task);
+      if (kShape.job != GatherJob::kSumRows ||
+          (kShape.unites ? has_doubtful_query(params, task) : is_doubtful(params, task))) {
+        take(task);
+      }
     }
   }
 }

@@ -75,6 +75,17 @@ template <int kThreads>
 FOVEATE_INLINE void named_barrier_wait(int name) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
 }
+// It also tells all whether any of them brought `vote`.
+template <int kThreads>
+FOVEATE_INLINE bool named_barrier_any(int name, bool vote) {
+  u32 any;
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.b32 %0, 1, 0, q;}"
+      : "=r"(any)
+      : "r"(name), "n"(kThreads), "r"(u32{vote})
+      : "memory");
+  return any;
+}
 template <int kThreads>
 FOVEATE_INLINE void named_barrier_arrive(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");

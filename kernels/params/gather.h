@@ -1,11 +1,13 @@
 // The constants and arguments of the kernels that gather single keys. A task is some heads of one
-// query, and a step is some of its slots: on Hopper, 64 of each.
+// query, and a step is some of its slots: on Hopper, 64 of each. A task that unites takes the same
+// heads of several queries.
 #pragma once
 
 #include "kernels/params/backward.h"
 #include "kernels/params/block_slots.h"
 #include "kernels/params/results.h"
 #include "kernels/params/row_format.h"
+#include "kernels/params/united.h"
 
 namespace foveate {
 
@@ -36,9 +38,13 @@ struct GatherShape {
   bool own_values = false;
   WarpGrid warps{};  // With four slices, which also share out the depth of Q K^T.
   int portable_stages = 0, portable_slots = 0;
+  bool unites = false;   // Then Hopper's warpgroups split a task's rows, and else its columns.
+  int narrow_heads = 0;  // If not 0, there are at most so many, and they are the matmuls' columns.
 
   constexpr bool expands() const { return format != RowFormat::kPlain; }
   constexpr int task_heads() const { return warps.portable() ? warps.rows() : kTaskHeads; }
+  constexpr int task_rows() const { return unites ? 2 * kWarpgroupRows : task_heads(); }
+  constexpr int query_rows() const { return narrow_heads > 0 ? narrow_heads : task_rows(); }
   constexpr int step_slots() const { return warps.portable() ? portable_slots : kStepSlots; }
   constexpr int padded_columns() const { return round_up(columns, kSlabColumns); }
   constexpr int padded_value_columns() const { return round_up(value_columns, kSlabColumns); }
@@ -48,20 +54,29 @@ struct GatherShape {
   constexpr bool has_d_out() const {
     return job == GatherJob::kDifferentiate || job == GatherJob::kSumRows;
   }
-  constexpr int warpgroups() const { return job <= GatherJob::kDifferentiate ? 2 : 1; }
+  constexpr int warpgroups() const {
+    return unites || (job <= GatherJob::kDifferentiate && narrow_heads == 0) ? 2 : 1;
+  }
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups() + 1) * 128;
   }
   constexpr bool trades_registers() const { return !warps.portable() && warpgroups() == 2; }
-  constexpr int stages() const { return has_d_out() ? 1 : 2; }
+  // Where tasks unite, a step's keys and its own values take a stage each.
+  constexpr int stages() const {
+    const int room = shared_budget(1) - bytes_beside_stages();
+    const int fit = room / tile_bytes(kStepSlots, stage_columns());
+    if (unites || narrow_heads > 0) return lesser(fit, unites ? 8 : 3);
+    return has_d_out() ? 1 : 2;
+  }
+  constexpr int stage_columns() const { return greater(padded_columns(), padded_value_columns()); }
   constexpr int blocks_per_sm() const {
     if (warps.portable()) return 256 / threads();
     return sums_heads() && columns <= 128 ? 3 : 1;
   }
-  // Of 64 x 64, for weights and the scores' gradients.
+  // Of a task's rows by a step's slots, for weights and the scores' gradients.
   constexpr int square_tiles() const {
-    if (sums_heads() || job == GatherJob::kSumRows) return 0;
-    return job == GatherJob::kDifferentiate ? 2 : 1;
+    if (job == GatherJob::kDifferentiate) return 2;
+    return sums_heads() || job == GatherJob::kSumRows || unites ? 0 : 1;
   }
   constexpr int shared_bytes() const {
     return warps.portable() ? portable_bytes() : hopper_bytes();
@@ -76,10 +91,13 @@ struct GatherShape {
            portable_stages * (warps.padded_bytes(slots, padded_columns()) + values + 4 * slots);
   }
   constexpr int hopper_bytes() const {
+    return bytes_beside_stages() + stages() * tile_bytes(kStepSlots, stage_columns());
+  }
+  constexpr int bytes_beside_stages() const {
     const int barriers_and_queues = warpgroups() == 2 ? 3072 : 4096;
-    return barriers_and_queues + tile_bytes(kTaskHeads + stages() * kStepSlots, columns) +
-           (has_d_out() ? tile_bytes(kTaskHeads, value_columns) : 0) +
-           square_tiles() * tile_bytes(kTaskHeads, kStepSlots);
+    return barriers_and_queues + tile_bytes(query_rows(), columns) +
+           (has_d_out() ? tile_bytes(query_rows(), value_columns) : 0) +
+           square_tiles() * tile_bytes(query_rows(), kStepSlots);
   }
 };
 
@@ -88,9 +106,12 @@ struct GatherSchedule {
   int splits, slots_per_split;
   u32 tasks;  // Where heads are summed, one of these takes all the blocks of heads in turn.
   bool heads_first = false;  // Whether lse and its kin are [batch][head][query].
+  int task_queries = 1;
 
   FOVEATE_INLINE int heads() const { return groups * heads_per_group; }
   FOVEATE_INLINE int heads_in_tile() const { return lesser(heads_per_group, kTaskHeads); }
+  FOVEATE_INLINE int rows_in_tile() const { return task_queries * heads_in_tile(); }
+  FOVEATE_INLINE int query_tiles() const { return ceil_div(queries, task_queries); }
   // A row's place in lse and its kin.
   FOVEATE_INLINE i64 statistic_of(int batch, int query, int head) const {
     return heads_first ? (i64{batch} * heads() + head) * queries + query
@@ -144,6 +165,7 @@ struct GatherParams {
   SharedSums bounds;             // [key row], and then the same for values of their own.
 
   SelectedKeys selected;  // In the place of `selection` and `keys`.
+  UnitedSets united;
 };
 constexpr int kGatherHelperThreads = 256, kWarpsToCombine = 8;  // The last is for each row.
 

@@ -92,16 +92,18 @@ struct alignas(1024) SharedTile {
   }
   // The same, of the transposed tile.
   FOVEATE_INLINE void read_turned(int first_row, int step, u32 (&to)[4]) const {
-    const int lane = lane_index();
-    load_matrices_transposed(to,
-                             chunk_address(lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2) +
-                                 step * 16 * kRowBytes);
+    load_matrices_transposed(to, turned_address(first_row, step));
   }
 
   FOVEATE_INLINE void write_warp_rows(int first_row, const RegisterTile<Element, kColumns>& from) {
     FOVEATE_UNROLL for (int step = 0; step < kColumns / 16; ++step) {
       store_matrices(lane_address(first_row, step), from.steps[step]);
     }
+  }
+
+  // What `read_turned` reads.
+  FOVEATE_INLINE void write_turned(int first_row, int step, const u32 (&from)[4]) {
+    store_matrices_transposed(turned_address(first_row, step), from);
   }
 
   // Rounds a warp's rows into this tile and sends them on. It needs no other warp.
@@ -162,6 +164,12 @@ struct alignas(1024) SharedTile {
     FOVEATE_UNROLL for (int run = 0; run < kRows / kRunRows; ++run) {
       start_copies(map, {rows.starts[run], at.head, at.batch}, done, run * kRunRows);
     }
+  }
+
+  FOVEATE_INLINE u32 turned_address(int first_row, int step) const {
+    const int lane = lane_index();
+    return chunk_address(lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2) +
+           step * 16 * kRowBytes;
   }
 
   FOVEATE_INLINE u32 lane_address(int first_row, int step) const {

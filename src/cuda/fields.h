@@ -58,7 +58,8 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
-  FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots))
+  FIELD(selects), FIELD(own_values), FIELD(warps), FIELD(portable_stages), FIELD(portable_slots),
+  FIELD(unites), FIELD(narrow_heads))
 FOVEATE_FIELDS(IndexerShape,
   FIELD(warpgroups), FIELD(heads), FIELD(columns), FIELD(warps), FIELD(by_rows), FIELD(rectifies),
   FIELD(exponentiates), FIELD(spare_heads), FIELD(scaled), FIELD(block_size), FIELD(sums_blocks))

@@ -3,8 +3,25 @@
 namespace foveate::cuda {
 namespace {
 
+// They last as long as the queue.
+UnitedSets unite_sets(const Queue& queue, const GatherLaunch& launch, const SelectedKeys& keys) {
+  const BlockSets& sets = keys.sets;
+  const int blocks = ceil_div(keys.sight.keys, sets.block_size);
+  const int queries = launch.schedule.task_queries, tiles = launch.schedule.query_tiles();
+  const auto capacity = static_cast<int>(std::min<i64>(i64{queries} * sets.count, blocks));
+  const i64 unions = i64{sets.batches} * sets.groups * tiles;
+  ScratchLayout layout;
+  const Room<UnitedBlock> entries = layout.reserve<UnitedBlock>(unions * capacity);
+  const Room<int> lengths = layout.reserve<int>(unions);
+  const Scratch scratch = queue.take(layout);
+  const UniteParams params{
+      sets, blocks, {scratch[entries], scratch[lengths], queries, tiles, capacity}};
+  if (unions > 0) queue.stream.launch(launch.unite->kernel, unions, &params);
+  return params.united;
+}
+
 // The arguments that all jobs have.
-GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
+GatherParams params_for(const Queue& queue, const GatherLaunch& launch, const Gather& call) {
   GatherParams params{};
   params.schedule = launch.schedule;
   if (launch.schedule.tasks > 0) {
@@ -14,6 +31,7 @@ GatherParams params_for(const GatherLaunch& launch, const Gather& call) {
   params.selection = call.selection;
   params.keys = call.keys;
   params.selected = call.selected.value_or(SelectedKeys{});
+  if (launch.unite) params.united = unite_sets(queue, launch, params.selected);
   params.scale = call.scale;
   params.index_floor = call.index_floor;
   params.rows = call.rows();
@@ -34,7 +52,7 @@ void run_helper(const Queue& queue, const jit::Kernel& kernel, i64 warps,
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
          const SparseResults& results) {
   const Scratch scratch = queue.take(launch.scratch);
-  GatherParams params = params_for(launch, call);
+  GatherParams params = params_for(queue, launch, call);
   params.results = {{results.out, {}, call.value_columns},
                     results.lse,
                     results.max_scores,
@@ -52,7 +70,7 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
 
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call, const float* per_row,
          float* per_slot) {
-  GatherParams params = params_for(launch, call);
+  GatherParams params = params_for(queue, launch, call);
   params.per_row = per_row;
   params.per_slot = per_slot;
   run_kernel(queue, launch.main, params);
@@ -61,7 +79,7 @@ void run(const Queue& queue, const GatherLaunch& launch, const Gather& call, con
 void run(const Queue& queue, const GatherLaunch& launch, const Gather& call,
          const GatherGradients& gradients) {
   const Scratch scratch = queue.take(launch.scratch);
-  GatherParams params = params_for(launch, call);
+  GatherParams params = params_for(queue, launch, call);
   params.per_row = gradients.weights;
   params.d_per_slot = gradients.d_scores;
   params.d_per_row = gradients.d_weights;

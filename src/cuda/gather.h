@@ -17,6 +17,7 @@ struct GatherKernel {
 struct GatherLaunch : tune::Choice {
   const Family* family = nullptr;
   GatherSchedule schedule{};
+  std::optional<SparseModule> unite;  // Before all others, if tasks walk the union of several sets.
   GatherKernel main;
   // For gradients: the sums of doubtful rows, before it, and a repeatable sum's second pass.
   GatherKernel row_sums, fixed_sums;

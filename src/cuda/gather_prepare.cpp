@@ -31,23 +31,26 @@ int workers_for(const GatherProblem& problem, const GatherShape& shape) {
   return problem.target.multiprocessors * shape.blocks_per_sm();
 }
 
+// A union has no more keys than its sets together, so more queries never cost more steps.
+int queries_in_task(const GatherProblem& problem, const GatherShape& shape) {
+  if (!shape.unites) return 1;
+  const int fit = shape.task_rows() / std::clamp(problem.heads_per_group, 1, shape.task_heads());
+  return std::clamp(problem.queries, 1, std::min(fit, kMostUnitedQueries));
+}
+
 GatherSchedule schedule_for(const GatherProblem& problem, const GatherShape& shape,
                             int wished_splits) {
   const int head_blocks = ceil_div(problem.heads_per_group, shape.task_heads());
-  const i64 tasks =
-      problem.batches * problem.queries * problem.groups * (shape.sums_heads() ? 1 : head_blocks);
+  const int task_queries = queries_in_task(problem, shape);
+  const i64 tasks = problem.batches * ceil_div(problem.queries, task_queries) * problem.groups *
+                    (shape.sums_heads() ? 1 : head_blocks);
   if (tasks * head_blocks > std::numeric_limits<int>::max()) {
     throw ValueError(
         concat("this call has ", tasks, " tiles of heads but must have fewer than 2^31"));
   }
-  GatherSchedule schedule{problem.queries,
-                          problem.groups,
-                          problem.heads_per_group,
-                          head_blocks,
-                          1,
-                          problem.slots,
-                          static_cast<u32>(tasks),
-                          shape.selects};
+  GatherSchedule schedule{
+      problem.queries, problem.groups,          problem.heads_per_group, head_blocks, 1,
+      problem.slots,   static_cast<u32>(tasks), shape.selects,           task_queries};
   // Splitting the slots puts idle multiprocessors to work. It changes the rounding, so it must not
   // depend on the batch if the result may not.
   const int steps = ceil_div(problem.slots, kStepSlots);
@@ -68,7 +71,7 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
   GatherLaunch launch;
   launch.family = problem.family;
   launch.config =
-      config.with_kernel(tile_name(shape.task_heads(), shape.step_slots()) + marks_of(shape));
+      config.with_kernel(tile_name(shape.task_rows(), shape.step_slots()) + marks_of(shape));
   launch.schedule = schedule_for(problem, shape, config.splits);
   const auto kernel_for = [&](const GatherShape& own, const tune::Config& settings) {
     return GatherKernel{
@@ -77,6 +80,7 @@ GatherLaunch make_launch(const GatherProblem& problem, const tune::Config& confi
                      problem.family->tiles_per_block(settings.tiles))};
   };
   launch.main = kernel_for(shape, config);
+  if (shape.unites) launch.unite = unite_module(problem.target);
   ScratchLayout& scratch = launch.scratch;
   launch.splits =
       reserve_splits(scratch, problem.rows(), launch.schedule.splits, problem.value_columns);
@@ -103,7 +107,7 @@ Explanation describe(const GatherLaunch& launch, const GatherProblem& problem) {
   const GatherShape shape = main_shape(problem);
   Explanation found{.backend = launch.family->name,
                     .config = name_of(launch.config),
-                    .tile_queries = 1,
+                    .tile_queries = launch.schedule.task_queries,
                     .tile_keys = shape.step_slots(),
                     .packed_heads = std::min(shape.task_heads(), problem.heads_per_group),
                     .splits = launch.schedule.splits,
@@ -127,7 +131,7 @@ tune::Alternatives alternatives_to(const tune::Config& /*config*/, const GatherP
   // More would only cost scratch.
   constexpr i64 kMostTasksPerWorker = 8, kMostSplits = 256;
   const GatherShape shape = main_shape(problem);
-  const i64 tasks = ceil_div<i64>(problem.rows(), shape.task_heads());
+  const i64 tasks = ceil_div<i64>(problem.rows(), shape.task_rows());
   const i64 most = std::min({kMostTasksPerWorker * workers_for(problem, shape) / tasks,
                              i64{problem.slots / kStepSlots}, kMostSplits});
   for (int splits = 1; splits <= most; splits *= 2) others.knobs.splits.push_back(splits);

@@ -80,6 +80,11 @@ SparseModule pool_module(const Target& target) {
                     [] { return "#include \"kernels/indexer/pool.cuh\"\n"; });
 }
 
+SparseModule unite_module(const Target& target) {
+  return module_for(target, key_of(target), {"foveate_unite", kUniteThreads, 0}, {},
+                    [] { return "#include \"kernels/gather/united/unite.cuh\"\n"; });
+}
+
 SparseModule quantize_module(const Target& target, DType dtype) {
   return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, {},
                     [&] {

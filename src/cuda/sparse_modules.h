@@ -21,6 +21,7 @@ SparseModule select_module(const Target& target);
 SparseModule short_select_module(const Target& target);
 SparseModule sets_module(const Target& target);
 SparseModule pool_module(const Target& target);
+SparseModule unite_module(const Target& target);
 SparseModule quantize_module(const Target& target, DType dtype);
 SparseModule merge_module(const Target& target, DType dtype);
 

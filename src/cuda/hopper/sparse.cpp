@@ -8,15 +8,26 @@ namespace {
 class Gathers final : public GatherKernels {
   const char* header() const override { return "kernels/gather/kernel.cuh"; }
 
-  bool takes(const Gather& call, GatherJob /*job*/) const override { return !call.selected; }
+  // Rows that take two warpgroups leave no room for values of their own.
+  bool takes(const Gather& call, GatherJob /*job*/) const override {
+    return !call.selected || fits_a_warpgroup(call.columns(), call.value_columns) ||
+           (!call.own_values && call.columns() == 2 * kWidestResult);
+  }
 
   GatherShape laid_out(GatherShape shape, const Target& /*target*/, DType /*dtype*/,
-                       int /*heads*/) const override {
+                       int heads) const override {
+    shape.unites = shape.selects && fits_a_warpgroup(shape.columns, shape.value_columns);
+    const bool may_be_narrow = shape.job == GatherJob::kAttend && !shape.unites && !shape.expands();
+    if (may_be_narrow && heads <= kTaskHeads / 2) shape.narrow_heads = heads <= 16 ? 16 : 32;
     return shape;
   }
 
   TensorMap map_of(const TensorView& heads, const GatherSchedule& schedule) const override {
-    return tensor_map(heads, schedule.heads_in_tile());
+    return tensor_map(heads, schedule.heads_in_tile(), schedule.task_queries);
+  }
+
+  static bool fits_a_warpgroup(int columns, int value_columns) {
+    return std::max(columns, value_columns) <= kWidestResult;
   }
 };
 constexpr Gathers kGathers;
