@@ -1,6 +1,7 @@
 // One warp reads the indices, and queues the steps that have a slot in use.
 #pragma once
 
+#include "kernels/gather/copies.cuh"
 #include "kernels/gather/storage.cuh"
 
 namespace foveate {
@@ -28,13 +29,8 @@ class GatherScheduler {
   // Each step is held back until it is known whether it is the task's last. A task without keys
   // takes one empty step, which yields its zeros.
   FOVEATE_INLINE void queue_task(const GatherTask& task) {
-    constexpr int kStepsPerTrip = 4;
-    if (elected()) {
-      Storage::Tile::prefetch(params_.query, task.coordinates());
-      if constexpr (kShape.has_d_out()) {
-        storage_.d_out.prefetch(params_.d_out, task.coordinates());
-      }
-    }
+    constexpr int kStepsPerTrip = kShape.selects ? 2 : 4;  // As registers allow.
+    QueryCopies<kShape>::prefetch(params_, task);
     const auto list = task.slots<kShape>(params_);
     Keys held{0, {-1, -1}};
     bool holds = false;

@@ -36,9 +36,12 @@ struct GatherTask {
       return of_split(params.selection.of(batch, query, group));
     }
   }
-  // Unless it selects.
   template <GatherShape kShape>
   FOVEATE_INLINE ListedRow row_of(const GatherParams& params, int key) const {
+    if constexpr (kShape.selects) {
+      const SelectedKeys& selected = params.selected;
+      return {selected.row(selected.keys, batch, selected.key_head(group), key), 0};
+    }
     const int in_first = params.selection.horizon.keys;
     const bool of_second = kShape.source == SlotSource::kTwoLists && key >= in_first;
     return ListedRow::of(of_second ? params.second.keys : params.keys, batch, group,
@@ -80,7 +83,14 @@ FOVEATE_INLINE GatherTask task_of(const GatherSchedule& schedule, u32 number) {
     return digit;
   };
   const int head = take(schedule.head_blocks) * kShape.task_heads(), split = take(schedule.splits);
-  const int group = take(schedule.groups), query = take(schedule.queries);
+  int group, query;
+  if constexpr (kShape.unites) {
+    // One head's keys at a time fill less of the cache. The first queries have the fewest.
+    query = (schedule.query_tiles() - 1 - take(schedule.query_tiles())) * schedule.task_queries;
+    group = take(schedule.groups);
+  } else {
+    group = take(schedule.groups), query = take(schedule.queries);
+  }
   return {static_cast<int>(number),
           query,
           group,
@@ -103,6 +113,18 @@ FOVEATE_INLINE bool is_doubtful(const GatherParams& params, const GatherTask& ta
   return far || are_mostly_alike(alike, task.heads);
 }
 
+// The same where a task has several queries: each lane counts the votes of one.
+FOVEATE_INLINE bool has_doubtful_query(const GatherParams& params, GatherTask task) {
+  const GatherSchedule& schedule = params.schedule;
+  task.query += min(lane_index(), min(schedule.task_queries, schedule.queries - task.query) - 1);
+  const u8* doubts = params.row_doubts + task.row_number(schedule, 0);
+  int alike = 0, all = 0;
+  for (int head = 0; head < task.heads; ++head) {
+    alike += (doubts[head] & kLikeNeighbour) != 0, all |= doubts[head];
+  }
+  return __any_sync(kAllLanes, (all & kFar) != 0 || are_mostly_alike(alike, task.heads));
+}
+
 // Whole warps call this.
 template <GatherShape kShape, class Take>
 FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
@@ -115,7 +137,10 @@ FOVEATE_INLINE void for_each_task(const GatherParams& params, Take take) {
         for_each_piece(params, task, take);
         continue;
       }
-      if (kShape.job != GatherJob::kSumRows || is_doubtful(params, task)) take(task);
+      if (kShape.job != GatherJob::kSumRows ||
+          (kShape.unites ? has_doubtful_query(params, task) : is_doubtful(params, task))) {
+        take(task);
+      }
     }
   }
 }
