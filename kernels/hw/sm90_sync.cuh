@@ -59,11 +59,17 @@ class Barrier {
                  : "memory");
   }
   FOVEATE_INLINE void wait(u32 parity) {
-    asm volatile(
-        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
-        "@!p bra AGAIN;}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
+#if __CUDA_ARCH__ >= 900
+#define FOVEATE_WAIT "try_wait"
+#else
+#define FOVEATE_WAIT "test_wait"  // Earlier chips have these barriers too, but cannot sleep on them.
+#endif
+    asm volatile("{.reg .pred p; AGAIN: mbarrier." FOVEATE_WAIT
+                 ".parity.shared::cta.b64 p, [%0], %1;"
+                 "@!p bra AGAIN;}" ::"r"(address()),
+                 "r"(parity)
+                 : "memory");
+#undef FOVEATE_WAIT
   }
   FOVEATE_INLINE u32 address() const { return shared_address(&state_); }
 

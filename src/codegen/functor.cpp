@@ -103,6 +103,16 @@ class Emitter {
     return text + "};\n";
   }
 
+  std::string range(std::string_view name) const {
+    std::string text = concat("FOVEATE_INLINE auto ", name,
+                              "(const Word* words, Interval<int> b, Interval<int> h, "
+                              "Interval<int> q, Interval<int> kv) {\n");
+    for (const int index : graph_.needed_by(program_.results)) {
+      text += define(index, expression(graph_[index], true));
+    }
+    return concat(text, "    return ", variable(program_.result), ";\n}\n");
+  }
+
  private:
   static std::string variable(int index) { return concat("v", index); }
 
@@ -203,7 +213,7 @@ class Emitter {
       case Op::kBatch: return "b";
       case Op::kHead: return "h";
       case Op::kQuery: return "q";
-      case Op::kKey: return "key.index()";
+      case Op::kKey: return on_intervals ? "kv" : "key.index()";
       case Op::kScore: return "score";
       case Op::kConstant:
       case Op::kParameter: return number(node, on_intervals);
@@ -220,7 +230,9 @@ class Emitter {
     const bool divides_key = (node.op == Op::kFloorDivide || node.op == Op::kModulo) &&
                              graph_[node.operands[0]].op == Op::kKey &&
                              graph_[node.operands[1]].op == Op::kConstant;
-    if (divides_key) return concat("key.apply(", tag, ", ", variable(node.operands[1]), ")");
+    if (divides_key && !on_intervals) {
+      return concat("key.apply(", tag, ", ", variable(node.operands[1]), ")");
+    }
     const char* function = on_intervals
                                ? "op::bound"
                                : (node.approximate && !exact_ ? "op::approximate" : "op::apply");
@@ -257,6 +269,10 @@ std::string cuda_type(DType dtype) {
 
 std::string emit_functor(const Program& program, std::string_view name, bool bounds, bool exact) {
   return Emitter(program, exact).functor(name, bounds);
+}
+
+std::string emit_range(const Program& program, std::string_view name) {
+  return Emitter(program, false).range(name);
 }
 
 }  // namespace foveate

@@ -14,6 +14,10 @@ namespace foveate {
 std::string emit_functor(const Program& program, std::string_view name, bool bounds,
                          bool exact = false);
 
+// A function of a functor's words and of intervals of `b`, `h`, `q` and `kv`, which bounds the
+// whole program over that box.
+std::string emit_range(const Program& program, std::string_view name);
+
 std::string cuda_type(DType dtype);
 
 // Whether a copy of the function for each of a thread's scores compiles in good time.

@@ -54,6 +54,19 @@ class SegmentReader {
   int segment_;
 };
 
+// Appends `function`, with these values in place of its inputs.
+void end_with(Function& to, const Function& function,
+              std::initializer_list<std::pair<Op, int>> inputs) {
+  const int first = to.add_function(function);
+  for (std::size_t index = first; index < to.code.size(); ++index) {
+    for (const auto& [input, value] : inputs) {
+      if (to.code[index].op != static_cast<i64>(input)) continue;
+      to.code[index] = {static_cast<i64>(Op::kCast), {value, static_cast<i64>(DType::kInt64)}};
+    }
+  }
+  to.result = first + function.result;
+}
+
 }  // namespace
 
 std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_key_head,
@@ -62,7 +75,10 @@ std::vector<SegmentParams> launches_for(const Requests& requests, i64 heads_per_
   int longest_short = static_cast<int>(std::max<i64>(1, kWarpgroupRows / heads_per_key_head));
   const bool packed = requests.starts != nullptr;
   if (!batch_invariant) {
-    longest_short = std::clamp(requests.most_queries, 1, packed ? longest_short : kWarpgroupRows);
+    // If that leaves no long request, a second tile costs less than a second launch.
+    const bool two_suffice = requests.most_queries <= std::min(2 * longest_short, kWarpgroupRows);
+    longest_short = std::clamp(requests.most_queries, 1,
+                               packed && !two_suffice ? longest_short : kWarpgroupRows);
   }
   std::vector<SegmentParams> launches;
   const auto add = [&](int rows, bool of_short) {
@@ -85,17 +101,17 @@ Function real_pairs_of(const SegmentParams& launch, int device) {
 Function in_segments(const Function& function, const SegmentParams& launch, int device) {
   Function moved;
   const SegmentReader segment(moved, launch, device);
-  const std::pair<Op, int> inputs[] = {{Op::kBatch, segment.request()},
-                                       {Op::kQuery, segment.query_position()},
-                                       {Op::kKey, segment.key_position()}};
-  const int first = moved.add_function(function);
-  for (std::size_t index = first; index < moved.code.size(); ++index) {
-    for (const auto& [input, value] : inputs) {
-      if (moved.code[index].op != static_cast<i64>(input)) continue;
-      moved.code[index] = {static_cast<i64>(Op::kCast), {value, static_cast<i64>(DType::kInt64)}};
-    }
-  }
-  moved.result = first + function.result;
+  end_with(moved, function,
+           {{Op::kBatch, segment.request()},
+            {Op::kQuery, segment.query_position()},
+            {Op::kKey, segment.key_position()}});
+  return moved;
+}
+
+Function with_first_query(const Function& function, int first) {
+  Function moved;
+  const int query = moved.add(Op::kQuery);
+  end_with(moved, function, {{Op::kQuery, moved.add(Op::kAdd, query, moved.add_integer(first))}});
   return moved;
 }
 

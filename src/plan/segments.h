@@ -18,4 +18,7 @@ Function real_pairs_of(const SegmentParams& launch, int device);
 // `function` of a request and positions. For padding it sees the nearest that exist.
 Function in_segments(const Function& function, const SegmentParams& launch, int device);
 
+// `function` for queries that are numbered from the position `first`.
+Function with_first_query(const Function& function, int first);
+
 }  // namespace foveate

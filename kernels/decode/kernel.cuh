@@ -1,0 +1,29 @@
+// Attention for short requests, on every GPU. Memory is its bound, so `mma.sync` is fast enough.
+// The generated source defines Element, kShape, Mask, mask_range and Score in namespace `instance`,
+// and then includes this file.
+#pragma once
+
+#include "kernels/decode/consumer.cuh"
+#include "kernels/decode/loader.cuh"
+#include "kernels/decode/merge.cuh"
+#include "kernels/decode/plan.cuh"
+
+namespace foveate::instance {
+
+// The blocks of one share are neighbours, so that all heads of a page are read at the same time.
+extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
+    foveate_decode(const __grid_constant__ DecodeParams params, const __grid_constant__ Mask mask,
+                   const __grid_constant__ Score score) {
+  extern __shared__ __align__(DecodeShape::kLine) u8 memory[];
+  Storage& storage = *reinterpret_cast<Storage*>(memory);
+  if (threadIdx.x == 0) storage.ring.init(kDecodeWarps, kShape.loaders * kWarpSize + 1);
+  __syncthreads();
+  await_earlier_kernels();
+  if (const int warp = warp_index(); warp < kDecodeWarps) {
+    Consumer(params, score, storage, warp).run();
+  } else {
+    Loader(params, mask, storage, warp - kDecodeWarps).run();
+  }
+}
+
+}  // namespace foveate::instance

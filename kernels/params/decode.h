@@ -1,0 +1,141 @@
+// Paged attention for short requests. A plan lists each request's kept tiles of keys, all lists are
+// laid end to end and cut into equal shares, and a last kernel merges what was cut.
+#pragma once
+
+#include "kernels/params/results.h"
+#include "kernels/params/varlen.h"
+
+namespace foveate {
+
+constexpr int kDecodeKeys = 64, kDecodeRows = 64;  // Of a tile.
+constexpr int kStrip = 16;                         // The rows and keys that a warp takes at once.
+constexpr int kDecodeWarps = kDecodeRows / kStrip;
+// A request shares its prefix only within its cohort: as many requests as a planner has threads.
+constexpr int kCohort = 256;
+constexpr int kLeastSharedKeys = 256;
+constexpr int kDecodeMergeThreads = 256;
+
+// One head of one query.
+struct alignas(16) DecodeRow {
+  int request, row, position;  // As the tensors and the functions know it.
+  int part;                    // Where its results go, or -1 if they are final.
+};
+
+// What the loader tells the consumers.
+struct DecodeStep {
+  DecodeRow rows[kDecodeRows];
+  u64 kept[kDecodeRows];  // A bit for each key, if `partial`.
+  u64 seen;               // The keys that any row keeps. The others are zeros, or are not there.
+  int first_key, row_count;  // After the last step comes one without rows.
+  bool partial, ends_piece;
+};
+
+struct DecodeShape {
+  int head_size, value_size;
+  bool e4m3_keys;  // And values.
+  int stages, blocks_per_sm, loaders;
+
+  static constexpr int kChunk = 16, kLine = 128, kLanes = 32;
+  static constexpr int kStatisticsBytes = 2 * kLanes * 16, kBarrierBytes = 16;
+
+  FOVEATE_INLINE constexpr int threads() const { return (kDecodeWarps + loaders) * kLanes; }
+  FOVEATE_INLINE constexpr int per_chunk() const { return e4m3_keys ? kChunk : kChunk / 2; }
+  // A matmul takes two chunks at once, so zeros may follow the real ones.
+  FOVEATE_INLINE constexpr int chunks(int size) const { return round_up(size / per_chunk(), 2); }
+  FOVEATE_INLINE constexpr int padded(int size) const { return chunks(size) * per_chunk(); }
+  // A row of a stage is a key and then its value.
+  FOVEATE_INLINE constexpr int row_bytes() const {
+    return round_up((chunks(head_size) + chunks(value_size)) * kChunk, kLine);
+  }
+  // When a piece ends, two warps hand over their sums through its last stage.
+  FOVEATE_INLINE constexpr int stage_bytes() const {
+    return greater(kDecodeKeys * row_bytes(), 2 * kStrip * padded(value_size) * 4);
+  }
+  FOVEATE_INLINE constexpr int shared_bytes() const {
+    constexpr int kBeside = static_cast<int>(sizeof(DecodeStep)) + kStatisticsBytes + kBarrierBytes;
+    return round_up(stages * (stage_bytes() + kBeside), kLine);
+  }
+};
+
+// Requests with the same first pages form a group, whose queries fill one tile. Its leader's table
+// is read for all of them.
+struct alignas(16) RequestPlan {
+  int first_row, queries, keys;  // One that is not short has no queries.
+  int own_tiles;                 // The length of its list.
+  int shared_tiles;              // The first so many are its group's. No member has more than the
+  int leader, rank, members;     // leader, whose rank is 0.
+
+  FOVEATE_INLINE int group_steps() const { return rank == 0 ? shared_tiles : 0; }
+  FOVEATE_INLINE int steps() const { return group_steps() + own_tiles; }
+};
+
+// An entry of a request's list.
+struct ListedTile {
+  u32 index : 31, partial : 1;
+};
+
+// How a request's own tiles, and its group's, were cut into pieces.
+struct alignas(16) Cuts {
+  struct {
+    int first_share, pieces;
+  } own, group;
+};
+
+// Where pieces leave their results. The first piece of a request or group has room with the
+// request. Any other begins a share, and has room with that.
+struct PartLayout {
+  int rows_per_request;  // Or 0, if they lie as the packed queries do.
+  int of_groups, of_shares, tile_rows;
+};
+
+struct DecodeParams {
+  SegmentParams launch;  // It has no segments.
+  Varlen varlen;  // Nor has this.
+  Pages pages;
+  StridedRows query, key, value;
+  Results results;
+  float exponent_scale;
+  int packed_heads, heads_per_key_head;
+  int streams, shares;  // A thread block takes one share for one stream of packed heads.
+  int query_lanes;      // How many of a request's queries are merged side by side.
+  bool mask_by_head, shares_prefixes, fixed_cuts, narrow_merge;
+
+  RequestPlan* plans;
+  Cuts* cuts;
+  int* members;       // [leader][rank]
+  ListedTile* lists;  // [request][tile]
+  int list_length;
+  PartLayout parts;
+
+  // Fixed cuts follow from the request alone, and its pieces' rows all have room with it.
+  static constexpr int kFixedRows = 32, kShortestFixedPiece = 8;
+  FOVEATE_INLINE static int fixed_piece(const RequestPlan& plan) {
+    return greater(kShortestFixedPiece,
+                   ceil_div(plan.own_tiles, greater(kFixedRows / plan.queries, 1)));
+  }
+
+  FOVEATE_INLINE Segment short_request(int request) const {
+    const Segment all = launch.requests.whole(request);
+    const bool taken = all.queries > 0 && all.queries <= launch.longest_short;
+    return taken ? all : Segment{request, 0, 0, 0, 0};
+  }
+  // The functions take no negative position, so they were made to subtract this again.
+  FOVEATE_INLINE int position_of(int query, int queries, int keys) const {
+    return keys - queries + query + launch.longest_short;
+  }
+
+  // For the piece of this number, which lies in this share.
+  FOVEATE_INLINE int part_of(int request, const RequestPlan& plan, int query, int head,
+                             bool of_group, int piece, int share) const {
+    if (piece == 0 || fixed_cuts) {
+      const int row = parts.rows_per_request > 0 ? request * parts.rows_per_request : plan.first_row;
+      return (of_group ? parts.of_groups : 0) +
+             (row + piece * plan.queries + query) * launch.heads + head;
+    }
+    const int place = (of_group ? plan.rank * plan.queries : 0) + query;
+    return parts.of_shares + (share * streams + head / packed_heads) * parts.tile_rows +
+           place * packed_heads + head % packed_heads;
+  }
+};
+
+}  // namespace foveate
