@@ -107,6 +107,10 @@ struct SegmentParams {
   FOVEATE_INLINE void write(i64 first, i64 step) const {
     for (i64 index = first; index < count(); index += step) segments[index] = segment(index);
     if (alarm.report != nullptr) check(first, step);
+    clear_padding(first, step);
+  }
+
+  FOVEATE_INLINE void clear_padding(i64 first, i64 step) const {
     if (requests.starts == nullptr || !of_short) return;
     const i64 used = requests.start(requests.count), bytes = i64{out.columns} * element_bytes;
     for (i64 at = used * heads + first; at < i64{requests.rows} * heads; at += step) {

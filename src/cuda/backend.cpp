@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "src/cuda/backward.h"
+#include "src/cuda/decode.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/prepare.h"
 #include "src/cuda/sparse_modules.h"
@@ -105,6 +106,12 @@ class CudaBackend final : public Backend {
         queue_,
         cuda::prepare(queue_.context, problem_of(queue_.target, call, backward), call.sample_mask),
         call, backward);
+  }
+
+  std::unique_ptr<Prepared> prepare_decode(const Decode& call) override {
+    if (!decodes(queue_.target, call)) return nullptr;
+    return std::make_unique<CudaCall<DecodeLaunch, Decode>>(
+        queue_, cuda::prepare(queue_.context, problem_of(queue_.target, call)), call);
   }
 
  private:

@@ -1,8 +1,6 @@
 // Paged attention's short requests: decode_prepare.cpp makes their launch, and decode.cpp runs it.
 #pragma once
 
-#include <optional>
-
 #include "kernels/params/decode.h"
 #include "src/cuda/queue.h"
 #include "src/plan/decode.h"
@@ -25,8 +23,10 @@ struct DecodeProblem {
 
   int heads_per_key_head() const { return heads / key_heads; }
 };
-// None, if the forward loop is to take the call.
-std::optional<DecodeProblem> problem_of(const Target& target, const Decode& call);
+DecodeProblem problem_of(const Target& target, const Decode& call);
+
+// If not, the forward loop takes the call.
+bool decodes(const Target& target, const Decode& call);
 
 inline bool is_deterministic(const DecodeProblem& problem) { return problem.batch_invariant; }
 inline u64 hash_of(const DecodeProblem& problem) {

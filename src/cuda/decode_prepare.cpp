@@ -119,40 +119,40 @@ i64 lay_out_merge(const DecodeProblem& problem, DecodeParams& params) {
 
 }  // namespace
 
-std::optional<DecodeProblem> problem_of(const Target& target, const Decode& call) {
-  // A warp's registers hold no wider heads. With more passes over the keys, the matmuls are the
-  // bound. Steps and parts are counted in 32 bits.
-  constexpr i64 kWidestHead = 256, kMostPasses = 2, kMostCounted = 1 << 30;
+DecodeProblem problem_of(const Target& target, const Decode& call) {
   const Requests& requests = call.launch.requests;
   const auto size = [](const TensorView& of, int axis) { return static_cast<int>(of.sizes[axis]); };
-  const DecodeProblem problem{.target = target,
-                              .mask = {call.mask.program, call.mask.program->id},
-                              .score = {call.score.program, call.score.program->id},
-                              .dtype = call.query.dtype,
-                              .head_size = size(call.key, 3),
-                              .value_size = size(call.value, 3),
-                              .heads = size(call.query, 1),
-                              .key_heads = size(call.key, 1),
-                              .requests = requests.count,
-                              .longest = call.launch.longest_short,
-                              .packed_rows = requests.starts != nullptr ? requests.rows : 0,
-                              .capacity = requests.capacity,
-                              .page_size = size(call.key, 2),
-                              .e4m3_keys = call.key.dtype == DType::kFloat8E4M3,
-                              .batch_invariant = call.batch_invariant};
-  const i64 counted = std::max<i64>(list_length_of(problem), i64{2} * kDecodeRows * problem.heads);
-  const bool takes =
-      problem.dtype != DType::kFloat32 &&
-      std::max(problem.head_size, problem.value_size) <= kWidestHead &&
-      tma_can_store(call.query) && tma_can_store(call.key) && tma_can_store(call.value) &&
-      tma_can_store(call.out) &&
-      (problem.longest == 1 ||
-       problem.heads_per_key_head() <= kMostPasses * packed_heads_of(problem)) &&
-      problem.capacity <= kMostCounted && counted <= kMostCounted / problem.requests;
-  // The smallest shape stands for all candidates, which take longer to list.
+  return {.target = target,
+          .mask = {call.mask.program, call.mask.program->id},
+          .score = {call.score.program, call.score.program->id},
+          .dtype = call.query.dtype,
+          .head_size = size(call.key, 3),
+          .value_size = size(call.value, 3),
+          .heads = size(call.query, 1),
+          .key_heads = size(call.key, 1),
+          .requests = requests.count,
+          .longest = call.launch.longest_short,
+          .packed_rows = requests.starts != nullptr ? requests.rows : 0,
+          .capacity = requests.capacity,
+          .page_size = size(call.key, 2),
+          .e4m3_keys = call.key.dtype == DType::kFloat8E4M3,
+          .batch_invariant = call.batch_invariant};
+}
+
+bool decodes(const Target& target, const Decode& call) {
+  // A warp's registers hold no wider heads. With more passes over the keys, the matmuls would be
+  // the bound. Steps and parts are counted in 32 bits.
+  constexpr i64 kWidestHead = 256, kMostPasses = 2, kMostCounted = 1 << 30;
+  const DecodeProblem problem = problem_of(target, call);
   const DecodeShape smallest{problem.head_size, problem.value_size, problem.e4m3_keys, 2, 1, 1};
-  if (!takes || smallest.shared_bytes() > target.shared_bytes) return std::nullopt;
-  return problem;
+  const i64 counted = std::max<i64>(list_length_of(problem), i64{2} * kDecodeRows * problem.heads);
+  return problem.dtype != DType::kFloat32 &&
+         std::max(problem.head_size, problem.value_size) <= kWidestHead &&
+         smallest.shared_bytes() <= target.shared_bytes && tma_can_store(call.query) &&
+         tma_can_store(call.key) && tma_can_store(call.value) && tma_can_store(call.out) &&
+         (problem.longest == 1 ||
+          problem.heads_per_key_head() <= kMostPasses * packed_heads_of(problem)) &&
+         problem.capacity <= kMostCounted && counted <= kMostCounted / problem.requests;
 }
 
 DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& config) {

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <type_traits>
 
+#include "kernels/params/decode.h"
 #include "kernels/params/forward.h"
 #include "kernels/params/gather.h"
 #include "kernels/params/indexer.h"
@@ -57,6 +58,9 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
   FIELD(owns_queries), FIELD(relays, .mark = "-relay"), FIELD(in_order),
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
+FOVEATE_FIELDS(DecodeShape,
+  FIELD(head_size), FIELD(value_size), FIELD(e4m3_keys), FIELD(stages, .mark = "-s"),
+  FIELD(blocks_per_sm, .mark = "-b", .implied = 1), FIELD(loaders, .mark = "-l", .implied = 1))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(selects), FIELD(own_values), FIELD(source),
@@ -142,7 +146,10 @@ std::string marks_of(const Shape& shape) {
   std::string marks;
   for_each_field(shape, [&](const auto& field, const auto& value) {
     const Spelling& spelling = field.spelling;
-    if (spelling.mark == nullptr || (spelling.with_warpgroups && shape.warps.portable())) return;
+    if (spelling.mark == nullptr) return;
+    if constexpr (requires { shape.warps; }) {
+      if (spelling.with_warpgroups && shape.warps.portable()) return;
+    }
     if constexpr (requires { spelt(spelling, value); }) marks += spelt(spelling, value);
   });
   return marks;

@@ -1,6 +1,7 @@
 // The back ends through which the tuner sees a call's launches. They run nothing.
 #include "src/cuda/backend.h"
 #include "src/cuda/backward.h"
+#include "src/cuda/decode.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/gather.h"
 #include "src/cuda/indexer.h"
@@ -28,6 +29,12 @@ class Surveyor final : public Backend {
 
   std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) override {
     survey(queue_.context, problem_of(queue_.target, call, backward), call.sample_mask);
+    return std::make_unique<Idle>();
+  }
+
+  std::unique_ptr<Prepared> prepare_decode(const Decode& call) override {
+    if (!decodes(queue_.target, call)) return nullptr;
+    survey(queue_.context, problem_of(queue_.target, call));
     return std::make_unique<Idle>();
   }
 

@@ -3,6 +3,7 @@
 #include "src/codegen/functor.h"
 #include "src/common/dtype.h"
 #include "src/common/lru_cache.h"
+#include "src/cuda/decode.h"
 #include "src/cuda/family.h"
 #include "src/cuda/instances.h"
 #include "src/tune/choice.h"
@@ -23,12 +24,14 @@ std::string graph_of(const Program& mask, const Program& score) {
   });
 }
 
+std::string green_mark(const Target& target) {
+  return target.green ? concat("+green/", target.multiprocessors) : "";
+}
+
 // What follows the operation's name in every key.
 template <class Problem>
 std::string kernels_of(const Problem& problem) {
-  const Target& target = problem.target;
-  return concat(problem.family->tuning_mark,
-                target.green ? concat("+green/", target.multiprocessors) : "", " ",
+  return concat(problem.family->tuning_mark, green_mark(problem.target), " ",
                 name_of(problem.dtype));
 }
 
@@ -53,6 +56,15 @@ std::string tuning_key(const ForwardProblem& problem) {
 
 std::string tuning_key(const BackwardProblem& problem) {
   return attention_key("backward", problem, problem.by_query);
+}
+
+std::string tuning_key(const DecodeProblem& problem) {
+  return concat("decode+pages/", problem.page_size, problem.e4m3_keys ? "+fp8" : "",
+                green_mark(problem.target), " ", name_of(problem.dtype), " size=", problem.head_size,
+                "/", problem.value_size, " heads=", bucket_of(i64{problem.requests} * problem.heads),
+                " sharing=", problem.heads_per_key_head(), " queries=", bucket_of(problem.longest),
+                " keys=", bucket_of(problem.capacity),
+                " graph=", graph_of(*problem.mask.program, *problem.score.program));
 }
 
 std::string tuning_key(const GatherProblem& problem) {

@@ -11,6 +11,8 @@ namespace foveate::cuda {
 std::string tuning_key(const ForwardProblem& problem);
 std::string tuning_key(const BackwardProblem& problem);
 
+struct DecodeProblem;
+std::string tuning_key(const DecodeProblem& problem);
 std::string tuning_key(const GatherProblem& problem);
 std::string tuning_key(const IndexerProblem& problem);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "src/expr/dropout.h"
+#include "src/expr/plain.h"
 #include "src/ops/bias.h"
 #include "src/ops/ends.h"
 #include "src/ops/index_faults.h"
@@ -11,17 +12,6 @@
 
 namespace foveate {
 namespace {
-
-const Function& keep_all() {
-  static const Function function{
-      {{static_cast<i64>(Op::kConstant), {1, static_cast<i64>(DType::kBool)}}}, 0, {}, {}};
-  return function;
-}
-
-const Function& plain_score() {
-  static const Function function{{{static_cast<i64>(Op::kScore), {}}}, 0, {}, {}};
-  return function;
-}
 
 TensorView with_batches(TensorView tensor, i64 batches) {
   if (tensor.sizes[0] != batches) tensor.sizes[0] = batches, tensor.strides[0] = 0;
@@ -48,7 +38,7 @@ Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
   const Tiling pairs = shared_tiling(call.mask, call.shape, {1, 0}, 1);
   const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
   Grain own = mask->grain;
-  if (((own.key_line > 0 || own.loose_ends) && too_large) ||
+  if (((own.key_line > 0 || own.two_ends) && too_large) ||
       call.shape.keys / kFewestLines < own.key_line) {
     own = {};
   }

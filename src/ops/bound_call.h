@@ -23,6 +23,8 @@ class BoundCall {
   BoundCall& operator=(const BoundCall&) = delete;
 
   void attend(Backend& backend) const;
+  // What `attend` does first, where bounds cannot show that all indices are in range.
+  void check_indices(Backend& backend) const;
   void write_mask_bits(Backend& backend) const;
   void differentiate(Backend& backend, const AttentionGradients& gradients,
                      i64 captured_count) const;
@@ -35,7 +37,6 @@ class BoundCall {
   Backward backward_of(const AttentionGradients& gradients, i64 captured_count) const;
   void choose_functions(const AttentionArguments& arguments, MaskShape shape);
   void tabulate(Backend& backend) const;
-  void check_indices(Backend& backend) const;
 
   const Context& context_;
   float scale_;

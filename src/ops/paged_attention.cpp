@@ -1,5 +1,6 @@
 #include "foveate/paged_attention.h"
 
+#include "src/expr/plain.h"
 #include "src/ops/backends.h"
 #include "src/ops/bound_call.h"
 #include "src/ops/cache_scales.h"
@@ -50,10 +51,46 @@ struct ScaledCall : PagedArguments {
     }
   }
 
-  ValueScale output_scale() const {
-    return {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])};
+  PagedKeys keys(Alarm alarm) const {
+    return {pages_of(*this),
+            mask_mod.has_value(),
+            alarm,
+            {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])}};
   }
 };
+
+Varlen varlen_of(const SegmentParams& launch, i64 heads) {
+  const i64 rows = launch.requests.rows;
+  if (launch.requests.starts != nullptr) return {launch.segments, {0, 1, heads}};
+  return {launch.segments, {heads * rows, rows, 1}};
+}
+
+// None, unless the launch is of short requests that have keys.
+std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& launch,
+                                const TensorView& out, Alarm alarm) {
+  const Requests& requests = launch.requests;
+  if (!launch.of_short || requests.count == 0 || requests.capacity == 0) return std::nullopt;
+  const i64 heads = paged.query.sizes[1];
+  const MaskShape shape{requests.count, heads, i64{requests.capacity} + launch.longest_short,
+                        requests.capacity};
+  const auto scale =
+      static_cast<float>(paged.scale.value_or(1 / std::sqrt(paged.key_cache.sizes[3])));
+  const auto bound = [&](const std::optional<Function>& given, const Function& plain, Role role) {
+    if (!given) return bind(plain, role, shape, scale);
+    return bind(with_first_query(*given, -launch.longest_short), role, shape, scale);
+  };
+  return Decode{by_request(paged.query, requests.count),
+                out,
+                by_page(paged.key_cache),
+                by_page(paged.value_cache),
+                launch,
+                varlen_of(launch, heads),
+                paged.keys(alarm),
+                sinks_of(paged.sinks),
+                paged.deterministic,
+                bound(paged.mask_mod, keep_all(), Role::kMask),
+                bound(paged.score_mod, plain_score(), Role::kScore)};
+}
 
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
@@ -61,13 +98,8 @@ auto with_call(const Context& context, const ScaledCall& paged, const SegmentPar
                const AttentionResults& results, Alarm alarm, Use use) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
-  const bool packed = requests.starts != nullptr;
-  const Segments segments{
-      {launch.segments,
-       {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1}},
-      {pages_of(paged), paged.mask_mod.has_value(), alarm, paged.output_scale()},
-      paged.deterministic,
-      real_pairs_of(launch, context.device)};
+  const Segments segments{varlen_of(launch, heads), paged.keys(alarm), paged.deterministic,
+                          real_pairs_of(launch, context.device)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
                                by_page(paged.key_cache),
                                by_page(paged.value_cache),
@@ -101,17 +133,27 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   std::vector<SegmentParams> launches = launches_of(arguments, requests);
   launches.front().alarm = faults.alarm();
   launches.front().scales = scaled.cache_scales;
-  if (!arguments.mask_mod) launches.front().pages = pages_of(arguments);
+  bool checks_pages = !arguments.mask_mod;
   for (SegmentParams& launch : launches) {
-    launch.segments =
-        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     launch.out = rows_of(rows), launch.lse = lse;
     launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
-    backend->write_segments(launch);
-    faults.raise();
-    if (requests.count == 0) return;
-    with_call(context, scaled, launch, {rows, lse}, faults.alarm(),
-              [&](const BoundCall& call) { call.attend(*backend); });
+    const std::optional<Decode> decode = decode_of(scaled, launch, rows, faults.alarm());
+    // It checks the pages that it reads, and needs segments only to search for wrong indices.
+    const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
+    if (!decoding && std::exchange(checks_pages, false)) {
+      launch.alarm = faults.alarm(), launch.pages = pages_of(arguments);
+    }
+    if (!decoding || !decode->mask.unsure.empty() || !decode->score.unsure.empty()) {
+      launch.segments =
+          static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
+      backend->write_segments(launch);
+      faults.raise();
+      if (requests.count == 0) return;
+      with_call(context, scaled, launch, {rows, lse}, faults.alarm(), [&](const BoundCall& call) {
+        decoding ? call.check_indices(*backend) : call.attend(*backend);
+      });
+    }
+    if (decoding) decoding->run();
     faults.raise();
   }
 }
@@ -124,7 +166,11 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
   const auto backend = backend_for(context, arch);
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
-  return with_call(context, scaled, launches_of(arguments, requests).back(), {out}, {},
+  const SegmentParams launch = launches_of(arguments, requests).back();
+  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, {})) {
+    if (const auto decoding = backend->prepare_decode(*decode)) return decoding->describe();
+  }
+  return with_call(context, scaled, launch, {out}, {},
                    [&](const BoundCall& call) { return call.describe(*backend); });
 }
 

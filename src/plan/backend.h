@@ -7,6 +7,7 @@
 
 #include "kernels/params/append.h"
 #include "kernels/params/merge.h"
+#include "src/plan/decode.h"
 #include "src/plan/tiling.h"
 #include "src/plan/work.h"
 
@@ -48,6 +49,8 @@ class Backend {
   // These throw if the back end cannot run the call. They touch no tensor.
   virtual std::unique_ptr<Prepared> prepare(const Attention& call) = 0;
   virtual std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) = 0;
+  // Null if it is to run as any other call.
+  virtual std::unique_ptr<Prepared> prepare_decode(const Decode& /*call*/) { return nullptr; }
 };
 
 }  // namespace foveate
