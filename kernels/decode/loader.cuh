@@ -119,7 +119,7 @@ class Loader {
         plan = params_.plans[request];
       }
       const int part =
-          params_.part_of(request, plan, query, head, piece.of_group, piece.number, share_);
+          params_.parts_of(request, plan, query, head, piece.of_group, share_ - piece.number).of(piece.number);
       rows.rows[which] = {request, plan.first_row + query,
                           params_.position_of(query, queries, plan.keys),
                           piece.is_final() ? -1 : part};

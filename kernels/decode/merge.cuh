@@ -21,12 +21,12 @@ FOVEATE_INLINE void merge_pieces(const DecodeParams& params) {
   if (plan.shared_tiles > 0) group = params.cuts[plan.leader].group;
   if (own.pieces == 1 && group.pieces == 0) return;
 
+#pragma unroll 1
   for (int query = lane % params.query_lanes; query < plan.queries; query += params.query_lanes) {
-    const auto part_of = [&](int index) -> i64 {
-      const bool of_group = index < group.pieces;
-      const int piece = of_group ? index : index - group.pieces;
-      return params.part_of(request, plan, query, head, of_group, piece,
-                            (of_group ? group : own).first_share + piece);
+    const Parts of_group = params.parts_of(request, plan, query, head, true, group.first_share);
+    const Parts of_own = params.parts_of(request, plan, query, head, false, own.first_share);
+    const auto part_of = [&](int index) -> u32 {
+      return index < group.pieces ? of_group.of(index) : of_own.of(index - group.pieces);
     };
     const int at = plan.first_row + query;
     merge_parts<kColumns>(
@@ -36,7 +36,7 @@ FOVEATE_INLINE void merge_pieces(const DecodeParams& params) {
           return reinterpret_cast<const float2*>(results.split_statistics)[part_of(index)];
         },
         [&](int index, int column) {
-          return (results.split_out + part_of(index) * kShape.value_size)[column];
+          return (results.split_out + u64{part_of(index)} * kShape.value_size)[column];
         },
         [&](float maximum, float sum) {
           const ResultRow result{params.varlen.lse_index(request, head, at), static_cast<int>(head)};
@@ -46,7 +46,7 @@ FOVEATE_INLINE void merge_pieces(const DecodeParams& params) {
 }
 
 // Few rows have many pieces each. They get more warps, each with more pieces in flight.
-extern "C" __global__ void __launch_bounds__(kDecodeMergeThreads)
+extern "C" __global__ void __launch_bounds__(kDecodeMergeThreads, 4)
     foveate_merge_decode(const __grid_constant__ DecodeParams params) {
   await_earlier_kernels();
   if (params.narrow_merge) return merge_pieces<kWarpSize>(params);

@@ -78,6 +78,7 @@ struct RequestPlanner {
     const int most = min(min(own.keys, leading.keys), request(second).keys) / kDecodeKeys;
     if (threadIdx.x == 0) common = most;
     int found = most;
+#pragma unroll 1
     for (int tile = threadIdx.x; tile < found; tile += kCohort) {
       if (!range(own, tile).low || !range(leading, tile).low) found = tile;
     }

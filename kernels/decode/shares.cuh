@@ -37,6 +37,7 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
     // A fixed piece belongs to the share in which it starts.
     const int span = params.fixed_cuts ? params.fixed_piece(plan) : length;
     const int stop = min(high - start, steps), skipped = max(low - start, 0);
+#pragma unroll 1
     for (int at = params.fixed_cuts ? round_up(skipped, span) : skipped; at < stop; at += span) {
       DecodePiece piece{request, plan, of_group, at};
       if (params.fixed_cuts) {
@@ -54,6 +55,7 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
     }
   };
 
+#pragma unroll 1
   for (int first = 0, before = 0; first < count && before < high; first += kWarpSize) {
     const int steps = first + lane_index() < count ? params.plans[first + lane_index()].steps() : 0;
     const int end = before + running_sum(steps);

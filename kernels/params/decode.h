@@ -13,7 +13,7 @@ constexpr int kDecodeWarps = kDecodeRows / kStrip;
 // A request shares its prefix only within its cohort: as many requests as a planner has threads.
 constexpr int kCohort = 256;
 constexpr int kLeastSharedKeys = 256;
-constexpr int kDecodeMergeThreads = 256;
+constexpr int kDecodeMergeThreads = 128;
 
 // One head of one query.
 struct alignas(16) DecodeRow {
@@ -88,6 +88,12 @@ struct PartLayout {
   int of_groups, of_shares, tile_rows;
 };
 
+struct Parts {
+  int first, later, stride;
+
+  FOVEATE_INLINE int of(int piece) const { return piece == 0 ? first : later + piece * stride; }
+};
+
 struct DecodeParams {
   SegmentParams launch;  // It has no segments.
   Varlen varlen;  // Nor has this.
@@ -124,17 +130,18 @@ struct DecodeParams {
     return keys - queries + query + launch.longest_short;
   }
 
-  // For the piece of this number, which lies in this share.
-  FOVEATE_INLINE int part_of(int request, const RequestPlan& plan, int query, int head,
-                             bool of_group, int piece, int share) const {
-    if (piece == 0 || fixed_cuts) {
-      const int row = parts.rows_per_request > 0 ? request * parts.rows_per_request : plan.first_row;
-      return (of_group ? parts.of_groups : 0) +
-             (row + piece * plan.queries + query) * launch.heads + head;
-    }
-    const int place = (of_group ? plan.rank * plan.queries : 0) + query;
-    return parts.of_shares + (share * streams + head / packed_heads) * parts.tile_rows +
-           place * packed_heads + head % packed_heads;
+  // Of one row, for the pieces of its request or of its group. The first lies in `first_share`.
+  FOVEATE_INLINE Parts parts_of(int request, const RequestPlan& plan, int query, u32 head,
+                                bool of_group, int first_share) const {
+    const int row = parts.rows_per_request > 0 ? request * parts.rows_per_request : plan.first_row;
+    const int first =
+        (of_group ? parts.of_groups : 0) + (row + query) * launch.heads + static_cast<int>(head);
+    if (fixed_cuts) return {first, first, plan.queries * launch.heads};
+    const int place = ((of_group ? plan.rank * plan.queries : 0) + query) * packed_heads;
+    const auto in_stream =
+        static_cast<int>(head / packed_heads * parts.tile_rows + head % packed_heads);
+    const int per_share = streams * parts.tile_rows;
+    return {first, parts.of_shares + first_share * per_share + in_stream + place, per_share};
   }
 };
 

@@ -47,6 +47,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     subject = bench.add_mutually_exclusive_group()
     for name, what in (
         ("backward", "the backward pass"),
+        ("batches", "paged attention on a server's batches, against FlashAttention 3,"),
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
         ("field", "both passes of attention as real models call it, beside every peer,"),
@@ -93,7 +94,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         "--around",
         type=int,
         metavar="COUNT",
-        help="with --field: in each row's place, this many other shapes of its kind",
+        help="with --field or --batches: in each row's place, this many others of its kind",
     )
     bench.add_argument("--seed", type=int, help="of the shapes of --around (default: 0)")
     bench.add_argument(

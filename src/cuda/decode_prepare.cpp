@@ -19,7 +19,7 @@ int packed_heads_of(const DecodeProblem& problem) {
 
 int list_length_of(const DecodeProblem& problem) { return ceil_div(problem.capacity, kDecodeKeys); }
 
-std::string name_of(const DecodeShape& shape) { return "decode" + marks_of(shape); }
+std::string decode_name(const DecodeShape& shape) { return "decode" + marks_of(shape); }
 
 // All that fit on the chip, the rules' choice first.
 std::vector<DecodeShape> candidates(const DecodeProblem& problem) {
@@ -45,13 +45,13 @@ std::vector<DecodeShape> candidates(const DecodeProblem& problem) {
 
 std::vector<std::string> feasible_kernels(const DecodeProblem& problem) {
   std::vector<std::string> names;
-  for (const DecodeShape& shape : candidates(problem)) names.push_back(name_of(shape));
+  for (const DecodeShape& shape : candidates(problem)) names.push_back(decode_name(shape));
   return names;
 }
 
 DecodeShape shape_for(const DecodeProblem& problem, const std::string& name) {
   for (const DecodeShape& shape : candidates(problem)) {
-    if (name.empty() || name_of(shape) == name) return shape;
+    if (name.empty() || decode_name(shape) == name) return shape;
   }
   throw unknown_config(name, feasible_kernels(problem));
 }
@@ -159,7 +159,7 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
   const DecodeShape shape = shape_for(problem, config.kernel);
   DecodeLaunch launch;
   launch.module = decode_module(problem, shape, config);
-  launch.config = config.with_kernel(name_of(shape));
+  launch.config = config.with_kernel(decode_name(shape));
 
   DecodeParams& params = launch.params;
   params.heads_per_key_head = problem.heads_per_key_head();
@@ -167,8 +167,8 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
   params.streams = problem.heads / params.packed_heads;
   params.list_length = list_length_of(problem);
   const int tiles = problem.requests * params.list_length;
-  params.shares =
-      std::clamp(problem.target.multiprocessors * shape.blocks_per_sm / params.streams, 1, tiles);
+  const int at_once = problem.target.multiprocessors * shape.blocks_per_sm / params.streams;
+  params.shares = config.splits > 0 ? config.splits : std::clamp(at_once, 1, tiles);
   params.fixed_cuts = problem.batch_invariant;
   const int fewest_rows = params.packed_heads * (problem.packed_rows > 0 ? 1 : problem.longest);
   params.shares_prefixes = !params.fixed_cuts && problem.requests > 1 &&

@@ -38,7 +38,7 @@ Grain grain_of(const AttentionArguments& arguments, const Attention& call) {
   const Tiling pairs = shared_tiling(call.mask, call.shape, {1, 0}, 1);
   const bool too_large = static_cast<double>(pairs.rows()) * pairs.keys > kMostPairs;
   Grain own = mask->grain;
-  if (((own.key_line > 0 || own.two_ends) && too_large) ||
+  if (((own.key_line > 0 || own.loose_ends) && too_large) ||
       call.shape.keys / kFewestLines < own.key_line) {
     own = {};
   }

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from foveate import _core
 from foveate._bench import (
+    batches,
     blocks,
     deepseek,
     field_processes,
@@ -53,9 +54,11 @@ def _check(options: Namespace) -> None:
             raise ValueError(f"{path} must name a file in a folder that exists")
     if options.chart.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"--chart is {options.chart} but must name a picture, such as chart.png")
-    for name in ("peers", "jobs", "shape", "around", "seed"):
+    for name in ("peers", "jobs", "shape"):
         if getattr(options, name) is not None and options.subject != "field":
             raise ValueError(f"--{name} goes only with --field")
+    if options.around is not None and options.subject not in ("field", "batches"):
+        raise ValueError("--around goes only with --field or --batches")
     if options.kernels and options.subject != "models":
         raise ValueError("--kernels goes only with --models")
     if options.seed is not None and options.around is None:
@@ -81,6 +84,7 @@ class _Subject(NamedTuple):
 _SUBJECTS = {
     "forward": _Subject("Forward", partial(_attention, backward=False), None),
     "backward": _Subject("Backward", partial(_attention, backward=True), memory.backward_scratch),
+    "batches": _Subject("A server's batches", batches.workloads, None, True),
     "deepseek": _Subject(
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
@@ -185,6 +189,9 @@ def _tabulate(options: Namespace, console: Console) -> dict[str, Any]:
     device, subject = options.device, _SUBJECTS[options.subject]
     known = models.workloads(device, True) if options.kernels else subject.workloads(device)
     names, rows = _chosen(options, known), []
+    if options.around is not None:
+        known = batches.workloads(device, options.around, options.seed or 0)
+        names = [name for name in known if name.partition(".")[0] in names]
     results: dict[str, Any] = {"rows": []}
     for name in track(
         names, "Checking and timing", console=Console(stderr=True), auto_refresh=False

@@ -19,6 +19,7 @@ FROM_FUNCTION = "Foveate, mask_mod="
 DETERMINISTIC = "Foveate, deterministic"
 TUNED = "tuned"
 FLEX = "FlexAttention"
+FA3 = "FlashAttention 3"
 
 Contender = Callable[[], Any]
 
