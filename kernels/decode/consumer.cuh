@@ -57,10 +57,9 @@ class Consumer {
     const int first = warp_ - own_strip();
     const int end = own_strip() * kStrip < row_count_ ? first + strips_ : first;
     for (;;) {
-      const u64 seen = step().seen;
 #pragma unroll 1
       for (int strip = first; strip < end; ++strip) {
-        if (sees_strip(seen, strip)) add_strip(query, on, strip);
+        if (bits_of(step().seen, strip) != 0) add_strip(query, on, strip);
       }
       if (step().ends_piece) return;
       release();
@@ -73,7 +72,7 @@ class Consumer {
     modify_scores(scores, score_, on, Columns<kStrip, kStrip>{step().first_key + strip * kStrip});
     if (step().partial) {
       scores.for_each([&](float& score, int row, int slot) {
-        const u32 bits = step().kept[row_in_tile(row)] >> strip * kStrip;
+        const u32 bits = bits_of(step().kept[row_in_tile(row)], strip);
         if ((bits >> column_in_tile(slot) & 1) == 0) score = -infinity();
       });
     }

@@ -11,12 +11,12 @@
 namespace foveate::instance {
 
 // The blocks of one share are neighbours, so that all heads of a page are read at the same time.
-extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, kShape.blocks_per_sm)
     foveate_decode(const __grid_constant__ DecodeParams params, const __grid_constant__ Mask mask,
                    const __grid_constant__ Score score) {
   extern __shared__ __align__(DecodeShape::kLine) u8 memory[];
   Storage& storage = *reinterpret_cast<Storage*>(memory);
-  if (threadIdx.x == 0) storage.ring.init(kDecodeWarps, kShape.loaders * kWarpSize + 1);
+  if (threadIdx.x == 0) storage.ring.init(kDecodeWarps, kDecodeLoaders * (kWarpSize + 1));
   __syncthreads();
   await_earlier_kernels();
   if (const int warp = warp_index(); warp < kDecodeWarps) {

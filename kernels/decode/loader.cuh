@@ -1,5 +1,5 @@
-// The warps that walk a share, evaluate the mask and copy the keys that it keeps. All of them do
-// the first two, and each copies some strips. A key that no row keeps is never read.
+// The warps that walk a share, evaluate the mask and copy the keys that it keeps. A lane looks after
+// one of each tile's keys, and one of its rows. A key that no row keeps is never read.
 #pragma once
 
 #include "kernels/decode/shares.cuh"
@@ -15,133 +15,121 @@ class Loader {
         storage_(storage),
         index_(index),
         share_(blockIdx.x / params.streams),
-        first_head_(blockIdx.x % params.streams * params.packed_heads) {}
+        first_head_(blockIdx.x % params.streams * params.packed_heads),
+        key_head_(first_head_ / params.heads_per_key_head) {}
 
   FOVEATE_INLINE void run() {
     for_each_piece(params_, share_, [&](const DecodePiece& piece) { load(piece); });
-    publish([] {}, [](DecodeStep& step) { step.row_count = 0; });
+    publish([](DecodeStep& step) { step.row_count = 0; });
     await_copies();
   }
 
  private:
-  // A lane looks after two of a tile's keys, and two of its rows.
-  static constexpr int kEach = 2;
-  static_assert(kEach * kWarpSize == kDecodeKeys && kEach * kWarpSize == kDecodeRows);
-  FOVEATE_INLINE static int own(int which) { return which * kWarpSize + lane_index(); }
-
   // Those past the count repeat the last.
-  struct Rows {
+  struct Row {
+    DecodeRow told;
     int count;
-    DecodeRow rows[kEach];
-    int shared_tiles[kEach];
+    u32 shared_tiles;
+    u32 fewest_shared;  // Of any member.
   };
+  // This warp's keys, for the rows `lane` and `lane + 32`, and for any row.
   struct Kept {
-    u64 rows[kEach], seen;
-    bool partial;
+    u32 rows[kDecodeLoaders], seen;
   };
-  struct TilePages {
-    int of[kEach];
-  };
+
+  FOVEATE_INLINE u32 own() const { return index_ * kWarpSize + lane_index(); }
 
   FOVEATE_INLINE void load(const DecodePiece& piece) {
     // The list is read two steps ahead and the table one, so that no copy waits for either.
     ListedTile tile = tile_of(piece, 0), next = tile_of(piece, 1);
-    const Rows rows = rows_of(piece);
-    TilePages pages = pages_of(piece, tile);
-    if (piece.number == 0 && first_head_ == 0 && index_ == 0 && lane_index() == 0) {
+    const Row row = row_of(piece);
+    int page = page_of(piece, tile);
+    if (piece.number == 0 && first_head_ == 0 && own() == 0) {
       Cuts& cuts = params_.cuts[piece.request];
       (piece.of_group ? cuts.group : cuts.own) = {share_, piece.pieces};
     }
 #pragma unroll 1
     for (int index = 0; index < piece.steps; ++index) {
       const ListedTile after_next = tile_of(piece, index + 2);
-      const TilePages next_pages = pages_of(piece, next);
-      const Kept kept = piece.of_group ? kept_by_group(rows, tile) : kept_by_mask(piece, tile);
-      const bool last = index + 1 == piece.steps;
-      if (kept.seen != 0 || last) {
-        publish([&] { copy(piece, tile, pages, kept.seen); },
-                [&](DecodeStep& step) {
-                  FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-                    step.rows[own(which)] = rows.rows[which];
-                    step.kept[own(which)] = kept.rows[which];
-                  }
-                  step.seen = kept.seen, step.first_key = tile.index * kDecodeKeys;
-                  step.row_count = rows.count, step.partial = kept.partial, step.ends_piece = last;
-                });
-      }
-      tile = next, next = after_next, pages = next_pages;
+      const int next_page = page_of(piece, next);
+      const bool evaluates = tile.is_partial(), some_left = tile.index() >= row.fewest_shared;
+      const Kept kept = evaluates ? kept_by_mask(piece, tile) : Kept{{}, kAllLanes};
+      const Source source = source_of(piece, tile, page, kept.seen);
+      publish([&](DecodeStep& step) {
+        copy(source, kept.seen);
+        step.rows[own()] = row.told;
+        if (evaluates) {
+          FOVEATE_UNROLL for (int half = 0; half < kDecodeLoaders; ++half) {
+            step.kept[half * kWarpSize + lane_index()][index_] = kept.rows[half];
+          }
+        } else if (some_left) {
+          step.kept[own()][0] = step.kept[own()][1] = tile.index() < row.shared_tiles ? ~0U : 0;
+        }
+        step.seen[index_] = kept.seen;
+        if (index_ != 0) return;
+        step.first_key = tile.index() * kDecodeKeys, step.row_count = row.count;
+        step.partial = evaluates || some_left, step.ends_piece = index + 1 == piece.steps;
+      });
+      tile = next, next = after_next, page = next_page;
     }
   }
 
-  template <class Copy, class Describe>
-  FOVEATE_INLINE void publish(Copy copy, Describe describe) {
+  template <class Fill>
+  FOVEATE_INLINE void publish(Fill fill) {
     Barrier& filled = storage_.ring.claim(at_);
-    copy();
+    fill(storage_.steps[at_.stage]);
     filled.arrive_after_copies();
-    if (index_ == 0) {
-      describe(storage_.steps[at_.stage]);
-      __syncwarp();
-      if (lane_index() == 0) filled.arrive();
-    }
+    __syncwarp();
+    if (lane_index() == 0) filled.arrive();
     at_.advance();
   }
 
   FOVEATE_INLINE ListedTile tile_of(const DecodePiece& piece, int index) const {
     const int step = piece.step(min(index, piece.steps - 1));
-    if (piece.of_group) return {static_cast<u32>(step), false};
+    if (piece.of_group) return ListedTile::of(step, false);
     return params_.lists[i64{piece.request} * params_.list_length + step];
   }
 
-  FOVEATE_INLINE static u32 key_of(const DecodePiece& piece, ListedTile tile, int which) {
-    return min(tile.index * kDecodeKeys + own(which), piece.plan.keys - 1);
+  FOVEATE_INLINE u32 key_of(const DecodePiece& piece, ListedTile tile) const {
+    return min(tile.index() * kDecodeKeys + own(), piece.plan.keys - 1);
   }
 
-  FOVEATE_INLINE TilePages pages_of(const DecodePiece& piece, ListedTile tile) const {
-    TilePages pages;
-    FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-      pages.of[which] =
-          params_.pages.entry(piece.request, key_of(piece, tile, which) / params_.pages.size);
-    }
-    return pages;
+  FOVEATE_INLINE int page_of(const DecodePiece& piece, ListedTile tile) const {
+    return params_.pages.entry(piece.request, params_.by_page_size.divide(key_of(piece, tile)));
   }
 
-  FOVEATE_INLINE Rows rows_of(const DecodePiece& piece) const {
+  FOVEATE_INLINE Row row_of(const DecodePiece& piece) const {
     const u32 queries = piece.plan.queries, heads = params_.packed_heads;
-    Rows rows;
-    rows.count = (piece.of_group ? piece.plan.members : 1) * queries * heads;
-    FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-      const u32 row = min(own(which), rows.count - 1);
-      const int query = row / heads % queries, head = first_head_ + row % heads;
-      int request = piece.request;
-      RequestPlan plan = piece.plan;
-      if (piece.of_group) {
-        request = params_.members[i64{request} * kDecodeRows + row / heads / queries];
-        plan = params_.plans[request];
-      }
-      const int part =
-          params_.parts_of(request, plan, query, head, piece.of_group, share_ - piece.number).of(piece.number);
-      rows.rows[which] = {request, plan.first_row + query,
-                          params_.position_of(query, queries, plan.keys),
-                          piece.is_final() ? -1 : part};
-      rows.shared_tiles[which] = plan.shared_tiles;
+    const int count = (piece.of_group ? piece.plan.members : 1) * queries * heads;
+    const u32 row = min(own(), count - 1);
+    const int query = row / heads % queries, head = first_head_ + row % heads;
+    int request = piece.request;
+    RequestPlan plan = piece.plan;
+    u32 fewest_shared = ~0U;
+    if (piece.of_group) {
+      const int* members = params_.members + i64{request} * kDecodeRows;
+      const auto shared_by = [&](int rank) {
+        return params_.plans[members[min(rank, piece.plan.members - 1)]].shared_tiles;
+      };
+      request = members[row / heads / queries], plan = params_.plans[request];
+      const u32 fewer = min(shared_by(lane_index()), shared_by(lane_index() + kWarpSize));
+      fewest_shared = __reduce_min_sync(kAllLanes, fewer);
     }
-    return rows;
-  }
-
-  FOVEATE_INLINE static Kept kept_by_group(const Rows& rows, ListedTile tile) {
-    Kept kept{{}, ~u64{0}};
-    FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-      kept.rows[which] = tile.index < rows.shared_tiles[which] ? ~u64{0} : 0;
-    }
-    kept.partial = __any_sync(kAllLanes, (kept.rows[0] & kept.rows[1]) == 0);
-    return kept;
+    const Parts parts =
+        params_.parts_of(request, plan, query, head, piece.of_group, share_ - piece.number);
+    return {{request, plan.first_row + query, params_.position_of(query, queries, plan.keys),
+             piece.is_final() ? -1 : parts.of(piece.number)},
+            count,
+            static_cast<u32>(plan.shared_tiles),
+            fewest_shared};
   }
 
   FOVEATE_INLINE Kept kept_by_mask(const DecodePiece& piece, ListedTile tile) const {
-    if (!tile.partial) return {{}, ~u64{0}, false};
     const RequestPlan& plan = piece.plan;
     const int heads = params_.mask_by_head ? params_.packed_heads : 1;
-    Kept kept{{}, 0, true};
+    const Key<1> key{static_cast<int>(key_of(piece, tile)), 0};
+    const bool exists = key.start == tile.index() * kDecodeKeys + own();
+    Kept kept{};
 #pragma unroll 1
     for (int query = 0; query < plan.queries; ++query) {
 #pragma unroll 1
@@ -149,69 +137,66 @@ class Loader {
         const int head = first_head_ + packed;
         const auto row =
             mask_.row(piece.request, head, params_.position_of(query, plan.queries, plan.keys));
-        u64 bits = 0;
-        FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-          const Key<1> key{static_cast<int>(key_of(piece, tile, which)), 0};
-          const bool keeps = mask_.element(row, mask_.column(piece.request, head, key), 0) &&
-                             key.start == tile.index * kDecodeKeys + own(which);
-          bits |= u64{__ballot_sync(kAllLanes, keeps)} << which * kWarpSize;
-        }
+        const bool keeps = mask_.element(row, mask_.column(piece.request, head, key), 0);
+        const u32 bits = __ballot_sync(kAllLanes, keeps && exists);
         kept.seen |= bits;
-        FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-          if (own(which) >= query * params_.packed_heads + packed) kept.rows[which] = bits;
+        // Later rows have them too, until they get their own.
+        const int first_row = query * params_.packed_heads + packed;
+        FOVEATE_UNROLL for (int half = 0; half < kDecodeLoaders; ++half) {
+          if (half * kWarpSize + lane_index() >= first_row) kept.rows[half] = bits;
         }
       }
     }
     return kept;
   }
 
-  FOVEATE_INLINE void copy(const DecodePiece& piece, ListedTile tile, const TilePages& pages,
-                           u64 seen) const {
+  struct Source {
+    u64 key, value;  // This lane's.
+    u32 real;        // A bit for each lane.
+  };
+
+  FOVEATE_INLINE Source source_of(const DecodePiece& piece, ListedTile tile, int page,
+                                  u32 seen) const {
     using Stored = Choose<kShape.e4m3_keys, u8, u16>;
-    const int key_head = first_head_ / params_.heads_per_key_head;
-    FOVEATE_UNROLL for (int which = 0; which < kEach; ++which) {
-      const u32 key = key_of(piece, tile, which), page = pages.of[which];
-      const int row = key % params_.pages.size;
-      const bool wanted = (seen >> own(which) & 1) != 0, exists = page < params_.pages.count;
-      if (wanted && !exists) {
-        params_.launch.alarm.raise(Fault::kPage, piece.request, key / params_.pages.size,
-                                   pages.of[which]);
-      }
-      const u32 real = __ballot_sync(kAllLanes, wanted && exists);
-      const auto key_at = reinterpret_cast<u64>(params_.key.row<Stored>(page, key_head, row));
-      const auto value_at = reinterpret_cast<u64>(params_.value.row<Stored>(page, key_head, row));
-#pragma unroll 1
-      for (int half = index_; half < kWarpSize / kStrip; half += kShape.loaders) {
-        if (!sees_strip(seen, which * kWarpSize / kStrip + half)) continue;
-        // Eight lanes copy a line.
-        FOVEATE_UNROLL for (int first = 0; first < kStrip; first += kWarpSize / kLineChunks) {
-          const int lane = half * kStrip + first + lane_index() / kLineChunks;
-          const bool zeros = (real >> lane & 1) == 0;
-          copy_row<0, kShape.head_size>(which * kWarpSize + lane,
-                                        __shfl_sync(kAllLanes, key_at, lane), zeros);
-          copy_row<kKeyChunks, kShape.value_size>(which * kWarpSize + lane,
-                                                  __shfl_sync(kAllLanes, value_at, lane), zeros);
-        }
-      }
+    const u32 key = key_of(piece, tile), entry = params_.by_page_size.divide(key);
+    const int row = key - entry * params_.pages.size;
+    const u32 missing = seen & __ballot_sync(kAllLanes, static_cast<u32>(page) >= params_.pages.count);
+    if (missing != 0 && lane_index() == __ffs(missing) - 1) [[unlikely]] {
+      params_.launch.alarm.raise(Fault::kPage, piece.request, entry, page);
     }
+    return {reinterpret_cast<u64>(params_.key.row<Stored>(page, key_head_, row)),
+            reinterpret_cast<u64>(params_.value.row<Stored>(page, key_head_, row)), seen & ~missing};
   }
 
-  template <int kFirstChunk, int kSize>
-  FOVEATE_INLINE void copy_row(int key, u64 from, bool zeros) const {
-    const int own = threadIdx.x % kLineChunks;
-    const u32 to = storage_.address(at_.stage, key, kFirstChunk + own);
-    const u8* chunks = reinterpret_cast<const u8*>(from) + own * kChunk;
-    FOVEATE_UNROLL for (int first = 0; first < kShape.chunks(kSize); first += kLineChunks) {
-      if (first + own >= kShape.chunks(kSize)) continue;
-      start_copy(to + first * kChunk, chunks + first * kChunk,
-                 zeros || first + own >= kSize / kShape.per_chunk());
+  // Eight lanes copy a line.
+  FOVEATE_INLINE void copy(const Source& source, u32 seen) const {
+    constexpr u32 kAtOnce = kWarpSize / kLineChunks;
+    const u32 among = threadIdx.x % kWarpSize / kLineChunks, chunk = threadIdx.x % kLineChunks;
+    const u32 real = source.real >> among;
+    FOVEATE_UNROLL for (u32 strip = 0; strip < kWarpSize; strip += kStrip) {
+      if ((seen >> strip & lowest_bits(kStrip)) == 0) continue;
+      FOVEATE_UNROLL for (u32 first = strip; first < strip + kStrip; first += kAtOnce) {
+        const auto copy_row = [&](int first_chunk, int size, u64 own_row) {
+          const u32 to = storage_.address(at_.stage, first % kLineChunks + among, first_chunk + chunk) +
+                         (index_ * kWarpSize + first - first % kLineChunks) * kShape.row_bytes();
+          const u64 row = __shfl_sync(kAllLanes, own_row, first + among);
+          const u8* from = reinterpret_cast<const u8*>(row) + chunk * kChunk;
+          FOVEATE_UNROLL for (u32 line = 0; line < kShape.chunks(size); line += kLineChunks) {
+            if (line + chunk >= kShape.chunks(size)) continue;
+            start_copy(to + line * kChunk, from + line * kChunk,
+                       (real >> first & 1) == 0 || line + chunk >= size / kShape.per_chunk());
+          }
+        };
+        copy_row(0, kShape.head_size, source.key);
+        copy_row(kKeyChunks, kShape.value_size, source.value);
+      }
     }
   }
 
   const DecodeParams& params_;
   const Mask& mask_;
   Storage& storage_;
-  int index_, share_, first_head_;
+  int index_, share_, first_head_, key_head_;
   Cursor<kShape.stages> at_;
 };
 

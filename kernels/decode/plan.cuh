@@ -106,7 +106,7 @@ struct RequestPlanner {
       const int tile = first + threadIdx.x;
       const Interval<bool> kept = tile < end ? range(own, tile) : Interval<bool>{};
       const Tally place = tally(kept.high);
-      if (kept.high) list[listed + place.before] = {static_cast<u32>(tile), !kept.low};
+      if (kept.high) list[listed + place.before] = ListedTile::of(tile, !kept.low);
       listed += place.all;
     }
     return listed;

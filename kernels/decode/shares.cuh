@@ -30,7 +30,7 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
   for (int request = lane_index(); request < count; request += kWarpSize) {
     total += params.plans[request].steps();
   }
-  const int length = ceil_div(sum_lanes<kWarpSize>(total), params.shares);
+  const int length = ceil_div(__reduce_add_sync(kAllLanes, total), params.shares);
   const int low = share * length, high = low + length;
 
   const auto cut = [&](int request, const RequestPlan& plan, bool of_group, int start, int steps) {

@@ -18,7 +18,7 @@ struct alignas(DecodeShape::kLine) Storage {
   Ring<kShape.stages> ring;
 
   // The chunks of a line are permuted by the key, so that 8 keys' lie in different banks.
-  FOVEATE_INLINE u32 address(int stage, int key, int chunk) const {
+  FOVEATE_INLINE u32 address(u32 stage, u32 key, u32 chunk) const {
     return shared_address(tiles[stage]) + key * kShape.row_bytes() +
            (chunk ^ key % kLineChunks) * kChunk;
   }
@@ -30,8 +30,9 @@ FOVEATE_INLINE u32 chunk_after(u32 address, int chunks) {
   return (address ^ chunks % kLineChunks * kChunk) + chunks / kLineChunks * DecodeShape::kLine;
 }
 
-FOVEATE_INLINE bool sees_strip(u64 seen, int strip) {
-  return static_cast<u16>(seen >> strip * kStrip) != 0;
+// Those of one strip, among a tile's bits.
+FOVEATE_INLINE u32 bits_of(const u32 (&tile)[kDecodeLoaders], u32 strip) {
+  return tile[strip * kStrip / kWarpSize] >> strip * kStrip % kWarpSize & lowest_bits(kStrip);
 }
 
 }  // namespace foveate::instance

@@ -22,15 +22,18 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if constexpr (kShape.stages_output()) prefetch_map(&params.out);
   }
   storage.init();
-  await_earlier_kernels();
+  await_earlier_kernels(kShape.varlen && params.runs_beside);
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();
     if (warp >= 2) storage.widening.run(storage, warp - 2);
     if (warp == 0) {
       if (elected()) run_loader(params, score, storage);
     } else if (warp == 1) {
+      int begun = 0;
       run_scheduler<kShape.walk()>(params.walk, storage.queue, [&](const Task& task) {
-        if (!kShape.varlen && elected()) {
+        // Unused segments are skipped, but the consumers need one task.
+        if (kShape.varlen) return begun++ == 0 || params.segment<true>(task.batch).queries > 0;
+        if (elected()) {
           Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
                                        runs_of_rows<kShape.order()>(task.first_query));
         }

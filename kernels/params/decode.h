@@ -9,7 +9,8 @@ namespace foveate {
 
 constexpr int kDecodeKeys = 64, kDecodeRows = 64;  // Of a tile.
 constexpr int kStrip = 16;                         // The rows and keys that a warp takes at once.
-constexpr int kDecodeWarps = kDecodeRows / kStrip;
+constexpr int kDecodeWarps = kDecodeRows / kStrip, kDecodeLoaders = kDecodeKeys / 32;
+constexpr int kDecodeThreads = (kDecodeWarps + kDecodeLoaders) * 32;
 // A request shares its prefix only within its cohort: as many requests as a planner has threads.
 constexpr int kCohort = 256;
 constexpr int kLeastSharedKeys = 256;
@@ -24,8 +25,8 @@ struct alignas(16) DecodeRow {
 // What the loader tells the consumers.
 struct DecodeStep {
   DecodeRow rows[kDecodeRows];
-  u64 kept[kDecodeRows];  // A bit for each key, if `partial`.
-  u64 seen;               // The keys that any row keeps. The others are zeros, or are not there.
+  u32 kept[kDecodeRows][kDecodeLoaders];  // A bit for each key, if `partial`.
+  u32 seen[kDecodeLoaders];  // The keys that any row keeps. The others are zeros, or are not there.
   int first_key, row_count;  // After the last step comes one without rows.
   bool partial, ends_piece;
 };
@@ -33,12 +34,11 @@ struct DecodeStep {
 struct DecodeShape {
   int head_size, value_size;
   bool e4m3_keys;  // And values.
-  int stages, blocks_per_sm, loaders;
+  int stages, blocks_per_sm;
 
   static constexpr int kChunk = 16, kLine = 128, kLanes = 32;
   static constexpr int kStatisticsBytes = 2 * kLanes * 16, kBarrierBytes = 16;
 
-  FOVEATE_INLINE constexpr int threads() const { return (kDecodeWarps + loaders) * kLanes; }
   FOVEATE_INLINE constexpr int per_chunk() const { return e4m3_keys ? kChunk : kChunk / 2; }
   // A matmul takes two chunks at once, so zeros may follow the real ones.
   FOVEATE_INLINE constexpr int chunks(int size) const { return round_up(size / per_chunk(), 2); }
@@ -71,7 +71,23 @@ struct alignas(16) RequestPlan {
 
 // An entry of a request's list.
 struct ListedTile {
-  u32 index : 31, partial : 1;
+  u32 bits;
+
+  FOVEATE_INLINE static ListedTile of(u32 index, bool partial) { return {2 * index + (partial ? 1 : 0)}; }
+  FOVEATE_INLINE u32 index() const { return bits / 2; }
+  FOVEATE_INLINE bool is_partial() const { return bits % 2 != 0; }
+};
+
+// Divides numbers below 2^31 by multiplying.
+struct Divisor {
+  u32 factor, shift;
+
+  static constexpr Divisor of(u32 divisor) {
+    u32 shift = 31;
+    while (u64{1} << (shift - 31) < divisor) ++shift;
+    return {static_cast<u32>(ceil_div<u64>(u64{1} << shift, divisor)), shift};
+  }
+  FOVEATE_INLINE u32 divide(u32 number) const { return static_cast<u32>(u64{number} * factor >> shift); }
 };
 
 // How a request's own tiles, and its group's, were cut into pieces.
@@ -98,6 +114,7 @@ struct DecodeParams {
   SegmentParams launch;  // It has no segments.
   Varlen varlen;  // Nor has this.
   Pages pages;
+  Divisor by_page_size;
   StridedRows query, key, value;
   Results results;
   float exponent_scale;

@@ -120,6 +120,7 @@ struct ForwardParams {
   PoolingParams pooling;
   Varlen varlen;
   Pages pages;
+  bool runs_beside;  // The short requests' kernel, which comes just before.
 
   template <bool kVarlen>
   FOVEATE_INLINE Segment segment(int batch) const {

@@ -114,6 +114,7 @@ FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, cons
                              int slice) {
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
+  if (kShape.varlen && params.segment<true>(task.batch).queries == 0) return;
   const RowPlaces<kShape> places{params};
   storage.query.load<kThreads>(params.query_rows.columns, [&](int row) -> SourceRow {
     const RowPosition at = places.position(task, row);
@@ -196,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm)
     foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
                     const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
-  await_earlier_kernels();
+  await_earlier_kernels(kShape.varlen && params.runs_beside);
   const int warp = warp_index(), first_strip = warp % kShape.warps.down * kStrips;
   const int slice = kShape.warps.slices == 1 ? 0 : warp / kShape.warps.down;
   static_assert(kStrips <= 2);

@@ -108,10 +108,8 @@ class CudaBackend final : public Backend {
         call, backward);
   }
 
-  std::unique_ptr<Prepared> prepare_decode(const Decode& call) override {
-    if (!decodes(queue_.target, call)) return nullptr;
-    return std::make_unique<CudaCall<DecodeLaunch, Decode>>(
-        queue_, cuda::prepare(queue_.context, problem_of(queue_.target, call)), call);
+  std::unique_ptr<PreparedDecode> prepare_decode(const Decode& call) override {
+    return decodes(queue_.target, call) ? cuda::prepare_decode(queue_, call) : nullptr;
   }
 
  private:

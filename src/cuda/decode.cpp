@@ -1,8 +1,11 @@
 #include "src/cuda/decode.h"
 
-namespace foveate::cuda {
+#include "src/cuda/prepare.h"
 
-void run(const Queue& queue, const DecodeLaunch& launch, const Decode& call) {
+namespace foveate::cuda {
+namespace {
+
+DecodeParams params_of(const Queue& queue, const DecodeLaunch& launch, const Decode& call) {
   const Scratch scratch = queue.take(launch.scratch);
   DecodeParams params = launch.params;
   params.launch = call.launch, params.pages = call.paged_keys.pages, params.varlen = call.varlen;
@@ -21,14 +24,43 @@ void run(const Queue& queue, const DecodeLaunch& launch, const Decode& call) {
   params.mask_by_head = (call.mask.varies & kOnHead) != 0;
   params.plans = scratch[launch.plans], params.cuts = scratch[launch.cuts];
   params.members = scratch[launch.members], params.lists = scratch[launch.lists];
+  return params;
+}
 
-  const DecodeModule& module = *launch.module;
-  const Word* mask = call.mask.words.data();
-  queue.stream.launch(module.plan, call.launch.requests.count, &params, mask);
-  queue.stream.launch(module.decode, i64{params.shares} * params.streams, &params, mask,
-                      call.score.words.data());
-  queue.stream.launch(module.merge, ceil_div<i64>(launch.merging_warps, kDecodeMergeThreads / 32),
-                      &params);
+class CudaDecode final : public PreparedDecode {
+ public:
+  CudaDecode(const Queue& queue, const Decode& call)
+      : queue_(queue), call_(call), launch_(prepare(queue.context, problem_of(queue.target, call))) {}
+
+  void start() override {
+    params_ = params_of(queue_, *launch_, call_);
+    const DecodeModule& module = *launch_->module;
+    const Word* mask = call_.mask.words.data();
+    queue_.stream.launch(module.plan, call_.launch.requests.count, &params_, mask);
+    queue_.stream.launch(module.decode, i64{params_.shares} * params_.streams, &params_, mask,
+                         call_.score.words.data());
+  }
+
+  void finish() override {
+    queue_.stream.launch(launch_->module->merge,
+                         ceil_div<i64>(launch_->merging_warps, kDecodeMergeThreads / 32), &params_);
+  }
+
+  Explanation describe() const override {
+    return cuda::describe(*launch_, problem_of(queue_.target, call_));
+  }
+
+ private:
+  const Queue& queue_;
+  const Decode& call_;
+  std::shared_ptr<const DecodeLaunch> launch_;
+  DecodeParams params_{};
+};
+
+}  // namespace
+
+std::unique_ptr<PreparedDecode> prepare_decode(const Queue& queue, const Decode& call) {
+  return std::make_unique<CudaDecode>(queue, call);
 }
 
 }  // namespace foveate::cuda

@@ -3,7 +3,7 @@
 
 #include "kernels/params/decode.h"
 #include "src/cuda/queue.h"
-#include "src/plan/decode.h"
+#include "src/plan/backend.h"
 #include "src/tune/choice.h"
 
 namespace foveate::cuda {
@@ -18,6 +18,7 @@ struct DecodeProblem {
   int packed_rows;  // Or 0, if each request has rows of its own.
   int capacity, page_size;
   bool e4m3_keys, batch_invariant;
+  bool leaves_room;  // For the long requests, which run at the same time.
 
   bool operator==(const DecodeProblem&) const = default;
 
@@ -57,6 +58,6 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
 tune::Alternatives alternatives_to(const tune::Config& config, const DecodeProblem& problem);
 Explanation describe(const DecodeLaunch& launch, const DecodeProblem& problem);
 
-void run(const Queue& queue, const DecodeLaunch& launch, const Decode& call);
+std::unique_ptr<PreparedDecode> prepare_decode(const Queue& queue, const Decode& call);
 
 }  // namespace foveate::cuda

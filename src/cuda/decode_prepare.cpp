@@ -23,21 +23,18 @@ std::string decode_name(const DecodeShape& shape) { return "decode" + marks_of(s
 
 // All that fit on the chip, the rules' choice first.
 std::vector<DecodeShape> candidates(const DecodeProblem& problem) {
-  constexpr int kMostBlocks = 4, kMostStages = 6, kReservedBytes = 1024;
+  constexpr int kMostBlocks = 3, kMostStages = 6, kReservedBytes = 1024;
   // Beside the query and the output. Each quarter of a multiprocessor has registers of its own.
-  constexpr int kOtherRegisters = 64, kQuarters = 4, kRegistersPerLane = 512;
+  constexpr int kOtherRegisters = 48, kQuarters = 4, kRegistersPerLane = 512;
   const int registers = problem.head_size / 4 + problem.value_size / 2 + kOtherRegisters;
   std::vector<DecodeShape> shapes;
-  for (int blocks = kMostBlocks; blocks > 0; --blocks) {
+  for (int blocks = problem.leaves_room ? 1 : kMostBlocks; blocks > 0; --blocks) {
     const int room = (problem.target.shared_bytes + kReservedBytes) / blocks - kReservedBytes;
-    for (const int loaders : {2, 1}) {
-      const int warps = ceil_div(blocks * (kDecodeWarps + loaders), kQuarters);
-      if (blocks > 1 && warps * round_up(registers, 8) > kRegistersPerLane) continue;
-      for (int stages = kMostStages; stages >= 2; --stages) {
-        const DecodeShape shape{
-            problem.head_size, problem.value_size, problem.e4m3_keys, stages, blocks, loaders};
-        if (shape.shared_bytes() <= room) shapes.push_back(shape);
-      }
+    const int warps = ceil_div(blocks * kDecodeThreads / 32, kQuarters);
+    if (blocks > 1 && warps * round_up(registers, 8) > kRegistersPerLane) continue;
+    for (int stages = kMostStages; stages >= 2; --stages) {
+      const DecodeShape shape{problem.head_size, problem.value_size, problem.e4m3_keys, stages, blocks};
+      if (shape.shared_bytes() <= room) shapes.push_back(shape);
     }
   }
   return shapes;
@@ -76,7 +73,7 @@ std::shared_ptr<const DecodeModule> decode_module(const DecodeProblem& problem,
     return std::make_shared<DecodeModule>(DecodeModule{
         shape, source, jit::resources_of(binary, "foveate_decode"),
         kernel_of(target, binary, "foveate_plan_decode", kCohort),
-        kernel_of(target, binary, "foveate_decode", shape.threads(), shape.shared_bytes()),
+        kernel_of(target, binary, "foveate_decode", kDecodeThreads, shape.shared_bytes()),
         kernel_of(target, binary, "foveate_merge_decode", kDecodeMergeThreads)});
   });
 }
@@ -136,7 +133,9 @@ DecodeProblem problem_of(const Target& target, const Decode& call) {
           .capacity = requests.capacity,
           .page_size = size(call.key, 2),
           .e4m3_keys = call.key.dtype == DType::kFloat8E4M3,
-          .batch_invariant = call.batch_invariant};
+          .batch_invariant = call.batch_invariant,
+          // Before Hopper, a stream's kernels cannot overlap.
+          .leaves_room = call.beside_long && !target.arch.starts_with("sm_8")};
 }
 
 bool decodes(const Target& target, const Decode& call) {
@@ -144,7 +143,7 @@ bool decodes(const Target& target, const Decode& call) {
   // the bound. Steps and parts are counted in 32 bits.
   constexpr i64 kWidestHead = 256, kMostPasses = 2, kMostCounted = 1 << 30;
   const DecodeProblem problem = problem_of(target, call);
-  const DecodeShape smallest{problem.head_size, problem.value_size, problem.e4m3_keys, 2, 1, 1};
+  const DecodeShape smallest{problem.head_size, problem.value_size, problem.e4m3_keys, 2, 1};
   const i64 counted = std::max<i64>(list_length_of(problem), i64{2} * kDecodeRows * problem.heads);
   return problem.dtype != DType::kFloat32 &&
          std::max(problem.head_size, problem.value_size) <= kWidestHead &&
@@ -165,9 +164,13 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
   params.heads_per_key_head = problem.heads_per_key_head();
   params.packed_heads = packed_heads_of(problem);
   params.streams = problem.heads / params.packed_heads;
+  params.by_page_size = Divisor::of(problem.page_size);
   params.list_length = list_length_of(problem);
   const int tiles = problem.requests * params.list_length;
-  const int at_once = problem.target.multiprocessors * shape.blocks_per_sm / params.streams;
+  const int multiprocessors = problem.target.multiprocessors;
+  // Half of them nearly reach the memory's bound.
+  const int at_once = problem.leaves_room ? ceil_div(multiprocessors / 2, params.streams)
+                                          : multiprocessors * shape.blocks_per_sm / params.streams;
   params.shares = config.splits > 0 ? config.splits : std::clamp(at_once, 1, tiles);
   params.fixed_cuts = problem.batch_invariant;
   const int fewest_rows = params.packed_heads * (problem.packed_rows > 0 ? 1 : problem.longest);

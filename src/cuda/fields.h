@@ -60,7 +60,7 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends))
 FOVEATE_FIELDS(DecodeShape,
   FIELD(head_size), FIELD(value_size), FIELD(e4m3_keys), FIELD(stages, .mark = "-s"),
-  FIELD(blocks_per_sm, .mark = "-b", .implied = 1), FIELD(loaders, .mark = "-l", .implied = 1))
+  FIELD(blocks_per_sm, .mark = "-b", .implied = 1))
 FOVEATE_FIELDS(GatherShape,
   FIELD(job), FIELD(columns), FIELD(value_columns), FIELD(format), FIELD(sums),
   FIELD(selects), FIELD(own_values), FIELD(source),

@@ -69,6 +69,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
                           &params);
     }
   };
+  if (call.start_beside) call.start_beside(), params.runs_beside = true;
   launch_for(0);
   // Where the shape takes half of the values, the halves overlap, so that both are nearly whole.
   const i64 aligned_columns = 16 / size_of(value.dtype);

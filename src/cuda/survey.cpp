@@ -11,8 +11,10 @@
 namespace foveate::cuda {
 namespace {
 
-class Idle final : public Prepared {
+class Idle final : public Prepared, public PreparedDecode {
   void run() const override {}
+  void start() override {}
+  void finish() override {}
   Explanation describe() const override { return {.backend = "none"}; }
 };
 
@@ -32,7 +34,7 @@ class Surveyor final : public Backend {
     return std::make_unique<Idle>();
   }
 
-  std::unique_ptr<Prepared> prepare_decode(const Decode& call) override {
+  std::unique_ptr<PreparedDecode> prepare_decode(const Decode& call) override {
     if (!decodes(queue_.target, call)) return nullptr;
     survey(queue_.context, problem_of(queue_.target, call));
     return std::make_unique<Idle>();

@@ -78,6 +78,7 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
     call_.key = arguments.key, call_.value = arguments.value;
     call_.varlen = segments->varlen, call_.paged_keys = segments->paged_keys;
     call_.batch_invariant = segments->batch_invariant;
+    call_.start_beside = segments->start_beside;
     real_pairs_ = &segments->real_pairs;
   }
   call_.sample_mask = [this, &arguments] {

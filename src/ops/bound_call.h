@@ -12,6 +12,7 @@ struct Segments {
   PagedKeys paged_keys;
   bool batch_invariant;
   Function real_pairs;  // The mask's first term.
+  std::function<void()> start_beside;
 };
 
 // Checked arguments with at least one row, bound to their functions. It refers to all it is given.

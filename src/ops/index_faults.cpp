@@ -130,6 +130,7 @@ void search_for_score_faults(Backend& backend, Faults& faults, const Context& co
   backend.zero(largest, rows * sizeof(float));
   probe.results.max_scores = static_cast<float*>(largest);
   probe.worth_tuning = false;
+  probe.start_beside = nullptr;
   backend.prepare(probe)->run();
   backend.flag_any_positive(
       {static_cast<const int*>(largest), rows, faults.alarm(), Fault::kScoreIndex, 0});

@@ -67,7 +67,7 @@ Varlen varlen_of(const SegmentParams& launch, i64 heads) {
 
 // None, unless the launch is of short requests that have keys.
 std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& launch,
-                                const TensorView& out, Alarm alarm) {
+                                const TensorView& out, Alarm alarm, bool beside_long) {
   const Requests& requests = launch.requests;
   if (!launch.of_short || requests.count == 0 || requests.capacity == 0) return std::nullopt;
   const i64 heads = paged.query.sizes[1];
@@ -88,6 +88,7 @@ std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& la
                 paged.keys(alarm),
                 sinks_of(paged.sinks),
                 paged.deterministic,
+                beside_long,
                 bound(paged.mask_mod, keep_all(), Role::kMask),
                 bound(paged.score_mod, plain_score(), Role::kScore)};
 }
@@ -95,11 +96,11 @@ std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& la
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
 auto with_call(const Context& context, const ScaledCall& paged, const SegmentParams& launch,
-               const AttentionResults& results, Alarm alarm, Use use) {
+               const AttentionResults& results, Alarm alarm, Use use, std::function<void()> start_beside = {}) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
   const Segments segments{varlen_of(launch, heads), paged.keys(alarm), paged.deterministic,
-                          real_pairs_of(launch, context.device)};
+                          real_pairs_of(launch, context.device), std::move(start_beside)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
                                by_page(paged.key_cache),
                                by_page(paged.value_cache),
@@ -131,31 +132,43 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   Faults faults(context, Caller::kPagedAttention);
   const TensorView rows = by_request(out, requests.count);
   std::vector<SegmentParams> launches = launches_of(arguments, requests);
-  launches.front().alarm = faults.alarm();
-  launches.front().scales = scaled.cache_scales;
-  bool checks_pages = !arguments.mask_mod;
   for (SegmentParams& launch : launches) {
     launch.out = rows_of(rows), launch.lse = lse;
     launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
-    const std::optional<Decode> decode = decode_of(scaled, launch, rows, faults.alarm());
-    // It checks the pages that it reads, and needs segments only to search for wrong indices.
-    const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
-    if (!decoding && std::exchange(checks_pages, false)) {
-      launch.alarm = faults.alarm(), launch.pages = pages_of(arguments);
-    }
-    if (!decoding || !decode->mask.unsure.empty() || !decode->score.unsure.empty()) {
-      launch.segments =
-          static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
-      backend->write_segments(launch);
-      faults.raise();
-      if (requests.count == 0) return;
-      with_call(context, scaled, launch, {rows, lse}, faults.alarm(), [&](const BoundCall& call) {
-        decoding ? call.check_indices(*backend) : call.attend(*backend);
-      });
-    }
-    if (decoding) decoding->run();
-    faults.raise();
   }
+  SegmentParams& first = launches.front();
+  first.alarm = faults.alarm(), first.scales = scaled.cache_scales;
+  const auto with_segments = [&](SegmentParams& launch, auto use, std::function<void()> beside = {}) {
+    launch.segments =
+        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
+    backend->write_segments(launch);
+    faults.raise();
+    if (requests.count == 0) return;
+    with_call(context, scaled, launch, {rows, lse}, faults.alarm(), use, std::move(beside));
+  };
+  const auto attend = [&](const BoundCall& call) { call.attend(*backend); };
+
+  const std::optional<Decode> decode =
+      decode_of(scaled, first, rows, faults.alarm(), launches.size() > 1);
+  const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
+  if (decoding == nullptr) {
+    if (!arguments.mask_mod) first.pages = pages_of(arguments);
+    for (SegmentParams& launch : launches) with_segments(launch, attend), faults.raise();
+    return;
+  }
+  if (!decode->mask.unsure.empty() || !decode->score.unsure.empty()) {
+    with_segments(first, [&](const BoundCall& call) { call.check_indices(*backend); });
+  }
+  if (decode->beside_long) {
+    // The short requests' kernel checks only the pages that it reads.
+    SegmentParams& last = launches.back();
+    if (!arguments.mask_mod) last.alarm = faults.alarm(), last.pages = pages_of(arguments);
+    with_segments(last, attend, [&] { decoding->start(); });
+  } else {
+    decoding->start();
+  }
+  decoding->finish();
+  faults.raise();
 }
 
 Explanation explain(const Context& context, const PagedArguments& arguments,
@@ -167,7 +180,7 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
   const SegmentParams launch = launches_of(arguments, requests).back();
-  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, {})) {
+  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, {}, false)) {
     if (const auto decoding = backend->prepare_decode(*decode)) return decoding->describe();
   }
   return with_call(context, scaled, launch, {out}, {},

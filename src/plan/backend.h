@@ -22,6 +22,16 @@ class Prepared {
   virtual Explanation describe() const = 0;
 };
 
+// The same for short requests. A call that runs beside them goes between `start` and `finish`.
+class PreparedDecode {
+ public:
+  virtual ~PreparedDecode() = default;
+
+  virtual void start() = 0;
+  virtual void finish() = 0;
+  virtual Explanation describe() const = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -50,7 +60,7 @@ class Backend {
   virtual std::unique_ptr<Prepared> prepare(const Attention& call) = 0;
   virtual std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) = 0;
   // Null if it is to run as any other call.
-  virtual std::unique_ptr<Prepared> prepare_decode(const Decode& /*call*/) { return nullptr; }
+  virtual std::unique_ptr<PreparedDecode> prepare_decode(const Decode& /*call*/) { return nullptr; }
 };
 
 }  // namespace foveate

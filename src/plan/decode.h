@@ -13,6 +13,7 @@ struct Decode {
   PagedKeys paged_keys;
   Sinks sinks;
   bool batch_invariant;
+  bool beside_long;  // Whether a launch for long requests goes with it.
   // They see the request, and a query's position plus `launch.longest_short`.
   BoundFunction mask{}, score{};
 };

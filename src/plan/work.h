@@ -51,6 +51,8 @@ struct Attention {
   // What the score's pair read can reach, with four axes, if that is worth loading as tiles.
   std::optional<TensorView> bias{};
   Ends ends{};
+  // It launches other work just before the loop, which need not wait for that to end.
+  std::function<void()> start_beside{};
 
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }
