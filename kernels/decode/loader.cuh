@@ -41,7 +41,7 @@ class Loader {
 
   FOVEATE_INLINE void load(const DecodePiece& piece) {
     // The list is read two steps ahead and the table one, so that no copy waits for either.
-    ListedTile tile = tile_of(piece, 0), next = tile_of(piece, 1);
+    ListedTile tile = tile_of(piece, 0, listed(piece, 0)), listed_next = listed(piece, 1);
     const Row row = row_of(piece);
     int page = page_of(piece, tile);
     if (piece.number == 0 && first_head_ == 0 && own() == 0) {
@@ -50,7 +50,8 @@ class Loader {
     }
 #pragma unroll 1
     for (int index = 0; index < piece.steps; ++index) {
-      const ListedTile after_next = tile_of(piece, index + 2);
+      const ListedTile next = tile_of(piece, index + 1, listed_next);
+      listed_next = listed(piece, index + 2);
       const int next_page = page_of(piece, next);
       const bool evaluates = tile.is_partial(), some_left = tile.index() >= row.fewest_shared;
       const Kept kept = evaluates ? kept_by_mask(piece, tile) : Kept{{}, kAllLanes};
@@ -70,7 +71,7 @@ class Loader {
         step.first_key = tile.index() * kDecodeKeys, step.row_count = row.count;
         step.partial = evaluates || some_left, step.ends_piece = index + 1 == piece.steps;
       });
-      tile = next, next = after_next, page = next_page;
+      tile = next, page = next_page;
     }
   }
 
@@ -84,10 +85,12 @@ class Loader {
     at_.advance();
   }
 
-  FOVEATE_INLINE ListedTile tile_of(const DecodePiece& piece, int index) const {
-    const int step = piece.step(min(index, piece.steps - 1));
-    if (piece.of_group) return ListedTile::of(step, false);
-    return params_.lists[i64{piece.request} * params_.list_length + step];
+  // A group has no list, and ignores what this reads. A choice here would wait for the load.
+  FOVEATE_INLINE ListedTile listed(const DecodePiece& piece, int index) const {
+    return params_.lists[i64{piece.request} * params_.list_length + piece.step(index)];
+  }
+  FOVEATE_INLINE static ListedTile tile_of(const DecodePiece& piece, int index, ListedTile listed) {
+    return piece.of_group ? ListedTile::of(piece.step(index), false) : listed;
   }
 
   FOVEATE_INLINE u32 key_of(const DecodePiece& piece, ListedTile tile) const {

@@ -17,7 +17,8 @@ struct DecodePiece {
 
   FOVEATE_INLINE bool is_final() const { return pieces == 1 && plan.shared_tiles == 0; }
   FOVEATE_INLINE int step(int index) const {
-    return first + turn + index - (turn + index < steps ? 0 : steps);
+    const int turned = turn + min(index, steps - 1);
+    return first + turned - (turned < steps ? 0 : steps);
   }
 };
 
