@@ -10,7 +10,8 @@ namespace foveate::instance {
 
 class Consumer {
  public:
-  FOVEATE_INLINE Consumer(const DecodeParams& params, const Score& score, Storage& storage, int warp)
+  FOVEATE_INLINE Consumer(const DecodeParams& params, const Score& score, Storage& storage,
+                          int warp)
       : params_(params), score_(score), storage_(storage), warp_(warp) {}
 
   FOVEATE_INLINE void run() {
@@ -136,7 +137,8 @@ class Consumer {
       if (row_in_tile(row) >= row_count_) continue;
       const DecodeRow& at = rows[row];
       if (at.part >= 0) {
-        if (leads_quad) reinterpret_cast<float2*>(results.split_statistics)[at.part] = {maximum, sum};
+        if (leads_quad)
+          reinterpret_cast<float2*>(results.split_statistics)[at.part] = {maximum, sum};
         store_output_row(out_, row, 1, results.split_out + i64{at.part} * kShape.value_size);
       } else {
         const int head = head_of(row);

@@ -1,12 +1,10 @@
 // Attention for short requests, on every GPU. Memory is its bound, so `mma.sync` is fast enough.
-// The generated source defines Element, kShape, Mask, mask_range and Score in namespace `instance`,
-// and then includes this file.
+// The generated source defines Element, kShape, Mask and Score in namespace `instance`, and then
+// includes this file.
 #pragma once
 
 #include "kernels/decode/consumer.cuh"
 #include "kernels/decode/loader.cuh"
-#include "kernels/decode/merge.cuh"
-#include "kernels/decode/plan.cuh"
 
 namespace foveate::instance {
 

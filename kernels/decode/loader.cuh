@@ -1,5 +1,5 @@
-// The warps that walk a share, evaluate the mask and copy the keys that it keeps. A lane looks after
-// one of each tile's keys, and one of its rows. A key that no row keeps is never read.
+// The warps that walk a share, evaluate the mask and copy the keys that it keeps. A lane looks
+// after one of each tile's keys, and one of its rows. A key that no row keeps is never read.
 #pragma once
 
 #include "kernels/decode/shares.cuh"
@@ -163,12 +163,14 @@ class Loader {
     using Stored = Choose<kShape.e4m3_keys, u8, u16>;
     const u32 key = key_of(piece, tile), entry = params_.by_page_size.divide(key);
     const int row = key - entry * params_.pages.size;
-    const u32 missing = seen & __ballot_sync(kAllLanes, static_cast<u32>(page) >= params_.pages.count);
+    const u32 missing =
+        seen & __ballot_sync(kAllLanes, static_cast<u32>(page) >= params_.pages.count);
     if (missing != 0 && lane_index() == __ffs(missing) - 1) [[unlikely]] {
       params_.launch.alarm.raise(Fault::kPage, piece.request, entry, page);
     }
     return {reinterpret_cast<u64>(params_.key.row<Stored>(page, key_head_, row)),
-            reinterpret_cast<u64>(params_.value.row<Stored>(page, key_head_, row)), seen & ~missing};
+            reinterpret_cast<u64>(params_.value.row<Stored>(page, key_head_, row)),
+            seen & ~missing};
   }
 
   // Eight lanes copy a line.
@@ -180,8 +182,9 @@ class Loader {
       if ((seen >> strip & lowest_bits(kStrip)) == 0) continue;
       FOVEATE_UNROLL for (u32 first = strip; first < strip + kStrip; first += kAtOnce) {
         const auto copy_row = [&](int first_chunk, int size, u64 own_row) {
-          const u32 to = storage_.address(at_.stage, first % kLineChunks + among, first_chunk + chunk) +
-                         (index_ * kWarpSize + first - first % kLineChunks) * kShape.row_bytes();
+          const u32 to =
+              storage_.address(at_.stage, first % kLineChunks + among, first_chunk + chunk) +
+              (index_ * kWarpSize + first - first % kLineChunks) * kShape.row_bytes();
           const u64 row = __shfl_sync(kAllLanes, own_row, first + among);
           const u8* from = reinterpret_cast<const u8*>(row) + chunk * kChunk;
           FOVEATE_UNROLL for (u32 line = 0; line < kShape.chunks(size); line += kLineChunks) {

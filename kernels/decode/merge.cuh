@@ -1,4 +1,5 @@
-// Finishes the rows whose keys were in several pieces, or in none.
+// Finishes the rows whose keys were in several pieces, or in none. The generated source
+// defines Element and kValueSize in namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/params/decode.h"
@@ -9,7 +10,7 @@ namespace foveate::instance {
 // A warp takes kColumns of one head, for some of a request's queries.
 template <int kColumns>
 FOVEATE_INLINE void merge_pieces(const DecodeParams& params) {
-  constexpr u32 kSlices = ceil_div(kShape.value_size, kColumns);
+  constexpr u32 kSlices = ceil_div(kValueSize, kColumns);
   const Results& results = params.results;
   const u32 warp = warp_in_grid(), row = warp / kSlices;
   const u32 head = row % params.launch.heads, lane = row / params.launch.heads;
@@ -30,16 +31,17 @@ FOVEATE_INLINE void merge_pieces(const DecodeParams& params) {
     };
     const int at = plan.first_row + query;
     merge_parts<kColumns>(
-        group.pieces + own.pieces, results.score_factor, first_column, kShape.value_size,
+        group.pieces + own.pieces, results.score_factor, first_column, kValueSize,
         results.out.row<Element>(request, head, at),
         [&](int index) {
           return reinterpret_cast<const float2*>(results.split_statistics)[part_of(index)];
         },
         [&](int index, int column) {
-          return (results.split_out + u64{part_of(index)} * kShape.value_size)[column];
+          return (results.split_out + u64{part_of(index)} * kValueSize)[column];
         },
         [&](float maximum, float sum) {
-          const ResultRow result{params.varlen.lse_index(request, head, at), static_cast<int>(head)};
+          const ResultRow result{params.varlen.lse_index(request, head, at),
+                                 static_cast<int>(head)};
           return finish_row(results, result, maximum, sum, first_column + lane_index() == 0);
         });
   }
@@ -50,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(kDecodeMergeThreads, 4)
     foveate_merge_decode(const __grid_constant__ DecodeParams params) {
   await_earlier_kernels();
   if (params.narrow_merge) return merge_pieces<kWarpSize>(params);
-  merge_pieces<round_up(kShape.value_size, kWarpSize)>(params);
+  merge_pieces<round_up(kValueSize, kWarpSize)>(params);
 }
 
 }  // namespace foveate::instance

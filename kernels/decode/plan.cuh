@@ -1,5 +1,6 @@
 // Finds each request's group, and lists the tiles that it must read itself. The time follows the
-// request's length, whatever the table's width.
+// request's length, whatever the table's width. The generated source defines Mask and mask_range in
+// namespace `instance`, and then includes this file.
 #pragma once
 
 #include "kernels/hw/warp.cuh"
@@ -54,7 +55,8 @@ struct RequestPlanner {
     const int other = own.request / kCohort * kCohort + threadIdx.x;
     const int probe = (kLeastSharedKeys - 1) / params.pages.size;
     const int held = min(other, params.launch.requests.count - 1);
-    const int page = params.pages.entry(own.request, probe), theirs = params.pages.entry(held, probe);
+    const int page = params.pages.entry(own.request, probe),
+              theirs = params.pages.entry(held, probe);
     const Segment of_other = request(held);
     const bool is_kin = other == held && theirs == page && of_other.queries == own.queries &&
                         min(of_other.keys, own.keys) >= kLeastSharedKeys;
@@ -90,7 +92,8 @@ struct RequestPlanner {
 #pragma unroll 4
     for (int entry = threadIdx.x; entry < entries; entry += kCohort) {
       const int page = pages.entry(leader, entry);
-      const int differs = (pages.entry(own.request, entry) ^ page) | (pages.entry(second, entry) ^ page);
+      const int differs =
+          (pages.entry(own.request, entry) ^ page) | (pages.entry(second, entry) ^ page);
       if (differs != 0) found = min(found, static_cast<int>(entry * pages.size / kDecodeKeys));
     }
     __syncthreads();

@@ -62,7 +62,8 @@ class Barrier {
 #if __CUDA_ARCH__ >= 900
 #define FOVEATE_WAIT "try_wait"
 #else
-#define FOVEATE_WAIT "test_wait"  // Earlier chips have these barriers too, but cannot sleep on them.
+#define FOVEATE_WAIT \
+  "test_wait"  // Earlier chips have these barriers too, but cannot sleep on them.
 #endif
     asm volatile("{.reg .pred p; AGAIN: mbarrier." FOVEATE_WAIT
                  ".parity.shared::cta.b64 p, [%0], %1;"

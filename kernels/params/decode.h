@@ -73,7 +73,9 @@ struct alignas(16) RequestPlan {
 struct ListedTile {
   u32 bits;
 
-  FOVEATE_INLINE static ListedTile of(u32 index, bool partial) { return {2 * index + (partial ? 1 : 0)}; }
+  FOVEATE_INLINE static ListedTile of(u32 index, bool partial) {
+    return {2 * index + (partial ? 1 : 0)};
+  }
   FOVEATE_INLINE u32 index() const { return bits / 2; }
   FOVEATE_INLINE bool is_partial() const { return bits % 2 != 0; }
 };
@@ -87,7 +89,9 @@ struct Divisor {
     while (u64{1} << (shift - 31) < divisor) ++shift;
     return {static_cast<u32>(ceil_div<u64>(u64{1} << shift, divisor)), shift};
   }
-  FOVEATE_INLINE u32 divide(u32 number) const { return static_cast<u32>(u64{number} * factor >> shift); }
+  FOVEATE_INLINE u32 divide(u32 number) const {
+    return static_cast<u32>(u64{number} * factor >> shift);
+  }
 };
 
 // How a request's own tiles, and its group's, were cut into pieces.
@@ -112,7 +116,7 @@ struct Parts {
 
 struct DecodeParams {
   SegmentParams launch;  // It has no segments.
-  Varlen varlen;  // Nor has this.
+  Varlen varlen;         // Nor has this.
   Pages pages;
   Divisor by_page_size;
   StridedRows query, key, value;

@@ -30,7 +30,9 @@ DecodeParams params_of(const Queue& queue, const DecodeLaunch& launch, const Dec
 class CudaDecode final : public PreparedDecode {
  public:
   CudaDecode(const Queue& queue, const Decode& call)
-      : queue_(queue), call_(call), launch_(prepare(queue.context, problem_of(queue.target, call))) {}
+      : queue_(queue),
+        call_(call),
+        launch_(prepare(queue.context, problem_of(queue.target, call))) {}
 
   void start() override {
     params_ = params_of(queue_, *launch_, call_);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <future>
 
 #include "src/codegen/functor.h"
 #include "src/common/lru_cache.h"
@@ -33,7 +34,8 @@ std::vector<DecodeShape> candidates(const DecodeProblem& problem) {
     const int warps = ceil_div(blocks * kDecodeThreads / 32, kQuarters);
     if (blocks > 1 && warps * round_up(registers, 8) > kRegistersPerLane) continue;
     for (int stages = kMostStages; stages >= 2; --stages) {
-      const DecodeShape shape{problem.head_size, problem.value_size, problem.e4m3_keys, stages, blocks};
+      const DecodeShape shape{problem.head_size, problem.value_size, problem.e4m3_keys, stages,
+                              blocks};
       if (shape.shared_bytes() <= room) shapes.push_back(shape);
     }
   }
@@ -62,19 +64,32 @@ std::shared_ptr<const DecodeModule> decode_module(const DecodeProblem& problem,
   append_fields(key, shape);
   for (const std::string& flag : config.compiler_flags()) key += flag;
   return modules.get(key, [&] {
+    const auto in_background = [&](const std::string& source) {
+      return std::async(std::launch::async,
+                        [&target, source] { return &jit::compile(source, target.arch); });
+    };
+    // Each has only what it needs in its source, so that other calls find it compiled.
     const Program& mask = *problem.mask.program;
+    const std::string element = concat("using Element = ", cuda_type(problem.dtype), ";\n");
+    auto plan =
+        in_background(instance("kernels/plan/bounds.cuh",
+                               emit_functor(mask, "Mask", false) + emit_range(mask, "mask_range"),
+                               "kernels/decode/plan.cuh"));
+    auto merge = in_background(
+        instance("kernels/params/decode.h",
+                 concat(element, "constexpr int kValueSize = ", problem.value_size, ";\n"),
+                 "kernels/decode/merge.cuh"));
     const std::string source =
-        instance("kernels/decode/prelude.cuh",
-                 concat("using Element = ", cuda_type(problem.dtype), ";\n", definition_of(shape),
-                        "\n", emit_functor(mask, "Mask", false), "\n", emit_range(mask, "mask_range"),
+        instance("kernels/params/decode.h",
+                 concat(element, definition_of(shape), "\n", emit_functor(mask, "Mask", false),
                         "\n", emit_functor(*problem.score.program, "Score", false)),
                  "kernels/decode/kernel.cuh");
     const jit::Binary& binary = jit::compile(source, target.arch, config.compiler_flags());
     return std::make_shared<DecodeModule>(DecodeModule{
         shape, source, jit::resources_of(binary, "foveate_decode"),
-        kernel_of(target, binary, "foveate_plan_decode", kCohort),
+        kernel_of(target, *plan.get(), "foveate_plan_decode", kCohort),
         kernel_of(target, binary, "foveate_decode", kDecodeThreads, shape.shared_bytes()),
-        kernel_of(target, binary, "foveate_merge_decode", kDecodeMergeThreads)});
+        kernel_of(target, *merge.get(), "foveate_merge_decode", kDecodeMergeThreads)});
   });
 }
 

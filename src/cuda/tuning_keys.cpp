@@ -59,9 +59,10 @@ std::string tuning_key(const BackwardProblem& problem) {
 }
 
 std::string tuning_key(const DecodeProblem& problem) {
-  return concat("decode+pages/", problem.page_size, problem.e4m3_keys ? "+fp8" : "", problem.leaves_room ? "+prefill" : "",
-                green_mark(problem.target), " ", name_of(problem.dtype), " size=", problem.head_size,
-                "/", problem.value_size, " heads=", bucket_of(i64{problem.requests} * problem.heads),
+  return concat("decode+pages/", problem.page_size, problem.e4m3_keys ? "+fp8" : "",
+                problem.leaves_room ? "+prefill" : "", green_mark(problem.target), " ",
+                name_of(problem.dtype), " size=", problem.head_size, "/", problem.value_size,
+                " heads=", bucket_of(i64{problem.requests} * problem.heads),
                 " sharing=", problem.heads_per_key_head(), " queries=", bucket_of(problem.longest),
                 " keys=", bucket_of(problem.capacity),
                 " graph=", graph_of(*problem.mask.program, *problem.score.program));

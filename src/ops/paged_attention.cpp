@@ -96,7 +96,8 @@ std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& la
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
 auto with_call(const Context& context, const ScaledCall& paged, const SegmentParams& launch,
-               const AttentionResults& results, Alarm alarm, Use use, std::function<void()> start_beside = {}) {
+               const AttentionResults& results, Alarm alarm, Use use,
+               std::function<void()> start_beside = {}) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
   const Segments segments{varlen_of(launch, heads), paged.keys(alarm), paged.deterministic,
@@ -138,7 +139,8 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   }
   SegmentParams& first = launches.front();
   first.alarm = faults.alarm(), first.scales = scaled.cache_scales;
-  const auto with_segments = [&](SegmentParams& launch, auto use, std::function<void()> beside = {}) {
+  const auto with_segments = [&](SegmentParams& launch, auto use,
+                                 std::function<void()> beside = {}) {
     launch.segments =
         static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     backend->write_segments(launch);

@@ -9,6 +9,7 @@
 #include "foveate/paged_attention.h"
 #include "foveate/selected_attention.h"
 #include "kernels/params/backward.h"
+#include "kernels/params/decode.h"
 #include "kernels/params/forward.h"
 #include "src/common/text.h"
 #include "src/cuda/stream_memory.h"
@@ -241,6 +242,29 @@ TEST_F(Launches, SelectedAttentionMakesItsSetsFirst) {
   EXPECT_THROW(attend(), ValueError);  // It lacks its value.
 }
 
+TEST_F(Launches, ShortRequestsTakeThreeLaunchesAndLongOnesRunBesideThem) {
+  const TensorView cache = tensor({99, 16, 2, 128});
+  PagedArguments arguments{tensor({300, 8, 128}), cache, cache, tensor({20, 400}, DType::kInt32),
+                           tensor({20}, DType::kInt32)};
+  arguments.cu_seqlens_q = tensor({21}, DType::kInt32);
+  const auto attend = [&] { paged_attention(context_, arguments, arguments.query); };
+  const Names mixed = launched(attend);
+  EXPECT_EQ(Names(mixed.end() - 4, mixed.end()),
+            (Names{"plan_decode", "decode", "forward", "merge_decode"}));
+  EXPECT_TRUE(forward_.runs_beside);
+  arguments.max_query_len = 20;
+  EXPECT_EQ(launched(attend), (Names{"plan_decode", "decode", "merge_decode"}));
+}
+
+TEST_F(Launches, DivisorsAreExactUpToTheLongestRequest) {
+  for (const u32 size : {1U, 2U, 3U, 7U, 48U, 255U, 4097U, (1U << 30) - 1, 1U << 30}) {
+    const u32 last = 0x7fffffff / size * size;
+    for (const u32 key : {0U, size - 1, size, last - 1, last, 0x7fffffffU}) {
+      EXPECT_EQ(Divisor::of(size).divide(key), key / size);
+    }
+  }
+}
+
 TEST_F(Launches, StoredResultsApplyUnlessACallIsDeterministic) {
   const auto paged = [&](bool deterministic) {
     const TensorView cache = tensor({99, 64, 8, 128});
@@ -251,8 +275,8 @@ TEST_F(Launches, StoredResultsApplyUnlessACallIsDeterministic) {
   };
   const std::vector<tune::Job> jobs =
       survey([&] { paged_attention(context_, paged(false), paged(false).query); });
-  store(jobs.at(0).key, "64x32-s3-smem");
-  EXPECT_EQ(explain(context_, paged(false)).config, "64x32-s3-smem");
+  store(jobs.at(0).key, "decode-s2-b2");
+  EXPECT_EQ(explain(context_, paged(false)).config, "decode-s2-b2");
   EXPECT_EQ(explain(context_, paged(false)).why_config, "tuned");
   EXPECT_TRUE(explain(context_, paged(true)).why_config.ends_with("ignores timings"));
 }

@@ -247,7 +247,7 @@ def test_a_replay_sees_other_lengths_and_pages():
 
 @pytest.mark.parametrize(
     ("arch", "queries", "page", "backend"),
-    [("sm_90a", 1, 16, "hopper"), ("sm_90a", 300, 256, "hopper"), ("sm_90a", 1, 7, "portable")],
+    [("sm_90a", 40, 16, "hopper"), ("sm_90a", 300, 256, "hopper"), ("sm_90a", 40, 7, "portable")],
 )
 def test_the_kernels_compile(arch, queries, page, backend):
     report = explain(Batch("cpu", [(queries, 300)] * 20, page, E=128), arch)

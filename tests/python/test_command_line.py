@@ -7,6 +7,7 @@ import torch
 
 import foveate
 from foveate._bench import (
+    batches,
     blocks,
     command,
     deepseek,
@@ -87,6 +88,21 @@ def test_deepseek_rows_are_checked(name, function, monkeypatch):
     )
     with pytest.raises(reference.WrongResultError):
         measure()
+
+
+def test_batches_are_checked(tmp_path, capsys, monkeypatch):
+    small = batches.Batch((4, 2, 16), [1, 3, 40], [90, 70, 80], shared_prefix=32, e4m3=True)
+    assert small.cache_bytes() == (240 - 64) * 2 * 2 * 16
+    monkeypatch.setattr(batches, "batches", lambda device: {"small": small, "other": small})
+    words = ["bench", "--batches", "small", "--device=cpu", f"--chart={tmp_path / 'chart.png'}"]
+    main([*words, "--around=2", "--rounds=1"])
+    printed = capsys.readouterr().out
+    assert "small.2" in printed
+    assert "other" not in printed
+    right = foveate.paged_attention
+    monkeypatch.setattr(foveate, "paged_attention", partial(right, scale=1.0))
+    with pytest.raises(reference.WrongResultError):
+        batches.workloads("cpu")["small"]("small", "cpu", 1, False)
 
 
 @pytest.mark.parametrize("name", ["nsa", "nsa_backward"])

@@ -121,7 +121,10 @@ def inputs_of(batch: Batch, device: str) -> Inputs:
     generator = torch.Generator(device).manual_seed(0)
     heads, key_heads, size = batch.heads
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
-    needed, shared = ints([-(-n // batch.page) for n in batch.keys]), batch.shared_prefix // batch.page
+    needed, shared = (
+        ints([-(-n // batch.page) for n in batch.keys]),
+        batch.shared_prefix // batch.page,
+    )
     entries = torch.arange(int(needed.max()), device=device)
     own = (entries >= shared) & (entries < needed[:, None])
     pages = torch.randperm(shared + int(own.sum()), generator=generator, device=device).int()
