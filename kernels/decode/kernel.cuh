@@ -16,11 +16,13 @@ extern "C" __global__ void __launch_bounds__(kDecodeThreads, kShape.blocks_per_s
   Storage& storage = *reinterpret_cast<Storage*>(memory);
   if (threadIdx.x == 0) storage.ring.init(kDecodeWarps, kDecodeLoaders * (kWarpSize + 1));
   __syncthreads();
-  await_earlier_kernels();
   if (const int warp = warp_index(); warp < kDecodeWarps) {
+    await_earlier_kernels();
     Consumer(params, score, storage, warp).run();
   } else {
-    Loader(params, mask, storage, warp - kDecodeWarps).run();
+    Loader loader(params, mask, storage, warp - kDecodeWarps);
+    await_earlier_kernels();
+    loader.run();
   }
 }
 

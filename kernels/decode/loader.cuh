@@ -5,6 +5,9 @@
 #include "kernels/decode/shares.cuh"
 #include "kernels/decode/storage.cuh"
 
+#ifdef D_PAIR
+#define start_copy(to, from, zeros) asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(to), "l"(from), "r"(u32{zeros}) : "memory")
+#endif
 namespace foveate::instance {
 
 class Loader {
@@ -19,6 +22,7 @@ class Loader {
         key_head_(first_head_ / params.heads_per_key_head) {}
 
   FOVEATE_INLINE void run() {
+    if (params_.rehearses) rehearse();
     for_each_piece(params_, share_, [&](const DecodePiece& piece) { load(piece); });
     publish([](DecodeStep& step) { step.row_count = 0; });
     await_copies();
@@ -39,11 +43,21 @@ class Loader {
 
   FOVEATE_INLINE u32 own() const { return index_ * kWarpSize + lane_index(); }
 
+  // The consumers would idle until the first keys arrive, and then wait for their own code to come
+  // from memory. So they go through it now, with whatever the stage holds, and drop the result.
+  FOVEATE_INLINE void rehearse() {
+    publish([&](DecodeStep& step) {
+      step.rows[own()] = {0, 0, 0, params_.parts.spare};
+      step.seen[index_] = kAllLanes;
+      step.first_key = 0, step.row_count = 1, step.partial = step.ends_piece = true;
+    });
+  }
+
   FOVEATE_INLINE void load(const DecodePiece& piece) {
     // The list is read two steps ahead and the table one, so that no copy waits for either.
     ListedTile tile = tile_of(piece, 0, listed(piece, 0)), listed_next = listed(piece, 1);
-    const Row row = row_of(piece);
     int page = page_of(piece, tile);
+    const Row row = row_of(piece);
     if (piece.number == 0 && first_head_ == 0 && own() == 0) {
       Cuts& cuts = params_.cuts[piece.request];
       (piece.of_group ? cuts.group : cuts.own) = {share_, piece.pieces};
@@ -85,12 +99,18 @@ class Loader {
     at_.advance();
   }
 
-  // A group has no list, and ignores what this reads. A choice here would wait for the load.
+  FOVEATE_INLINE static bool has_list(const DecodePiece& piece) {
+    return !piece.of_group && piece.plan.first_partial == RequestPlan::kListed;
+  }
+  // These two are apart, since a choice beside the load would wait for it.
   FOVEATE_INLINE ListedTile listed(const DecodePiece& piece, int index) const {
+    if (!has_list(piece)) return {};
     return params_.lists[i64{piece.request} * params_.list_length + piece.step(index)];
   }
   FOVEATE_INLINE static ListedTile tile_of(const DecodePiece& piece, int index, ListedTile listed) {
-    return piece.of_group ? ListedTile::of(piece.step(index), false) : listed;
+    const int tile = (piece.of_group ? 0 : piece.plan.shared_tiles) + piece.step(index);
+    const bool partial = !piece.of_group && tile >= piece.plan.first_partial;
+    return has_list(piece) ? listed : ListedTile::of(tile, partial);
   }
 
   FOVEATE_INLINE u32 key_of(const DecodePiece& piece, ListedTile tile) const {
@@ -117,6 +137,10 @@ class Loader {
       request = members[row / heads / queries], plan = params_.plans[request];
       const u32 fewer = min(shared_by(lane_index()), shared_by(lane_index() + kWarpSize));
       fewest_shared = __reduce_min_sync(kAllLanes, fewer);
+    }
+    const Element* from = params_.query.row<Element>(request, head, plan.first_row + query);
+    FOVEATE_UNROLL for (int column = 0; column < kShape.head_size; column += DecodeShape::kLine / 2) {
+      if (own() < count) prefetch_line(from + column);
     }
     const Parts parts =
         params_.parts_of(request, plan, query, head, piece.of_group, share_ - piece.number);

@@ -3,7 +3,7 @@
 // namespace `instance`, and then includes this file.
 #pragma once
 
-#include "kernels/hw/warp.cuh"
+#include "kernels/hw/memory.cuh"
 #include "kernels/params/decode.h"
 
 namespace foveate::instance {
@@ -31,21 +31,23 @@ struct RequestPlanner {
   const DecodeParams& params;
   const Mask& mask;
 
-  // A request of an unsound length is reported, and reads nothing.
-  FOVEATE_INLINE Segment request(int index) const {
-    Segment found = params.short_request(index);
-    if (!params.launch.requests.has_sound_length(index)) found.keys = 0;
-    return found;
-  }
-
-  FOVEATE_INLINE Interval<bool> range(const Segment& of, int tile) const {
-    const int first = tile * kDecodeKeys, count = min(of.keys - first, kDecodeKeys);
+  FOVEATE_INLINE Interval<bool> range(const Segment& of, int tile, int tiles = 1) const {
+    const int first = tile * kDecodeKeys, count = min(of.keys - first, tiles * kDecodeKeys);
     const Interval<bool> kept =
         mask_range(mask.words, {of.request, of.request}, {0, params.launch.heads - 1},
                    {params.position_of(0, of.queries, of.keys),
                     params.position_of(of.queries - 1, of.queries, of.keys)},
                    {first, first + count - 1});
-    return {kept.low && count == kDecodeKeys, kept.high};
+    return {kept.low && count == tiles * kDecodeKeys, kept.high};
+  }
+  FOVEATE_INLINE bool keeps_all(const Segment& of, int tiles) const {
+    return tiles == 0 || range(of, 0, tiles).low;
+  }
+
+  FOVEATE_INLINE void prefetch_entry(int request, u32 key) const {
+    const Pages& pages = params.pages;
+    prefetch_line(pages.table + request * pages.strides[0] +
+                  params.by_page_size.divide(key) * pages.strides[1]);
   }
 
   // Requests are kin if they have as many queries, and the same page a little way in. Kin form
@@ -53,11 +55,11 @@ struct RequestPlanner {
   FOVEATE_INLINE int join_group(const Segment& own, RequestPlan& plan) const {
     __shared__ int kin[kCohort], own_place;
     const int other = own.request / kCohort * kCohort + threadIdx.x;
-    const int probe = (kLeastSharedKeys - 1) / params.pages.size;
+    const int probe = params.by_page_size.divide(kLeastSharedKeys - 1);
     const int held = min(other, params.launch.requests.count - 1);
     const int page = params.pages.entry(own.request, probe),
               theirs = params.pages.entry(held, probe);
-    const Segment of_other = request(held);
+    const Segment of_other = params.short_request(held);
     const bool is_kin = other == held && theirs == page && of_other.queries == own.queries &&
                         min(of_other.keys, own.keys) >= kLeastSharedKeys;
     const Tally place = tally(is_kin);
@@ -76,13 +78,15 @@ struct RequestPlanner {
   // pairs. A member follows it as far as the same holds for itself.
   FOVEATE_INLINE int count_shared_tiles(const Segment& own, int leader, int second) const {
     __shared__ int common;
-    const Segment leading = request(leader);
-    const int most = min(min(own.keys, leading.keys), request(second).keys) / kDecodeKeys;
+    const Segment leading = params.short_request(leader);
+    const int most = min(min(own.keys, leading.keys), params.short_request(second).keys) / kDecodeKeys;
     if (threadIdx.x == 0) common = most;
     int found = most;
+    if (!keeps_all(own, most) || !keeps_all(leading, most)) {
 #pragma unroll 1
-    for (int tile = threadIdx.x; tile < found; tile += kCohort) {
-      if (!range(own, tile).low || !range(leading, tile).low) found = tile;
+      for (int tile = threadIdx.x; tile < found; tile += kCohort) {
+        if (!range(own, tile).low || !range(leading, tile).low) found = tile;
+      }
     }
     __syncthreads();
     atomicMin(&common, found);
@@ -102,17 +106,26 @@ struct RequestPlanner {
     return common;
   }
 
-  FOVEATE_INLINE int list_tiles(const Segment& own, int first) const {
+  // Most masks keep all keys before the queries, and then need no list.
+  FOVEATE_INLINE void find_own_tiles(const Segment& own, RequestPlan& plan) const {
+    const int end = ceil_div(own.keys, kDecodeKeys), first = plan.shared_tiles;
+    plan.first_partial = max(own.first_position, 0) / kDecodeKeys, plan.own_tiles = end - first;
+    if (end == 0 || keeps_all(own, plan.first_partial)) {
+      if (first + threadIdx.x < end) prefetch_entry(own.request, (first + threadIdx.x) * kDecodeKeys);
+      return;
+    }
     ListedTile* list = params.lists + i64{own.request} * params.list_length;
-    int listed = 0;
-    for (const int end = ceil_div(own.keys, kDecodeKeys); first < end; first += kCohort) {
-      const int tile = first + threadIdx.x;
+    plan.first_partial = RequestPlan::kListed, plan.own_tiles = 0;
+#pragma unroll 1
+    for (int tile = first + threadIdx.x; tile - static_cast<int>(threadIdx.x) < end; tile += kCohort) {
       const Interval<bool> kept = tile < end ? range(own, tile) : Interval<bool>{};
       const Tally place = tally(kept.high);
-      if (kept.high) list[listed + place.before] = ListedTile::of(tile, !kept.low);
-      listed += place.all;
+      if (kept.high) {
+        list[plan.own_tiles + place.before] = ListedTile::of(tile, !kept.low);
+        prefetch_entry(own.request, tile * kDecodeKeys);
+      }
+      plan.own_tiles += place.all;
     }
-    return listed;
   }
 };
 
@@ -120,21 +133,36 @@ struct RequestPlanner {
 extern "C" __global__ void __launch_bounds__(kCohort)
     foveate_plan_decode(const __grid_constant__ DecodeParams params,
                         const __grid_constant__ Mask mask) {
+  // In the time of one step, a multiprocessor's tensor cores take this many rows through its tile.
+  constexpr float kRowsPerStep = 86, kMostSteps = 0x1p30F;
   await_earlier_kernels();
   const RequestPlanner planner{params, mask};
-  const Segment own = planner.request(blockIdx.x);
-  RequestPlan plan{own.first_row, own.queries, own.keys, 0, 0, own.request, 0, 1};
+  const Requests& requests = params.launch.requests;
+  if (params.shares_prefixes) {
+    const int other = min(blockIdx.x / kCohort * kCohort + threadIdx.x, requests.count - 1);
+    planner.prefetch_entry(other, kLeastSharedKeys - 1);
+    prefetch_line(requests.lengths + other * requests.length_stride);
+  }
+  Segment own = params.short_request(blockIdx.x);
+  RequestPlan plan = params.plain_plan(own);
   if (params.shares_prefixes) {
     const int second = planner.join_group(own, plan);
     if (plan.members > 1) plan.shared_tiles = planner.count_shared_tiles(own, plan.leader, second);
     if (threadIdx.x == 0) params.members[i64{plan.leader} * kDecodeRows + plan.rank] = own.request;
   }
-  plan.own_tiles = planner.list_tiles(own, plan.shared_tiles);
+  // A long request's middle query stands for all.
+  const Segment all = requests.whole(blockIdx.x);
+  const bool weighs = params.leaves_room && all.queries > params.launch.longest_short;
+  if (const int keys = max(all.keys - all.queries / 2, 0); weighs) {
+    own = {all.request, 0, 1, keys - 1, keys};
+  }
+  planner.find_own_tiles(own, plan);
+  if (weighs) {
+    const float rows = static_cast<float>(all.queries) * params.packed_heads;
+    plan.long_steps = fminf(rows / kRowsPerStep * plan.own_tiles, kMostSteps);
+    plan.own_tiles = 0;
+  }
   if (threadIdx.x == 0) params.plans[own.request] = plan;
-
-  const i64 thread = i64{blockIdx.x} * kCohort + threadIdx.x, threads = i64{gridDim.x} * kCohort;
-  params.launch.check(thread, threads);
-  params.launch.clear_padding(thread, threads);
 }
 
 }  // namespace foveate::instance

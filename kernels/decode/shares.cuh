@@ -22,16 +22,43 @@ struct DecodePiece {
   }
 };
 
+// Long requests get the multiprocessors of the shares that stay empty. The short ones had better
+// end first, since the others then spread out.
+FOVEATE_INLINE int count_shares(const DecodeParams& params, float steps, float long_steps) {
+  constexpr float kHaste = 1.4F, kLeast = 0.25F, kMost = 0.75F;
+  if (long_steps == 0) return params.shares;
+  const float part = __fdividef(kHaste * steps, kHaste * steps + long_steps);
+  return ceilf(params.shares * fminf(fmaxf(part, kLeast), kMost));
+}
+
 // A whole warp calls this.
 template <class Visit>
 FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit visit) {
+  constexpr int kAtOnce = 4;
   const int count = params.launch.requests.count;
   int total = 0;
-#pragma unroll 4
-  for (int request = lane_index(); request < count; request += kWarpSize) {
-    total += params.plans[request].steps();
+  float long_steps = 0;
+  if (params.plans != nullptr) {
+#pragma unroll 1
+    for (int first = lane_index(); first < count; first += kAtOnce * kWarpSize) {
+      FOVEATE_UNROLL for (int at = 0; at < kAtOnce; ++at) {
+        const int request = first + at * kWarpSize;
+        const RequestPlan plan = params.plans[min(request, count - 1)];
+        total += request < count ? plan.steps() : 0;
+        long_steps += request < count ? plan.long_steps : 0;
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int request = lane_index(); request < count; request += kWarpSize) {
+      total += params.plan_of(request).steps();
+    }
   }
-  const int length = ceil_div(__reduce_add_sync(kAllLanes, total), params.shares);
+  total = __reduce_add_sync(kAllLanes, total);
+  const int shares = params.leaves_room ? count_shares(params, total, sum_lanes<kWarpSize>(long_steps))
+                                        : params.shares;
+  const int length = ceil_div<u32>(total, uniform(shares));
+  if (share >= uniform(shares)) return;
   const int low = share * length, high = low + length;
 
   const auto cut = [&](int request, const RequestPlan& plan, bool of_group, int start, int steps) {
@@ -58,12 +85,12 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
 
 #pragma unroll 1
   for (int first = 0, before = 0; first < count && before < high; first += kWarpSize) {
-    const int steps = first + lane_index() < count ? params.plans[first + lane_index()].steps() : 0;
+    const int steps = first + lane_index() < count ? params.plan_of(first + lane_index()).steps() : 0;
     const int end = before + running_sum(steps);
     u32 lanes = __ballot_sync(kAllLanes, steps > 0 && end > low && end - steps < high);
     for (; lanes != 0; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1, start = __shfl_sync(kAllLanes, end - steps, lane);
-      const RequestPlan plan = params.plans[first + lane];
+      const RequestPlan plan = params.plan_of(first + lane);
 #pragma unroll 1
       for (int own = plan.group_steps() > 0 ? 0 : 1; own < 2; ++own) {
         cut(first + lane, plan, own == 0, start + own * plan.group_steps(),

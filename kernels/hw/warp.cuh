@@ -76,13 +76,20 @@ FOVEATE_INLINE void await_earlier_kernels() {
 #endif
 }
 
+// For a kernel that reads before it waits: L1 may hold what ended kernels have overwritten.
+FOVEATE_INLINE void forget_cached_lines() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
 // With `beside`, the kernel needs nothing of the one just before it, and runs on the
 // multiprocessors that that leaves free. Its last block still waits, so that it ends no sooner.
 FOVEATE_INLINE void await_earlier_kernels(bool beside) {
   if (!beside || blockIdx.x == gridDim.x - 1) return await_earlier_kernels();
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-  __threadfence();  // L1 may hold what even earlier kernels have since overwritten.
+  forget_cached_lines();
 #endif
 }
 

@@ -61,9 +61,15 @@ struct DecodeShape {
 // is read for all of them.
 struct alignas(16) RequestPlan {
   int first_row, queries, keys;  // One that is not short has no queries.
-  int own_tiles;                 // The length of its list.
+  int own_tiles;                 // Those that it reads itself.
   int shared_tiles;              // The first so many are its group's. No member has more than the
   int leader, rank, members;     // leader, whose rank is 0.
+  // Unless it is kListed, the own tiles are all after the shared ones, and those before this one
+  // are full.
+  int first_partial;
+  int long_steps;  // For a long request, about as many steps as would take the same time.
+
+  static constexpr int kListed = -1;
 
   FOVEATE_INLINE int group_steps() const { return rank == 0 ? shared_tiles : 0; }
   FOVEATE_INLINE int steps() const { return group_steps() + own_tiles; }
@@ -95,10 +101,11 @@ struct Divisor {
 };
 
 // How a request's own tiles, and its group's, were cut into pieces.
-struct alignas(16) Cuts {
-  struct {
-    int first_share, pieces;
-  } own, group;
+struct alignas(8) Cut {
+  int first_share, pieces;
+};
+struct Cuts {
+  Cut own, group;
 };
 
 // Where pieces leave their results. The first piece of a request or group has room with the
@@ -106,6 +113,7 @@ struct alignas(16) Cuts {
 struct PartLayout {
   int rows_per_request;  // Or 0, if they lie as the packed queries do.
   int of_groups, of_shares, tile_rows;
+  int spare;  // Nobody reads it.
 };
 
 struct Parts {
@@ -125,9 +133,12 @@ struct DecodeParams {
   int packed_heads, heads_per_key_head;
   int streams, shares;  // A thread block takes one share for one stream of packed heads.
   int query_lanes;      // How many of a request's queries are merged side by side.
-  bool mask_by_head, shares_prefixes, fixed_cuts, narrow_merge;
+  int merging_shift, slices;  // 2^shift lanes hold a slice of a row's columns.
+  bool mask_by_head, shares_prefixes, fixed_cuts;
+  bool leaves_room;  // For the long requests, which run at the same time.
+  bool rehearses;
 
-  RequestPlan* plans;
+  RequestPlan* plans;  // Null if the call is too small to be worth planning.
   Cuts* cuts;
   int* members;       // [leader][rank]
   ListedTile* lists;  // [request][tile]
@@ -141,10 +152,19 @@ struct DecodeParams {
                    ceil_div(plan.own_tiles, greater(kFixedRows / plan.queries, 1)));
   }
 
+  // One of an unsound length is reported, and reads nothing.
   FOVEATE_INLINE Segment short_request(int request) const {
-    const Segment all = launch.requests.whole(request);
-    const bool taken = all.queries > 0 && all.queries <= launch.longest_short;
-    return taken ? all : Segment{request, 0, 0, 0, 0};
+    Segment all = launch.requests.whole(request);
+    if (all.queries > launch.longest_short) all.queries = 0;
+    if (all.queries == 0 || !launch.requests.has_sound_length(request)) all.keys = 0;
+    return all;
+  }
+  // Alone, and with all its tiles partial.
+  FOVEATE_INLINE static RequestPlan plain_plan(const Segment& of) {
+    return {of.first_row, of.queries, of.keys, ceil_div(of.keys, kDecodeKeys), 0, of.request, 0, 1, 0, 0};
+  }
+  FOVEATE_INLINE RequestPlan plan_of(int request) const {
+    return plans != nullptr ? plans[request] : plain_plan(short_request(request));
   }
   // The functions take no negative position, so they were made to subtract this again.
   FOVEATE_INLINE int position_of(int query, int queries, int keys) const {

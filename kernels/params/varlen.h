@@ -81,9 +81,13 @@ struct SegmentParams {
   FOVEATE_INLINE i64 first_segment_of(i64 request) const {
     if (of_short) return request;
     if (requests.starts == nullptr) return request * ceil_div(requests.rows, segment_rows);
-    return request +
-           (request < requests.count ? requests.start(static_cast<int>(request)) : requests.rows) /
-               segment_rows;
+    const i64 row =
+        request < requests.count ? requests.start(static_cast<int>(request)) : requests.rows;
+    // A long request has this many rows for each segment. That may number fewer than a spare one
+    // for every request does.
+    const int least_rows = lesser(longest_short + 1, segment_rows / 2);
+    const bool by_rows = requests.rows / least_rows < requests.count + requests.rows / segment_rows;
+    return by_rows ? row / least_rows : request + row / segment_rows;
   }
   FOVEATE_INLINE i64 count() const { return first_segment_of(requests.count); }
 

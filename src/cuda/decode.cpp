@@ -38,7 +38,10 @@ class CudaDecode final : public PreparedDecode {
     params_ = params_of(queue_, *launch_, call_);
     const DecodeModule& module = *launch_->module;
     const Word* mask = call_.mask.words.data();
-    queue_.stream.launch(module.plan, call_.launch.requests.count, &params_, mask);
+    params_.rehearses = getenv("D_COLD") == nullptr;
+    if (params_.plans != nullptr) {
+      queue_.stream.launch(module.plan, call_.launch.requests.count, &params_, mask);
+    }
     queue_.stream.launch(module.decode, i64{params_.shares} * params_.streams, &params_, mask,
                          call_.score.words.data());
   }

@@ -22,11 +22,11 @@ int list_length_of(const DecodeProblem& problem) { return ceil_div(problem.capac
 
 std::string decode_name(const DecodeShape& shape) { return "decode" + marks_of(shape); }
 
-// All that fit on the chip, the rules' choice first.
+// All that fit on the chip: those with most blocks first, and then those with most stages.
 std::vector<DecodeShape> candidates(const DecodeProblem& problem) {
-  constexpr int kMostBlocks = 3, kMostStages = 6, kReservedBytes = 1024;
+  constexpr int kMostBlocks = 3, kMostStages = 4, kReservedBytes = 1024;
   // Beside the query and the output. Each quarter of a multiprocessor has registers of its own.
-  constexpr int kOtherRegisters = 48, kQuarters = 4, kRegistersPerLane = 512;
+  constexpr int kOtherRegisters = 64, kQuarters = 4, kRegistersPerLane = 512;
   const int registers = problem.head_size / 4 + problem.value_size / 2 + kOtherRegisters;
   std::vector<DecodeShape> shapes;
   for (int blocks = problem.leaves_room ? 1 : kMostBlocks; blocks > 0; --blocks) {
@@ -49,8 +49,11 @@ std::vector<std::string> feasible_kernels(const DecodeProblem& problem) {
 }
 
 DecodeShape shape_for(const DecodeProblem& problem, const std::string& name) {
+  // With more tiles on their way, the heads drift apart, and memory is read less in order.
+  constexpr int kMostInFlight = 6;
   for (const DecodeShape& shape : candidates(problem)) {
-    if (name.empty() || decode_name(shape) == name) return shape;
+    const bool by_rule = name.empty() && shape.stages * shape.blocks_per_sm <= kMostInFlight;
+    if (by_rule || decode_name(shape) == name) return shape;
   }
   throw unknown_config(name, feasible_kernels(problem));
 }
@@ -62,6 +65,8 @@ std::shared_ptr<const DecodeModule> decode_module(const DecodeProblem& problem,
   const Target& target = problem.target;
   std::string key = key_of(target, problem.mask.id, problem.score.id, problem.dtype);
   append_fields(key, shape);
+  const std::string lab = getenv("D_PAIR") ? "#define D_PAIR\n" : "";
+  key += lab;
   for (const std::string& flag : config.compiler_flags()) key += flag;
   return modules.get(key, [&] {
     const auto in_background = [&](const std::string& source) {
@@ -81,7 +86,7 @@ std::shared_ptr<const DecodeModule> decode_module(const DecodeProblem& problem,
                  "kernels/decode/merge.cuh"));
     const std::string source =
         instance("kernels/params/decode.h",
-                 concat(element, definition_of(shape), "\n", emit_functor(mask, "Mask", false),
+                 concat(lab, element, definition_of(shape), "\n", emit_functor(mask, "Mask", false),
                         "\n", emit_functor(*problem.score.program, "Score", false)),
                  "kernels/decode/kernel.cuh");
     const jit::Binary& binary = jit::compile(source, target.arch, config.compiler_flags());
@@ -117,16 +122,20 @@ i64 lay_out_parts(const DecodeProblem& problem, DecodeParams& params) {
 // Returns the warps that merge.
 i64 lay_out_merge(const DecodeProblem& problem, DecodeParams& params) {
   // Beside long requests, the packed rows say nothing of the short ones' lengths.
-  constexpr int kMostLanesIfPacked = 4, kWarpsPerMultiprocessor = 16;
+  constexpr int kMostLanesIfPacked = 4, kWarpsPerMultiprocessor = 32;
   params.query_lanes = problem.packed_rows == 0
                            ? problem.longest
                            : std::min({problem.longest, kMostLanesIfPacked,
                                        ceil_div(problem.packed_rows, problem.requests)});
   const i64 rows = i64{problem.requests} * params.query_lanes * problem.heads;
-  const i64 narrow = rows * ceil_div(problem.value_size, 32);
-  params.narrow_merge =
-      !params.fixed_cuts && narrow <= i64{kWarpsPerMultiprocessor} * problem.target.multiprocessors;
-  return params.narrow_merge ? narrow : rows;
+  // As narrow slices as one wave of warps can take. Their width decides the order of the sums.
+  constexpr int kNarrowest = 2, kFixed = 4, kWidest = 5;
+  const i64 wave = i64{kWarpsPerMultiprocessor} * problem.target.multiprocessors;
+  for (params.merging_shift = params.fixed_cuts ? kFixed : kNarrowest;; ++params.merging_shift) {
+    params.slices = ceil_div(problem.value_size, 4 << params.merging_shift);
+    const i64 warps = rows * params.slices;
+    if (params.fixed_cuts || warps <= wave || params.merging_shift == kWidest) return warps;
+  }
 }
 
 }  // namespace
@@ -170,7 +179,7 @@ bool decodes(const Target& target, const Decode& call) {
 }
 
 DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& config) {
-  const DecodeShape shape = shape_for(problem, config.kernel);
+  const DecodeShape shape = shape_for(problem, getenv("D_CFG") ? getenv("D_CFG") : config.kernel);
   DecodeLaunch launch;
   launch.module = decode_module(problem, shape, config);
   launch.config = config.with_kernel(decode_name(shape));
@@ -182,24 +191,27 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
   params.by_page_size = Divisor::of(problem.page_size);
   params.list_length = list_length_of(problem);
   const int tiles = problem.requests * params.list_length;
-  const int multiprocessors = problem.target.multiprocessors;
-  // Half of them nearly reach the memory's bound.
-  const int at_once = problem.leaves_room ? ceil_div(multiprocessors / 2, params.streams)
-                                          : multiprocessors * shape.blocks_per_sm / params.streams;
+  const int at_once = problem.target.multiprocessors * shape.blocks_per_sm / params.streams;
   params.shares = config.splits > 0 ? config.splits : std::clamp(at_once, 1, tiles);
   params.fixed_cuts = problem.batch_invariant;
   const int fewest_rows = params.packed_heads * (problem.packed_rows > 0 ? 1 : problem.longest);
-  params.shares_prefixes = !params.fixed_cuts && problem.requests > 1 &&
+  params.leaves_room = problem.leaves_room;
+  // With so few steps in a share, skipping some saves less than planning costs.
+  constexpr int kStepsWorthPlanning = 4;
+  const bool plans = params.fixed_cuts || params.leaves_room || getenv("D_PLAN") != nullptr ||
+                     tiles > i64{kStepsWorthPlanning} * params.shares;
+  params.shares_prefixes = plans && !params.fixed_cuts && problem.requests > 1 &&
                            problem.capacity >= kLeastSharedKeys && 2 * fewest_rows <= kDecodeRows;
   launch.merging_warps = lay_out_merge(problem, params);
 
   ScratchLayout& scratch = launch.scratch;
-  const i64 parts = lay_out_parts(problem, params);
-  launch.plans = scratch.reserve<RequestPlan>(problem.requests);
+  params.parts.spare = static_cast<int>(lay_out_parts(problem, params));
+  const i64 parts = i64{params.parts.spare} + 1;
+  launch.plans = scratch.reserve<RequestPlan>(plans ? problem.requests : 0);
   launch.cuts = scratch.reserve<Cuts>(problem.requests);
   launch.members =
       scratch.reserve<int>(params.shares_prefixes ? i64{problem.requests} * kDecodeRows : 0);
-  launch.lists = scratch.reserve<ListedTile>(tiles);
+  launch.lists = scratch.reserve<ListedTile>(plans ? tiles : 0);
   launch.statistics = scratch.reserve<float>(2 * parts);
   launch.sums = scratch.reserve<float>(parts * problem.value_size);
   return launch;

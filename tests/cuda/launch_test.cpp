@@ -254,6 +254,8 @@ TEST_F(Launches, ShortRequestsTakeThreeLaunchesAndLongOnesRunBesideThem) {
   EXPECT_TRUE(forward_.runs_beside);
   arguments.max_query_len = 20;
   EXPECT_EQ(launched(attend), (Names{"plan_decode", "decode", "merge_decode"}));
+  arguments.block_table = tensor({20, 4}, DType::kInt32);
+  EXPECT_EQ(launched(attend), (Names{"decode", "merge_decode"}));
 }
 
 TEST_F(Launches, DivisorsAreExactUpToTheLongestRequest) {
