@@ -5,9 +5,6 @@
 #include "kernels/decode/shares.cuh"
 #include "kernels/decode/storage.cuh"
 
-#ifdef D_PAIR
-#define start_copy(to, from, zeros) asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p;}" ::"r"(to), "l"(from), "r"(u32{zeros}) : "memory")
-#endif
 namespace foveate::instance {
 
 class Loader {
@@ -22,7 +19,6 @@ class Loader {
         key_head_(first_head_ / params.heads_per_key_head) {}
 
   FOVEATE_INLINE void run() {
-    if (params_.rehearses) rehearse();
     for_each_piece(params_, share_, [&](const DecodePiece& piece) { load(piece); });
     publish([](DecodeStep& step) { step.row_count = 0; });
     await_copies();
@@ -42,16 +38,6 @@ class Loader {
   };
 
   FOVEATE_INLINE u32 own() const { return index_ * kWarpSize + lane_index(); }
-
-  // The consumers would idle until the first keys arrive, and then wait for their own code to come
-  // from memory. So they go through it now, with whatever the stage holds, and drop the result.
-  FOVEATE_INLINE void rehearse() {
-    publish([&](DecodeStep& step) {
-      step.rows[own()] = {0, 0, 0, params_.parts.spare};
-      step.seen[index_] = kAllLanes;
-      step.first_key = 0, step.row_count = 1, step.partial = step.ends_piece = true;
-    });
-  }
 
   FOVEATE_INLINE void load(const DecodePiece& piece) {
     // The list is read two steps ahead and the table one, so that no copy waits for either.
@@ -139,7 +125,8 @@ class Loader {
       fewest_shared = __reduce_min_sync(kAllLanes, fewer);
     }
     const Element* from = params_.query.row<Element>(request, head, plan.first_row + query);
-    FOVEATE_UNROLL for (int column = 0; column < kShape.head_size; column += DecodeShape::kLine / 2) {
+    FOVEATE_UNROLL for (int column = 0; column < kShape.head_size;
+                        column += DecodeShape::kLine / 2) {
       if (own() < count) prefetch_line(from + column);
     }
     const Parts parts =

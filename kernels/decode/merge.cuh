@@ -89,8 +89,9 @@ extern "C" __global__ void __launch_bounds__(kDecodeMergeThreads, 6)
         });
     if (lane_index() >= lanes || column >= kValueSize) continue;
     const int at = plan.first_row + query;
-    const float factor = finish_row(params.results, {params.varlen.lse_index(request, head, at), head},
-                                    all.maximum, all.sum, column == 0);
+    const float factor =
+        finish_row(params.results, {params.varlen.lse_index(request, head, at), head}, all.maximum,
+                   all.sum, column == 0);
     Element* to = params.results.out.row<Element>(request, head, at) + column;
     store_pair(to, all.out.x * factor, all.out.y * factor);
     store_pair(to + 2, all.out.z * factor, all.out.w * factor);

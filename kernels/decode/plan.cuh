@@ -79,7 +79,8 @@ struct RequestPlanner {
   FOVEATE_INLINE int count_shared_tiles(const Segment& own, int leader, int second) const {
     __shared__ int common;
     const Segment leading = params.short_request(leader);
-    const int most = min(min(own.keys, leading.keys), params.short_request(second).keys) / kDecodeKeys;
+    const int most =
+        min(min(own.keys, leading.keys), params.short_request(second).keys) / kDecodeKeys;
     if (threadIdx.x == 0) common = most;
     int found = most;
     if (!keeps_all(own, most) || !keeps_all(leading, most)) {
@@ -111,13 +112,15 @@ struct RequestPlanner {
     const int end = ceil_div(own.keys, kDecodeKeys), first = plan.shared_tiles;
     plan.first_partial = max(own.first_position, 0) / kDecodeKeys, plan.own_tiles = end - first;
     if (end == 0 || keeps_all(own, plan.first_partial)) {
-      if (first + threadIdx.x < end) prefetch_entry(own.request, (first + threadIdx.x) * kDecodeKeys);
+      if (first + threadIdx.x < end)
+        prefetch_entry(own.request, (first + threadIdx.x) * kDecodeKeys);
       return;
     }
     ListedTile* list = params.lists + i64{own.request} * params.list_length;
     plan.first_partial = RequestPlan::kListed, plan.own_tiles = 0;
 #pragma unroll 1
-    for (int tile = first + threadIdx.x; tile - static_cast<int>(threadIdx.x) < end; tile += kCohort) {
+    for (int tile = first + threadIdx.x; tile - static_cast<int>(threadIdx.x) < end;
+         tile += kCohort) {
       const Interval<bool> kept = tile < end ? range(own, tile) : Interval<bool>{};
       const Tally place = tally(kept.high);
       if (kept.high) {

@@ -55,8 +55,9 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
     }
   }
   total = __reduce_add_sync(kAllLanes, total);
-  const int shares = params.leaves_room ? count_shares(params, total, sum_lanes<kWarpSize>(long_steps))
-                                        : params.shares;
+  const int shares = params.leaves_room
+                         ? count_shares(params, total, sum_lanes<kWarpSize>(long_steps))
+                         : params.shares;
   const int length = ceil_div<u32>(total, uniform(shares));
   if (share >= uniform(shares)) return;
   const int low = share * length, high = low + length;
@@ -85,7 +86,8 @@ FOVEATE_INLINE void for_each_piece(const DecodeParams& params, int share, Visit 
 
 #pragma unroll 1
   for (int first = 0, before = 0; first < count && before < high; first += kWarpSize) {
-    const int steps = first + lane_index() < count ? params.plan_of(first + lane_index()).steps() : 0;
+    const int steps =
+        first + lane_index() < count ? params.plan_of(first + lane_index()).steps() : 0;
     const int end = before + running_sum(steps);
     u32 lanes = __ballot_sync(kAllLanes, steps > 0 && end > low && end - steps < high);
     for (; lanes != 0; lanes &= lanes - 1) {

@@ -1,4 +1,4 @@
-// Paged attention for short requests. A plan lists each request's kept tiles of keys, all lists are
+// Paged attention for short requests. A plan finds each request's kept tiles of keys, those are all
 // laid end to end and cut into equal shares, and a last kernel merges what was cut.
 #pragma once
 
@@ -113,7 +113,6 @@ struct Cuts {
 struct PartLayout {
   int rows_per_request;  // Or 0, if they lie as the packed queries do.
   int of_groups, of_shares, tile_rows;
-  int spare;  // Nobody reads it.
 };
 
 struct Parts {
@@ -131,12 +130,11 @@ struct DecodeParams {
   Results results;
   float exponent_scale;
   int packed_heads, heads_per_key_head;
-  int streams, shares;  // A thread block takes one share for one stream of packed heads.
-  int query_lanes;      // How many of a request's queries are merged side by side.
+  int streams, shares;        // A thread block takes one share for one stream of packed heads.
+  int query_lanes;            // How many of a request's queries are merged side by side.
   int merging_shift, slices;  // 2^shift lanes hold a slice of a row's columns.
   bool mask_by_head, shares_prefixes, fixed_cuts;
   bool leaves_room;  // For the long requests, which run at the same time.
-  bool rehearses;
 
   RequestPlan* plans;  // Null if the call is too small to be worth planning.
   Cuts* cuts;
@@ -161,7 +159,16 @@ struct DecodeParams {
   }
   // Alone, and with all its tiles partial.
   FOVEATE_INLINE static RequestPlan plain_plan(const Segment& of) {
-    return {of.first_row, of.queries, of.keys, ceil_div(of.keys, kDecodeKeys), 0, of.request, 0, 1, 0, 0};
+    return {of.first_row,
+            of.queries,
+            of.keys,
+            ceil_div(of.keys, kDecodeKeys),
+            0,
+            of.request,
+            0,
+            1,
+            0,
+            0};
   }
   FOVEATE_INLINE RequestPlan plan_of(int request) const {
     return plans != nullptr ? plans[request] : plain_plan(short_request(request));

@@ -38,7 +38,6 @@ class CudaDecode final : public PreparedDecode {
     params_ = params_of(queue_, *launch_, call_);
     const DecodeModule& module = *launch_->module;
     const Word* mask = call_.mask.words.data();
-    params_.rehearses = getenv("D_COLD") == nullptr;
     if (params_.plans != nullptr) {
       queue_.stream.launch(module.plan, call_.launch.requests.count, &params_, mask);
     }
