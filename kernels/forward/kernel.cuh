@@ -26,19 +26,25 @@ FOVEATE_INLINE void schedule_steps(const ForwardParams& params, const auto& mask
   if constexpr (kOwn.selects()) {
     constexpr int kQueries = kOwn.tile_rows() / kOwn.bundle_rows;
     const auto prefetch = [&](const Task& task, int query) {
-      Storage::QueryTile::prefetch(params.query, bundle_at(task, params.walk.schedule.packed_heads, query));
+      Storage::QueryTile::prefetch(params.query,
+                                   bundle_at(task, params.walk.schedule.packed_heads, query));
     };
     if constexpr (kOwn.inverted) {
       gather_choosers<kQueries, kOwn.bundle_rows, kOwn.tile_keys>(mask, queue, prefetch);
     } else {
-      walk_unions<kQueries, kOwn.bundle_rows, kOwn.run_keys>(params.walk, mask, queue, [&](const Task& task) {
-        if (lane_index() < kQueries) prefetch(task, task.first_query / kOwn.bundle_rows + lane_index());
-        return true;
-      });
+      walk_unions<kQueries, kOwn.bundle_rows, kOwn.run_keys>(
+          params.walk, mask, queue, [&](const Task& task) {
+            if (lane_index() < kQueries)
+              prefetch(task, task.first_query / kOwn.bundle_rows + lane_index());
+            return true;
+          });
     }
   } else {
+    int begun = 0;
     run_scheduler<kOwn.walk()>(params.walk, queue, [&](const Task& task) {
-      if (!kOwn.varlen && elected()) {
+      // Unused segments are skipped, but the consumers need one task.
+      if (kOwn.varlen) return begun++ == 0 || params.segment<true>(task.batch).queries > 0;
+      if (elected()) {
         Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
                                      runs_of_rows<kOwn.order()>(task.first_query));
       }
@@ -58,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     if constexpr (kShape.stages_output()) prefetch_map(&params.out);
   }
   storage.init();
-  await_earlier_kernels();
+  await_earlier_kernels(kShape.varlen && params.runs_beside);
   if (!has_tasks<kShape>(mask)) return;
   if (warp < 4) {
     if constexpr (kShape.trades_registers()) shrink_registers<kShape.producer_registers()>();

@@ -29,8 +29,8 @@ struct ForwardShape {
   int cluster = 1;
   int bias_bytes = 0;  // Of an entry, if the score's pair read arrives as tiles.
   bool has_ends = false;
-  int heads = 1;        // That share their keys and a tall tile, each with whole strips of it.
-  bool splits = false;  // Whether a tall tile's task may be a share of the keys.
+  int heads = 1;          // That share their keys and a tall tile, each with whole strips of it.
+  bool splits = false;    // Whether a tall tile's task may be a share of the keys.
   int bundle_rows = 0;    // In selected attention. See lists.h.
   bool inverted = false;  // Its tasks gather their rows from a tile's choosers.
 
@@ -59,7 +59,9 @@ struct ForwardShape {
   constexpr int producer_registers() const {
     return warpgroups == 3
                ? 32
-               : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 && !selects() ? 40 : 56);
+               : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 && !selects()
+                      ? 40
+                      : 56);
   }
   constexpr int registers_at_launch() const { return 65536 / blocks_per_sm / threads() / 8 * 8; }
   constexpr int consumer_registers() const {
@@ -92,8 +94,8 @@ struct ForwardShape {
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !may_split() && !warps.portable() && !varlen && selects() == inverted &&
-           essential_bytes() + output_bytes() <= shared_budget();
+    return aligned_output && !may_split() && !warps.portable() && !varlen &&
+           selects() == inverted && essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {
     return essential_bytes() + (stages_output() ? output_bytes() : 0) +
@@ -128,6 +130,7 @@ struct ForwardParams {
   PoolingParams pooling;
   Varlen varlen;
   Pages pages;
+  bool runs_beside;  // The short requests' kernel, which comes just before.
 
   template <bool kVarlen>
   FOVEATE_INLINE Segment segment(int batch) const {

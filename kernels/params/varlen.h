@@ -81,9 +81,13 @@ struct SegmentParams {
   FOVEATE_INLINE i64 first_segment_of(i64 request) const {
     if (of_short) return request;
     if (requests.starts == nullptr) return request * ceil_div(requests.rows, segment_rows);
-    return request +
-           (request < requests.count ? requests.start(static_cast<int>(request)) : requests.rows) /
-               segment_rows;
+    const i64 row =
+        request < requests.count ? requests.start(static_cast<int>(request)) : requests.rows;
+    // A long request has this many rows for each segment. That may number fewer than a spare one
+    // for every request does.
+    const int least_rows = lesser(longest_short + 1, segment_rows / 2);
+    const bool by_rows = requests.rows / least_rows < requests.count + requests.rows / segment_rows;
+    return by_rows ? row / least_rows : request + row / segment_rows;
   }
   FOVEATE_INLINE i64 count() const { return first_segment_of(requests.count); }
 
@@ -107,6 +111,10 @@ struct SegmentParams {
   FOVEATE_INLINE void write(i64 first, i64 step) const {
     for (i64 index = first; index < count(); index += step) segments[index] = segment(index);
     if (alarm.report != nullptr) check(first, step);
+    clear_padding(first, step);
+  }
+
+  FOVEATE_INLINE void clear_padding(i64 first, i64 step) const {
     if (requests.starts == nullptr || !of_short) return;
     const i64 used = requests.start(requests.count), bytes = i64{out.columns} * element_bytes;
     for (i64 at = used * heads + first; at < i64{requests.rows} * heads; at += step) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "src/cuda/backward.h"
+#include "src/cuda/decode.h"
 #include "src/cuda/forward.h"
 #include "src/cuda/prepare.h"
 #include "src/cuda/sparse_modules.h"
@@ -105,6 +106,10 @@ class CudaBackend final : public Backend {
         queue_,
         cuda::prepare(queue_.context, problem_of(queue_.target, call, backward), call.sample_mask),
         call, backward);
+  }
+
+  std::unique_ptr<PreparedDecode> prepare_decode(const Decode& call) override {
+    return decodes(queue_.target, call) ? cuda::prepare_decode(queue_, call) : nullptr;
   }
 
  private:

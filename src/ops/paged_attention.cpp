@@ -1,5 +1,6 @@
 #include "foveate/paged_attention.h"
 
+#include "src/expr/plain.h"
 #include "src/ops/backends.h"
 #include "src/ops/bound_call.h"
 #include "src/ops/cache_scales.h"
@@ -50,24 +51,57 @@ struct ScaledCall : PagedArguments {
     }
   }
 
-  ValueScale output_scale() const {
-    return {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])};
+  PagedKeys keys(Alarm alarm) const {
+    return {pages_of(*this),
+            mask_mod.has_value(),
+            alarm,
+            {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])}};
   }
 };
+
+Varlen varlen_of(const SegmentParams& launch, i64 heads) {
+  const i64 rows = launch.requests.rows;
+  if (launch.requests.starts != nullptr) return {launch.segments, {0, 1, heads}};
+  return {launch.segments, {heads * rows, rows, 1}};
+}
+
+// None, unless the launch is of short requests that have keys.
+std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& launch,
+                                const TensorView& out, Alarm alarm, bool beside_long) {
+  const Requests& requests = launch.requests;
+  if (!launch.of_short || requests.count == 0 || requests.capacity == 0) return std::nullopt;
+  const i64 heads = paged.query.sizes[1];
+  const MaskShape shape{requests.count, heads, i64{requests.capacity} + launch.longest_short,
+                        requests.capacity};
+  const auto scale =
+      static_cast<float>(paged.scale.value_or(1 / std::sqrt(paged.key_cache.sizes[3])));
+  const auto bound = [&](const std::optional<Function>& given, const Function& plain, Role role) {
+    if (!given) return bind(plain, role, shape, scale);
+    return bind(with_first_query(*given, -launch.longest_short), role, shape, scale);
+  };
+  return Decode{by_request(paged.query, requests.count),
+                out,
+                by_page(paged.key_cache),
+                by_page(paged.value_cache),
+                launch,
+                varlen_of(launch, heads),
+                paged.keys(alarm),
+                sinks_of(paged.sinks),
+                paged.deterministic,
+                beside_long,
+                bound(paged.mask_mod, keep_all(), Role::kMask),
+                bound(paged.score_mod, plain_score(), Role::kScore)};
+}
 
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
 auto with_call(const Context& context, const ScaledCall& paged, const SegmentParams& launch,
-               const AttentionResults& results, Alarm alarm, Use use) {
+               const AttentionResults& results, Alarm alarm, Use use,
+               std::function<void()> start_beside = {}) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
-  const bool packed = requests.starts != nullptr;
-  const Segments segments{
-      {launch.segments,
-       {packed ? 0 : heads * requests.rows, packed ? 1 : requests.rows, packed ? heads : 1}},
-      {pages_of(paged), paged.mask_mod.has_value(), alarm, paged.output_scale()},
-      paged.deterministic,
-      real_pairs_of(launch, context.device)};
+  const Segments segments{varlen_of(launch, heads), paged.keys(alarm), paged.deterministic,
+                          real_pairs_of(launch, context.device), std::move(start_beside)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
                                by_page(paged.key_cache),
                                by_page(paged.value_cache),
@@ -99,21 +133,44 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   Faults faults(context, Caller::kPagedAttention);
   const TensorView rows = by_request(out, requests.count);
   std::vector<SegmentParams> launches = launches_of(arguments, requests);
-  launches.front().alarm = faults.alarm();
-  launches.front().scales = scaled.cache_scales;
-  if (!arguments.mask_mod) launches.front().pages = pages_of(arguments);
   for (SegmentParams& launch : launches) {
-    launch.segments =
-        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     launch.out = rows_of(rows), launch.lse = lse;
     launch.heads = static_cast<int>(rows.sizes[1]), launch.element_bytes = size_of(rows.dtype);
+  }
+  SegmentParams& first = launches.front();
+  first.alarm = faults.alarm(), first.scales = scaled.cache_scales;
+  const auto with_segments = [&](SegmentParams& launch, auto use,
+                                 std::function<void()> beside = {}) {
+    launch.segments =
+        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
     backend->write_segments(launch);
     faults.raise();
     if (requests.count == 0) return;
-    with_call(context, scaled, launch, {rows, lse}, faults.alarm(),
-              [&](const BoundCall& call) { call.attend(*backend); });
-    faults.raise();
+    with_call(context, scaled, launch, {rows, lse}, faults.alarm(), use, std::move(beside));
+  };
+  const auto attend = [&](const BoundCall& call) { call.attend(*backend); };
+
+  const std::optional<Decode> decode =
+      decode_of(scaled, first, rows, faults.alarm(), launches.size() > 1);
+  const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
+  if (decoding == nullptr) {
+    if (!arguments.mask_mod) first.pages = pages_of(arguments);
+    for (SegmentParams& launch : launches) with_segments(launch, attend), faults.raise();
+    return;
   }
+  if (!decode->mask.unsure.empty() || !decode->score.unsure.empty()) {
+    with_segments(first, [&](const BoundCall& call) { call.check_indices(*backend); });
+  }
+  if (decode->beside_long) {
+    // The short requests' kernel checks only the pages that it reads.
+    SegmentParams& last = launches.back();
+    if (!arguments.mask_mod) last.alarm = faults.alarm(), last.pages = pages_of(arguments);
+    with_segments(last, attend, [&] { decoding->start(); });
+  } else {
+    decoding->start();
+  }
+  decoding->finish();
+  faults.raise();
 }
 
 Explanation explain(const Context& context, const PagedArguments& arguments,
@@ -124,7 +181,11 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
   const auto backend = backend_for(context, arch);
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
-  return with_call(context, scaled, launches_of(arguments, requests).back(), {out}, {},
+  const SegmentParams launch = launches_of(arguments, requests).back();
+  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, {}, false)) {
+    if (const auto decoding = backend->prepare_decode(*decode)) return decoding->describe();
+  }
+  return with_call(context, scaled, launch, {out}, {},
                    [&](const BoundCall& call) { return call.describe(*backend); });
 }
 

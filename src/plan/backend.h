@@ -7,6 +7,7 @@
 
 #include "kernels/params/append.h"
 #include "kernels/params/merge.h"
+#include "src/plan/decode.h"
 #include "src/plan/tiling.h"
 #include "src/plan/work.h"
 
@@ -18,6 +19,16 @@ class Prepared {
   virtual ~Prepared() = default;
 
   virtual void run() const = 0;
+  virtual Explanation describe() const = 0;
+};
+
+// The same for short requests. A call that runs beside them goes between `start` and `finish`.
+class PreparedDecode {
+ public:
+  virtual ~PreparedDecode() = default;
+
+  virtual void start() = 0;
+  virtual void finish() = 0;
   virtual Explanation describe() const = 0;
 };
 
@@ -48,6 +59,8 @@ class Backend {
   // These throw if the back end cannot run the call. They touch no tensor.
   virtual std::unique_ptr<Prepared> prepare(const Attention& call) = 0;
   virtual std::unique_ptr<Prepared> prepare(const Attention& call, const Backward& backward) = 0;
+  // Null if it is to run as any other call.
+  virtual std::unique_ptr<PreparedDecode> prepare_decode(const Decode& /*call*/) { return nullptr; }
 };
 
 }  // namespace foveate

@@ -84,7 +84,7 @@ i64 rows_in_turn(const ForwardProblem& problem, int warpgroups, int packed_heads
 
 // The most heads that can share a tall tile. Each has whole strips, and all have the same plan.
 int most_heads(const ForwardProblem& problem, int warpgroups) {
-  if (warpgroups == 1 || problem.pools() || problem.bias_bytes > 0 ||
+  if (warpgroups == 1 || !reads_in_place(problem) || problem.bias_bytes > 0 ||
       line_for(problem.grain, problem.shape.queries) > 0) {
     return 1;
   }
@@ -104,7 +104,7 @@ int most_heads(const ForwardProblem& problem, int warpgroups) {
 int heads_by_rule(const ForwardProblem& problem, int warpgroups) {
   const int heads = most_heads(problem, warpgroups);
   if (is_fine(problem.grain.queries)) return heads;
-  if (!problem.is_long() || !reads_in_place(problem)) return 1;
+  if (!problem.is_long()) return 1;
   constexpr i64 kMostQueries = 1 << 17;  // Beyond, the plan's rows would be too many.
   // Square tiles end on the diagonal anyway.
   const bool is_square =
