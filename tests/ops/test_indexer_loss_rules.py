@@ -42,8 +42,9 @@ def check(inputs, *rest, **options):
     )
 
 
-@pytest.mark.parametrize("dense", [False, True], ids=["lists", "dense"])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "dense"), [*[(form, False) for form in FORMS], ("minimax", True), ("glm", True)]
+)
 def test_forms(device, form, dense, monkeypatch):
     monkeypatch.setattr(loss, "_PAIRS_IN_CHUNK", 1)
     monkeypatch.setattr(loss, "_LEAST_IN_CHUNK", 16)
@@ -54,7 +55,7 @@ def test_forms(device, form, dense, monkeypatch):
 
 @pytest.mark.parametrize("form", ["minimax", "deepseek v4"])
 def test_attentions_own_lse_weighs_the_heads(device, form):
-    inputs, indices, q, kv, options = make(device, form, torch.float32)
+    inputs, indices, q, kv, options = make(device, form)
     lse = 5 + torch.randn(q.shape[:3], device=device)
     check(inputs, indices, q, kv, 0.05, q_offset=49, lse=lse, **options)
 

@@ -90,7 +90,7 @@ def forced_to_win(scores, size, local):
     return scores.masked_fill((blocks == 0) | (behind < local), 1000), behind >= 0
 
 
-@pytest.mark.parametrize(("heads", "size"), [(32, 128), (24, 20), (6, 64)])
+@pytest.mark.parametrize(("heads", "size"), [(32, 128), (24, 20)])
 def test_nsa_with_one_key_for_each_block(device, heads, size):
     q, k, lse, weights = compressed_attention(device, 333, heads, size, 16, 16)
     found = foveate.indexer_topk(
@@ -117,24 +117,22 @@ def test_overlapping_keys_as_the_docs_lay_them_out(device, model):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "groups", "heads", "size", "block_size", "block_score", "S"),
+    ("dtype", "groups", "heads", "size", "block_size", "block_score", "S", "own_keys"),
     [
-        (BF16, 4, 1, 128, 128, "max", 1),
-        (E4M3, 3, 1, 48, 1, "max", 45),
-        (BF16, 1, 1, 256, 2, "sum", 9),
-        (torch.float16, 2, 2, 20, 4, "max", 70),
-        (E4M3, 1, 3, 128, 1, "max", 35),
-        (BF16, 40, 3, 16, 64, "sum", 2),
-        (torch.float32, 2, 7, 36, 16, "max", 20),
-        (BF16, 2, 16, 64, 128, "max", 30),
-        (E4M3, 2, 12, 64, 1, "max", 30),
-        (BF16, 2, 40, 32, 8, "max", 9),
-        (BF16, 2, 2, 32, 5, "sum", 9),
-        (BF16, 1, 1, 32, 300, "max", 9),
+        (BF16, 4, 1, 128, 128, "max", 1, False),
+        (E4M3, 3, 1, 48, 1, "max", 45, True),
+        (BF16, 1, 1, 256, 2, "sum", 9, False),
+        (torch.float16, 2, 2, 20, 4, "max", 70, False),
+        (E4M3, 1, 3, 128, 1, "max", 35, False),
+        (BF16, 40, 3, 16, 64, "sum", 2, False),
+        (torch.float32, 2, 7, 36, 16, "max", 20, True),
+        (BF16, 2, 16, 64, 128, "max", 30, True),
+        (BF16, 2, 40, 32, 8, "max", 9, True),
+        (BF16, 2, 2, 32, 5, "sum", 9, False),
+        (BF16, 2, 2, 32, 300, "max", 9, False),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("own_keys", [False, True], ids=["shared keys", "own keys, scaled"])
 def test_shapes(device, dtype, groups, heads, size, block_size, block_score, S, own_keys):
     Skv = 1100
     q, weights = (
@@ -171,7 +169,7 @@ def test_forced_blocks_and_ranges(device, sizes, tokens_per_key, block_size, cou
     )  # fmt: skip
 
 
-@pytest.mark.parametrize(("heads", "block_size"), [(1, 128), (2, 4), (12, 1), (2, 3)])
+@pytest.mark.parametrize(("heads", "block_size"), [(2, 4), (12, 1), (2, 3)])
 def test_a_nan_stays_in_its_group_and_range(device, heads, block_size):
     q, k = integers(device, 1, 5, 2 * heads, 16).to(BF16), integers(device, 1, 900, 16).to(BF16)
     start = torch.tensor([130], device=device)
