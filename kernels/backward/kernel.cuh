@@ -22,7 +22,8 @@ FOVEATE_INLINE void schedule_steps(const BackwardParams& params, const auto& mas
       const Coordinates at = coordinates_of<kOwn.by_key()>(params, task, 0);
       const auto rows = runs_of_rows<kOwn.order()>(task.first_query);
       Storage::RowProducts::prefetch(params.row_products, at, rows);
-      if constexpr (kOwn.needs_d_scores()) Storage::RowValues::prefetch(params.row_values, at, rows);
+      if constexpr (kOwn.needs_d_scores())
+        Storage::RowValues::prefetch(params.row_values, at, rows);
     }
     return true;
   };
@@ -31,7 +32,8 @@ FOVEATE_INLINE void schedule_steps(const BackwardParams& params, const auto& mas
   } else if constexpr (kOwn.by_key()) {
     walk_choosers<kOwn.tile_rows(), kOwn.bundle_rows>(mask, queue, begin);
   } else {
-    walk_unions<kOwn.tile_rows() / kOwn.bundle_rows, kOwn.bundle_rows, kOwn.run_columns>(params.walk, mask, queue, begin);
+    walk_unions<kOwn.tile_rows() / kOwn.bundle_rows, kOwn.bundle_rows, kOwn.run_columns>(
+        params.walk, mask, queue, begin);
   }
 }
 

@@ -34,7 +34,8 @@ FOVEATE_INLINE bool is_real_query(const BackwardParams& params, u32 row) {
   return row < params.walk.schedule.queries && bundles_of<kShape>(params).is_head(row);
 }
 template <BackwardShape kShape>
-FOVEATE_INLINE Coordinates query_in_tensors(const BackwardParams& params, const Task& task, int row) {
+FOVEATE_INLINE Coordinates query_in_tensors(const BackwardParams& params, const Task& task,
+                                            int row) {
   return bundles_of<kShape>(params).in_tensors({row, task.first_head, task.batch});
 }
 template <BackwardShape kShape>
@@ -47,8 +48,9 @@ FOVEATE_INLINE bool is_doubtful(const BackwardParams& params, const Task& task, 
   if (!is_real_query<kShape>(params, row)) return false;
   const Coordinates at = query_in_tensors<kShape>(params, task, row);
   const u32 query = at.row;
-  const u8* own = params.terms.votes +
-                  (stream_of<kShape>(params, at) * params.terms.padded_queries + query) / kVotingRows;
+  const u8* own =
+      params.terms.votes +
+      (stream_of<kShape>(params, at) * params.terms.padded_queries + query) / kVotingRows;
   return (own[query < kVotingRows ? 0 : -1] | own[0] | own[1]) != 0;
 }
 

@@ -22,7 +22,8 @@ struct BackwardStorage {
   using RowValues =
       SharedTile<Element, kShape.tile_rows(), kShape.value_size - kShape.held_columns()>;
   using TileColumns = Columns<kShape.tile_columns, kShape.run_columns>;
-  using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.selects() && kShape.by_key() ? kWarpRows : kShape.bundle_rows>;
+  using QueuedStep = StepFor<TileColumns, kShape.tile_rows(),
+                             kShape.selects() && kShape.by_key() ? kWarpRows : kShape.bundle_rows>;
   // Counts the buffers of what a task keeps.
   using KeptAt = Cursor<kShape.sums_bias() ? 1 : kShape.row_stages()>;
   struct NoTile {};
@@ -128,8 +129,10 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
     }
     const auto join_rows = [&](u32 stage, Barrier& done) {
       if constexpr (kShape.selects() && !kShape.by_key()) {
-        join_bundles<kShape.bundle_rows>(storage.row_values[stage], params.row_values, task, heads, done);
-        join_bundles<kShape.bundle_rows>(storage.row_products[stage], params.row_products, task, heads, done);
+        join_bundles<kShape.bundle_rows>(storage.row_values[stage], params.row_values, task, heads,
+                                         done);
+        join_bundles<kShape.bundle_rows>(storage.row_products[stage], params.row_products, task,
+                                         heads, done);
         return;
       }
       const Coordinates own = row_products.place(coordinates_of<kShape.by_key()>(params, task, 0));
@@ -146,9 +149,13 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
     };
     kShape.sums_bias() ? join_rows(at.stage, loaded) : join_bias(at.stage, loaded);
     if constexpr (kShape.selects() && kShape.by_key()) {
-      const auto query = [&](int run) { return static_cast<u32>(step.columns.starts[run]) / kShape.bundle_rows; };
-      join_bundles<kShape.bundle_rows>(storage.column_products[at.stage], params.column_products, task, heads, loaded, query);
-      join_bundles<kShape.bundle_rows>(storage.column_values[at.stage], params.column_values, task, heads, loaded, query);
+      const auto query = [&](int run) {
+        return static_cast<u32>(step.columns.starts[run]) / kShape.bundle_rows;
+      };
+      join_bundles<kShape.bundle_rows>(storage.column_products[at.stage], params.column_products,
+                                       task, heads, loaded, query);
+      join_bundles<kShape.bundle_rows>(storage.column_values[at.stage], params.column_values, task,
+                                       heads, loaded, query);
       loaded.arrive();
     } else {
       const Coordinates stream =

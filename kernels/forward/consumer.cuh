@@ -48,8 +48,9 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     if (!kShape.selects() && step.is(Step::kStoredBits)) {
-      kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
-                kShape.heads > 1 ? (threadIdx.x - 128) % (2 * kShape.tile_queries()) : threadIdx.x - 128);
+      kept.load(
+          params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
+          kShape.heads > 1 ? (threadIdx.x - 128) % (2 * kShape.tile_queries()) : threadIdx.x - 128);
     }
     if (first) {
       storage.query_ring.await(query_at);
@@ -86,7 +87,8 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
         const Task& own = task(tasks_begun - 1);
         kept = step.by_query(mask.sight, own.batch, [&](int row) -> int {
           if (kShape.inverted) return gathered_query(step.picks[row]);
-          return static_cast<u32>(own.first_query + epilogue.first_row + row_in_warp(row)) / kShape.bundle_rows;
+          return static_cast<u32>(own.first_query + epilogue.first_row + row_in_warp(row)) /
+                 kShape.bundle_rows;
         });
       }
     } else if (step.is(Step::kEvaluateMask)) {

@@ -21,7 +21,8 @@ struct RowPlaces {
       const Bundles bundles{kShape.bundle_rows, schedule.packed_heads};
       const int row = task.first_query + in_tile;
       const auto [query, head, batch] = bundles.in_tensors({row, task.first_head, task.batch});
-      return bundles.is_head(row) ? RowPosition{batch, head, query} : RowPosition{batch, 0, schedule.queries};
+      return bundles.is_head(row) ? RowPosition{batch, head, query}
+                                  : RowPosition{batch, 0, schedule.queries};
     }
     int head = 0;
     if constexpr (kShape.is_low()) {
@@ -66,15 +67,16 @@ struct Epilogue {
   }
   // Of one of the thread's rows.
   FOVEATE_INLINE RowPosition position(const Task& task, int row) const {
-    if constexpr (kShape.is_low() || kShape.selects()) return places().position(task, first_row + row_in_warp(row));
+    if constexpr (kShape.is_low() || kShape.selects())
+      return places().position(task, first_row + row_in_warp(row));
     const auto [batch, head, query] = start(task);
     return {batch, head, static_cast<int>(static_cast<u32>(query) + row_in_warp(row))};
   }
 
   template <class Functor>
   FOVEATE_INLINE auto on_rows(const Functor& functor, const Task& task) const {
-    return OnRows<Functor, kShape.is_low()>::at(
-        functor, [&](int row) { return position(task, row); });
+    return OnRows<Functor, kShape.is_low()>::at(functor,
+                                                [&](int row) { return position(task, row); });
   }
 
   // Stores the statistics, and yields the factors for `store_output`. It needs no output, so it
@@ -109,9 +111,7 @@ struct Epilogue {
 
  private:
   FOVEATE_INLINE RowPlaces<kShape> places() const { return {params}; }
-  FOVEATE_INLINE int splits() const {
-    return kShape.may_split() ? params.walk.schedule.splits : 1;
-  }
+  FOVEATE_INLINE int splits() const { return kShape.may_split() ? params.walk.schedule.splits : 1; }
 };
 
 }  // namespace foveate

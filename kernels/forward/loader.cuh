@@ -13,8 +13,9 @@ FOVEATE_INLINE void load_query(const ForwardParams& params, const Task& task, co
                                auto& tile, Barrier& loaded) {
   const Schedule& schedule = params.walk.schedule;
   if constexpr (kShape.inverted) {
-    join_bundles<kShape.bundle_rows>(tile, params.query, task, schedule.packed_heads, loaded,
-                                     [&](int bundle) { return gathered_query(step.picks[bundle]); });
+    join_bundles<kShape.bundle_rows>(
+        tile, params.query, task, schedule.packed_heads, loaded,
+        [&](int bundle) { return gathered_query(step.picks[bundle]); });
     loaded.arrive();
   } else if constexpr (kShape.selects()) {
     join_bundles<kShape.bundle_rows>(tile, params.query, task, schedule.packed_heads, loaded);

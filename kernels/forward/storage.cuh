@@ -26,8 +26,8 @@ struct ForwardStorage {
   SharedTile<Element, kShape.tile_keys, kShape.head_size> key[kShape.stages];
   SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
   // It comes with the keys.
-  [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_keys,
-                                   kShape.bias_bytes, kShape.stages> bias;
+  [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_keys, kShape.bias_bytes,
+                                   kShape.stages> bias;
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
 
   StepQueue<QueuedStep> queue;

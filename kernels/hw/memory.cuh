@@ -113,7 +113,8 @@ FOVEATE_INLINE void add_to(float* to, const float* amounts) {
   if constexpr (kCount == 1) {
     add_to(to, *amounts);
   } else if constexpr (kCount == 2) {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(amounts[0]), "f"(amounts[1]));
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(amounts[0]),
+                 "f"(amounts[1]));
   } else {
     static_assert(kCount == 4);
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(amounts[0]),

@@ -63,8 +63,8 @@ struct BackwardShape {
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
-    return {tile_rows(), tile_columns, run_columns, false, false, by_key(), true,
-            1,           sums_bias(),  in_order};
+    return {tile_rows(), tile_columns, run_columns, false,       false,
+            by_key(),    true,         1,           sums_bias(), in_order};
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
   // In no fixed order, into sums that other launches clear and round.
@@ -79,7 +79,8 @@ struct BackwardShape {
   constexpr int staging_columns() const { return greater(head_size, value_size); }
   constexpr bool stages_output() const {
     return aligned_output != 0 && warpgroups == 2 && !paired && staging_columns() <= 128 &&
-           makes_rows() && !selects() && (bias_bytes == 0 || bytes_with(1, true) <= shared_budget());
+           makes_rows() && !selects() &&
+           (bias_bytes == 0 || bytes_with(1, true) <= shared_budget());
   }
   // With a second, a task's rows arrive while the one before still runs.
   constexpr int row_stages() const {

@@ -1,5 +1,5 @@
-// Tiles whose rows are bundles. The map is of [batch][query][head][column], and its box is the heads
-// of one bundle. The padding is never written, and must have been cleared.
+// Tiles whose rows are bundles. The map is of [batch][query][head][column], and its box is the
+// heads of one bundle. The padding is never written, and must have been cleared.
 #pragma once
 
 #include "kernels/params/lists.h"

@@ -45,14 +45,16 @@ class Inversion {
   // Writes the tasks, and turns each count into the place of that warp's first entry.
   FOVEATE_INLINE void make_room() const {
     __shared__ u32 entries, tasks, first_task;
-    if (threadIdx.x == 0) entries = blockIdx.x % params_.chunks.in_round * params_.entries_per_chunk;
+    if (threadIdx.x == 0)
+      entries = blockIdx.x % params_.chunks.in_round * params_.entries_per_chunk;
     for (int first_tile = 0; first_tile < params_.tiles; first_tile += kInversionThreads) {
       if (threadIdx.x == 0) tasks = 0;
       __syncthreads();
       const int tile = first_tile + threadIdx.x;
       u32 counts[kInversionWarps], total = 0;
       FOVEATE_UNROLL for (int warp = 0; warp < kInversionWarps; ++warp) {
-        counts[warp] = tile < params_.tiles ? __ldcg(counters_ + i64{warp} * params_.tiles + tile) : 0;
+        counts[warp] =
+            tile < params_.tiles ? __ldcg(counters_ + i64{warp} * params_.tiles + tile) : 0;
         total += counts[warp];
       }
       const u32 most = params_.most_per_task;

@@ -92,6 +92,7 @@ struct alignas(16) PickedStep : TileStep<TileColumns> {
 
 // Without runs of rows, it has no picks.
 template <class TileColumns, int kRows, int kRunRows>
-using StepFor = Choose<kRunRows == 0, TileStep<TileColumns>, PickedStep<TileColumns, kRows, kRunRows>>;
+using StepFor =
+    Choose<kRunRows == 0, TileStep<TileColumns>, PickedStep<TileColumns, kRows, kRunRows>>;
 
 }  // namespace foveate

@@ -1,4 +1,5 @@
-// The fp32 sums of a backward launch over the choosers. Like QuerySums, they lie as lanes hold them.
+// The fp32 sums of a backward launch over the choosers. Like QuerySums, they lie as lanes hold
+// them.
 #pragma once
 
 #include "kernels/backward/places.cuh"
@@ -20,8 +21,8 @@ struct BundleSums {
   FOVEATE_INLINE static Place place_of(const BackwardParams& params, const Task& task,
                                        const auto& columns, u32 first_column) {
     const RoundSums& sums = params.round_sums;
-    const u32 first = (task.batch * params.query_heads + task.first_head) * sums.bands_in_group -
-                      sums.first_band;
+    const u32 first =
+        (task.batch * params.query_heads + task.first_head) * sums.bands_in_group - sums.first_band;
     const auto band = [&](u32 row) {
       return row < params.walk.schedule.keys ? first + row / kFewestBundleRows : kNoBand;
     };
@@ -29,8 +30,10 @@ struct BundleSums {
             kWholeStrips ? 0 : band(columns.key_in(first_column + kFewestBundleRows))};
   }
 
-  FOVEATE_INLINE static void add(const BackwardParams& params, Place place, int slab, Patch& patch) {
-    for_each_part(params, place, slab, [&](float* to, int i) { add_to<kAtOnce>(to, patch.values + i); });
+  FOVEATE_INLINE static void add(const BackwardParams& params, Place place, int slab,
+                                 Patch& patch) {
+    for_each_part(params, place, slab,
+                  [&](float* to, int i) { add_to<kAtOnce>(to, patch.values + i); });
   }
 
   // One warp rounds each patch into the gradient, and clears it for the next round.
@@ -53,8 +56,9 @@ struct BundleSums {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int own = first_row + row_in_warp(row), first_column = slab * kSlabColumns;
       if (own >= params.walk.schedule.keys || !bundles.is_head(own)) continue;
-      const auto [query, head, batch] = bundles.in_tensors(
-          {own, static_cast<int>(stream % params.query_heads), static_cast<int>(stream / params.query_heads)});
+      const auto [query, head, batch] =
+          bundles.in_tensors({own, static_cast<int>(stream % params.query_heads),
+                              static_cast<int>(stream / params.query_heads)});
       patch.template store_row<true, kPatchColumns>(
           row, params.d_query.row<Element>(batch, head, query) + first_column,
           params.d_query.columns - first_column);
@@ -67,11 +71,13 @@ struct BundleSums {
   using Part = Choose<kWholeStrips, float4, float2>;
 
   // Calls `visit(their place, the first one's index)` for a lane's values, kAtOnce at a time.
-  FOVEATE_INLINE static void for_each_part(const BackwardParams& params, Place place, int slab, auto visit) {
+  FOVEATE_INLINE static void for_each_part(const BackwardParams& params, Place place, int slab,
+                                           auto visit) {
     constexpr int kLast = kShape.slabs() - 1, kRows = kWholeStrips ? kWarpRows : kFewestBundleRows;
     FOVEATE_UNROLL for (int row = 0; row < (kWholeStrips ? 1 : kThreadRows); ++row) {
       if (place.bands[row] == kNoBand) continue;
-      float* first = as_base(params.query_sums + i64{place.bands[row]} * (kFewestBundleRows * kShape.head_size) +
+      float* first = as_base(params.query_sums +
+                             i64{place.bands[row]} * (kFewestBundleRows * kShape.head_size) +
                              (slab * kSlabColumns * kRows + kAtOnce * lane_index()));
       FOVEATE_UNROLL for (int i = 0; i < kPatchColumns / 2; i += 4) {
         const bool in_head = 2 * i < kShape.head_size - kLast * kSlabColumns || slab < kLast;
@@ -91,12 +97,14 @@ struct ChosenKeySums {
     const Schedule& schedule = params.walk.schedule;
     const RoundSums& sums = params.round_sums;
     const u32 sharing = schedule.heads_per_key_head, batches = schedule.member_batches;
-    const u32 stream = task.batch / batches * (schedule.heads / sharing) + task.first_head / sharing,
+    const u32 stream =
+                  task.batch / batches * (schedule.heads / sharing) + task.first_head / sharing,
               member = task.batch % batches * sharing + task.first_head % sharing;
     const u32 strip = static_cast<u32>(task.first_query + first_row) / kWarpRows;
     if (strip >= count_strips(params)) return;
-    float* first = lanes_part(params, stream, (member * sums.chunks_in_group + task.split) % sums.copies,
-                              strip, first_column);
+    float* first =
+        lanes_part(params, stream, (member * sums.chunks_in_group + task.split) % sums.copies,
+                   strip, first_column);
     FOVEATE_UNROLL for (int i = 0; i < kWidth / 2; i += 4) {
       add_to<4>(first + i * kWarpSize, gradient.values + i);
     }
@@ -107,14 +115,18 @@ struct ChosenKeySums {
     constexpr int kSquares = kShape.gradient_columns() / kWarpRows;
     const Schedule& schedule = params.walk.schedule;
     const int column = warp_in_grid() % kSquares * kWarpRows;
-    const u32 number = warp_in_grid() / kSquares, heads = schedule.heads / schedule.heads_per_key_head;
+    const u32 number = warp_in_grid() / kSquares,
+              heads = schedule.heads / schedule.heads_per_key_head;
     const u32 stream = number / count_strips(params), strip = number % count_strips(params);
-    const bool of_value = column >= kShape.d_value_column(), joined = params.d_value.data == nullptr;
-    if (stream >= schedule.batches / schedule.member_batches * heads || (joined && of_value)) return;
+    const bool of_value = column >= kShape.d_value_column(),
+               joined = params.d_value.data == nullptr;
+    if (stream >= schedule.batches / schedule.member_batches * heads || (joined && of_value))
+      return;
     Accumulator<kWarpRows> square{};
     for (int copy = 0; copy < params.round_sums.copies; ++copy) {
       for (int side = 0; side <= int{joined}; ++side) {
-        const float* from = lanes_part(params, stream, copy, strip, column + side * kShape.d_value_column());
+        const float* from =
+            lanes_part(params, stream, copy, strip, column + side * kShape.d_value_column());
         float part[kWarpRows / 2];
         load_latest<4>(from, part), load_latest<4>(from + 4 * kWarpSize, part + 4);
         FOVEATE_UNROLL for (int i = 0; i < kWarpRows / 2; ++i) square.values[i] += part[i];
@@ -125,7 +137,8 @@ struct ChosenKeySums {
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const int key = strip * kWarpRows + row_in_warp(row);
       if (key >= schedule.queries) continue;
-      square.store_row<true>(row, to.row<Element>(stream / heads, stream % heads, key) + first_column,
+      square.store_row<true>(row,
+                             to.row<Element>(stream / heads, stream % heads, key) + first_column,
                              to.columns - first_column);
     }
   }
@@ -137,8 +150,10 @@ struct ChosenKeySums {
 
   FOVEATE_INLINE static float* lanes_part(const BackwardParams& params, u32 stream, u32 copy,
                                           u32 strip, int first_column) {
-    const i64 number = (i64{stream} * params.round_sums.copies + copy) * count_strips(params) + strip;
-    return as_base(params.round_sums.keys + (number * kShape.gradient_columns() + first_column) * kWarpRows +
+    const i64 number =
+        (i64{stream} * params.round_sums.copies + copy) * count_strips(params) + strip;
+    return as_base(params.round_sums.keys +
+                   (number * kShape.gradient_columns() + first_column) * kWarpRows +
                    4 * lane_index());
   }
 };

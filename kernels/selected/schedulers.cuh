@@ -15,14 +15,17 @@ FOVEATE_INLINE int flags_for(bool first, bool last) {
 template <int kQueries, int kBundleRows, int kRunKeys, class Queue, class Begin>
 FOVEATE_INLINE void walk_unions(const Walk& walk, const Lists& lists, Queue& queue, Begin begin) {
   typename Queue::At at;
-  for (u32 ticket = blockIdx.x; ticket < walk.schedule.tasks; ticket = draw_ticket<WalkShape{}>(walk)) {
+  for (u32 ticket = blockIdx.x; ticket < walk.schedule.tasks;
+       ticket = draw_ticket<WalkShape{}>(walk)) {
     const u32 tiles = walk.schedule.query_tiles, stream = ticket / tiles;
     const int first_query = (tiles - 1 - ticket % tiles) * kQueries;
-    const Task task{static_cast<int>(stream / lists.groups), static_cast<int>(stream % lists.groups),
-                    first_query * kBundleRows, Task::kWhole};
+    const Task task{static_cast<int>(stream / lists.groups),
+                    static_cast<int>(stream % lists.groups), first_query * kBundleRows,
+                    Task::kWhole};
     if (!begin(task)) continue;
     ChosenTiles own(lists, task.batch, task.first_head,
-                    lane_index() < kQueries ? first_query + lane_index() : lists.sets.queries, kRunKeys);
+                    lane_index() < kQueries ? first_query + lane_index() : lists.sets.queries,
+                    kRunKeys);
     int lowest = __reduce_min_sync(kAllLanes, own.tile);
     for (bool first = true; first || lowest != own.kNone; first = false) {
       int start = walk.schedule.keys;
@@ -99,7 +102,8 @@ FOVEATE_INLINE void gather_choosers(const Lists& lists, Queue& queue, Meet meet)
   visit_choosers<kQueries>(
       lists, [](const ChosenTile&) {},
       [&](const ChosenTile& tile, u32 done, Chooser own) {
-        const Task task{tile.batch, tile.group, static_cast<int>((tile.first + done) * kBundleRows), 0};
+        const Task task{tile.batch, tile.group, static_cast<int>((tile.first + done) * kBundleRows),
+                        0};
         if (own.query < lists.sets.queries) meet(task, own.query);
         queue.push(at, task, flags_for(true, true), tile.tile * kTileKeys,
                    (own.strips & Chooser::kCut) | own.query << 1 | u32{(own.strips & 1) != 0});

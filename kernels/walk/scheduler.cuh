@@ -17,7 +17,8 @@ class StepQueue {
 
   FOVEATE_INLINE void init(int readers = 1) { ring_.init(readers); }
 
-  // A whole warp calls this. Lane `run` holds that run's `start`, and any `picks` of that run of rows.
+  // A whole warp calls this. Lane `run` holds that run's `start`, and any `picks` of that run of
+  // rows.
   FOVEATE_INLINE void push(At& at, const Task& task, int flags, int start, u32 picks = 0) {
     Barrier& queued = ring_.claim(at);
     if (lane_index() < Step::kRuns) steps_[at.stage].columns.starts[lane_index()] = start;

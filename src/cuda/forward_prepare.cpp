@@ -93,7 +93,8 @@ tune::Alternatives alternatives_to(const tune::Config& config, const ForwardProb
   const bool few_rows = wants_few_rows(problem);
   tune::Alternatives others;
   for (const ForwardShape& shape : kernels.candidates(problem)) {
-    const bool mostly_padding = shape.tile_rows() - kWarpgroupRows >= shape.heads * problem.shape.queries;
+    const bool mostly_padding =
+        shape.tile_rows() - kWarpgroupRows >= shape.heads * problem.shape.queries;
     if (mostly_padding) continue;
     (kernels.is_last_resort(shape, few_rows) ? others.smaller : others.kernels)
         .push_back(name_of(shape));

@@ -28,12 +28,13 @@ std::string screen_source(const Program& mask) {
 template <class Shape>
 std::string definitions_of(const Shape& shape, const Programs& programs, DType dtype) {
   const Program* dropout = programs.dropout.program;
-  return concat("using Element = ", cuda_type(dtype), ";\n", definition_of(shape), "\n",
-                shape.selects() ? "using Mask = Lists;\n" : emit_functor(*programs.mask.program, "Mask", false), "\n",
-                emit_functor(*programs.score.program, "Score", false, dtype == DType::kFloat32),
-                "\n",
-                dropout != nullptr ? emit_functor(*dropout, "Dropout", false)
-                                   : "using Dropout = Mask;  // Unused.\n");
+  return concat(
+      "using Element = ", cuda_type(dtype), ";\n", definition_of(shape), "\n",
+      shape.selects() ? "using Mask = Lists;\n"
+                      : emit_functor(*programs.mask.program, "Mask", false),
+      "\n", emit_functor(*programs.score.program, "Score", false, dtype == DType::kFloat32), "\n",
+      dropout != nullptr ? emit_functor(*dropout, "Dropout", false)
+                         : "using Dropout = Mask;  // Unused.\n");
 }
 
 std::string source_of(const ForwardProblem& problem, const ForwardShape& shape) {

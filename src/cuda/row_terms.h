@@ -26,7 +26,8 @@ class TermsLayout {
   i64 padded_queries_ = 0, padded_rows_ = 0, rows_ = 0;
 };
 
-inline void launch_row_terms(const Queue& queue, const BackwardModule& sums, const RowTermsParams& params) {
+inline void launch_row_terms(const Queue& queue, const BackwardModule& sums,
+                             const RowTermsParams& params) {
   const i64 groups = i64{params.batches} * params.heads * params.terms.voting_groups();
   queue.stream.launch(sums.row_terms, ceil_div<i64>(groups, kHelperWarps), &params);
 }

@@ -48,7 +48,8 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
   if (!stream_keeps(planner.bytes())) layout.plan = scratch.reserve<std::byte>(planner.bytes());
   // A low tile's heads may differ in their masks, and do not lie as stored bits do.
   const bool has_whole_strips = request.schedule.packed_queries == request.rows.tile_rows;
-  layout.refines = (several_waves || request.has_mask_bits) && has_whole_strips && !request.unrefined;
+  layout.refines =
+      (several_waves || request.has_mask_bits) && has_whole_strips && !request.unrefined;
   if (!layout.refines) return;
   layout.stored_slots = count_slots(request, planner, layout);
   const i64 words = planner.words_to_refine(layout.stored_slots);
@@ -77,7 +78,8 @@ void add_plan(const Queue& queue, const WalkLayout& layout, const Planner& plann
   if (StreamMemory* shared = memory == nullptr ? queue.stream_memory() : nullptr) {
     inputs.needed = nullptr;  // Later calls may need it.
     memory = shared->plan(
-        inputs.mask.key_with(layout.tiling, layout.in_order, bytes, layout.runs_per_step), bytes, fill);
+        inputs.mask.key_with(layout.tiling, layout.in_order, bytes, layout.runs_per_step), bytes,
+        fill);
   } else {
     if (memory == nullptr) memory = queue.allocate<std::byte>(bytes);
     fill(memory);
@@ -123,7 +125,8 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
   if (request.programs.masked && !request.unplanned && tiling.key_tiles > 0) {
     // Low tiles mostly decode, with other numbers in the mask at every step.
-    layout.plans_on_host = !several_waves && schedule.packed_heads * schedule.packed_queries > kWarpgroupRows &&
+    layout.plans_on_host = !several_waves &&
+                           schedule.packed_heads * schedule.packed_queries > kWarpgroupRows &&
                            has_small_plan(*request.programs.mask.program, tiling);
     if (!layout.plans_on_host && !brief) lay_out_plan(request, several_waves, layout, scratch);
   }

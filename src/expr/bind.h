@@ -48,7 +48,8 @@ struct BoundFunction {
   std::string key_with(const Others&... others) const {
     std::string key;
     key.reserve(2 * sizeof(u64) + (sizeof others + ...) + words.size() * sizeof(Word));
-    append_bytes(key, &program->id), append_bytes(key, &snapshot), (append_bytes(key, &others), ...);
+    append_bytes(key, &program->id), append_bytes(key, &snapshot),
+        (append_bytes(key, &others), ...);
     append_bytes(key, words.data(), words.size());
     return key;
   }

@@ -7,7 +7,10 @@ namespace foveate {
 
 inline const Function& keep_all() {
   static const Function function{
-      {{static_cast<std::int64_t>(Op::kConstant), {1, static_cast<std::int64_t>(DType::kBool)}}}, 0, {}, {}};
+      {{static_cast<std::int64_t>(Op::kConstant), {1, static_cast<std::int64_t>(DType::kBool)}}},
+      0,
+      {},
+      {}};
   return function;
 }
 

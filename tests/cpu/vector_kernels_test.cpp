@@ -27,9 +27,9 @@ Results results_of(const VectorKernels& kernels) {
   kernels.rank(results.ranks.data(), results.products.data(), kCount - 3);
   kernels.quantize(results.row, results.products.data());
   kernels.dequantize(results.restored.data(), results.row);
-  kernels.sum_rectified(results.products.data(), weights.data(), kKeys, kWidth,
+  kernels.sum_rectified(results.products.data(), 0, weights.data(), kKeys, kWidth,
                         results.sums.data());
-  kernels.differentiate_rectified(results.products.data(), weights.data(), kKeys, kWidth,
+  kernels.differentiate_rectified(results.products.data(), 0, weights.data(), kKeys, kWidth,
                                   weights.data(), results.d_weights.data());
   kernels.add(results.sums.data(), weights.data(), kWidth);
   return results;

@@ -28,7 +28,8 @@ i64 most_tiles(const Selected& selected, i64 tile_keys) {
     return ceil_div(keys, tile_keys) + (aligned || keys <= 1 ? 0 : 1);
   };
   const i64 block = selected.block_size;
-  const i64 listed = selected.count * spanned(block, block % tile_keys == 0 || tile_keys % block == 0);
+  const i64 listed =
+      selected.count * spanned(block, block % tile_keys == 0 || tile_keys % block == 0);
   return std::min(listed + spanned(selected.sight.window, false),
                   ceil_div<i64>(selected.sight.keys, tile_keys));
 }
@@ -40,7 +41,8 @@ bool Call::is_possible(const Target& target, const Selected& selected) {
   const auto [batches, groups, rows, keys] = shape_of(selected);
   // Rows and choosers are numbered in 32 bits, padding and all.
   constexpr double kMostNumbered = 0x1p29;
-  const auto queries = static_cast<double>(batches * groups * round_up(selected.queries(), kInversionThreads));
+  const auto queries =
+      static_cast<double>(batches * groups * round_up(selected.queries(), kInversionThreads));
   const auto each = std::max<i64>(bundles.rows, most_tiles(selected, kWarpgroupRows));
   return &family_for(target, {selected.query.dtype}).forward == &hopper::forward_kernels() &&
          selected.block_size % kWarpRows == 0 && selected.block_size <= kMostSelectedKeys &&
@@ -52,7 +54,8 @@ bool Call::is_possible(const Target& target, const Selected& selected) {
 Call::Call(const Target& target, const Selected& selected, const BlockSets& sets)
     : selected(selected),
       bundles(bundles_for(selected)),
-      lists{sets, selected.sight, count_groups(selected), count_groups(selected) / selected.groups, {}, nullptr},
+      lists{sets, selected.sight, count_groups(selected), count_groups(selected) / selected.groups,
+            {},   nullptr},
       mask(bind(keep_all(), Role::kMask, shape_of(selected))),
       score(bind(plain_score(), Role::kScore, shape_of(selected), selected.scale)),
       target_(target) {}

@@ -41,14 +41,16 @@ InversionParams lay_out_inversion(const Call& call, const InversionWishes& wishe
   params.grain = wishes.grain, params.most_per_task = wishes.most_per_task;
   const int choosers = std::min(chunks.queries, queries) * params.tiles_per_query,
             tiles = std::min(params.tiles, choosers);
-  params.entries_per_chunk = round_up<i64>(choosers + i64{tiles} * (wishes.grain - 1), wishes.grain);
+  params.entries_per_chunk =
+      round_up<i64>(choosers + i64{tiles} * (wishes.grain - 1), wishes.grain);
   params.tasks_per_chunk = tiles + choosers / wishes.most_per_task;
   return params;
 }
 
 void cut_into_rounds(const Call& call, i64 bytes_per_chunk, Chunks& chunks) {
   const i64 most = std::max<i64>(call.scratch_budget() / bytes_per_chunk, 1);
-  chunks.in_round = static_cast<int>(ceil_div<i64>(chunks.count, ceil_div<i64>(chunks.count, most)));
+  chunks.in_round =
+      static_cast<int>(ceil_div<i64>(chunks.count, ceil_div<i64>(chunks.count, most)));
 }
 
 void invert(const Queue& queue, const Call& call, InversionParams& params, bool with_places) {
@@ -58,12 +60,14 @@ void invert(const Queue& queue, const Call& call, InversionParams& params, bool 
   const auto tasks = layout.reserve<ChosenTile>(chunks * params.tasks_per_chunk);
   const auto counts = layout.reserve<Choosers::Counts>(params.chunks.rounds());
   const auto counters = layout.reserve<u32>(chunks * kInversionWarps * params.tiles);
-  const auto places =
-      layout.reserve<u32>(with_places ? chunks * params.chunks.queries * params.tiles_per_query : 0);
+  const auto places = layout.reserve<u32>(
+      with_places ? chunks * params.chunks.queries * params.tiles_per_query : 0);
   const Scratch scratch = queue.take(layout);
-  params.lists.choosers = {scratch[entries], scratch[tasks], queue.zero(scratch[counts], counts.count)};
+  params.lists.choosers = {scratch[entries], scratch[tasks],
+                           queue.zero(scratch[counts], counts.count)};
   params.counters = scratch[counters], params.places = scratch[places];
-  queue.stream.launch(inversion_module(queue.target, call.selected.query.dtype)->invert, chunks, &params);
+  queue.stream.launch(inversion_module(queue.target, call.selected.query.dtype)->invert, chunks,
+                      &params);
 }
 
 }  // namespace foveate::cuda::bundled
