@@ -57,8 +57,9 @@ class GatherTask {
 
   // Among the rows of the keys' gradients.
   i64 number_of(int key) const {
-    if (call_.selected)
+    if (call_.selected) {
       return call_.selected->row_number(call_.selected->stream(batch, group), key);
+    }
     return (i64{batch} * call_.selection.horizon.keys + key) * call_.groups + group;
   }
 

@@ -4,10 +4,11 @@ namespace foveate::cuda {
 namespace {
 
 // They last as long as the queue.
-UnitedSets unite_sets(const Queue& queue, const GatherLaunch& launch, const SelectedKeys& keys) {
+UnitedSets unite_sets(const Queue& queue, const SparseModule& unite, const GatherSchedule& schedule,
+                      const SelectedKeys& keys) {
   const BlockSets& sets = keys.sets;
   const int blocks = ceil_div(keys.sight.keys, sets.block_size);
-  const int queries = launch.schedule.task_queries, tiles = launch.schedule.query_tiles();
+  const int queries = schedule.task_queries, tiles = schedule.query_tiles();
   const auto capacity = static_cast<int>(std::min<i64>(i64{queries} * sets.count, blocks));
   const i64 unions = i64{sets.batches} * sets.groups * tiles;
   ScratchLayout layout;
@@ -16,7 +17,7 @@ UnitedSets unite_sets(const Queue& queue, const GatherLaunch& launch, const Sele
   const Scratch scratch = queue.take(layout);
   const UniteParams params{
       sets, blocks, {scratch[entries], scratch[lengths], queries, tiles, capacity}};
-  if (unions > 0) queue.stream.launch(launch.unite->kernel, unions, &params);
+  if (unions > 0) queue.stream.launch(unite.kernel, unions, &params);
   return params.united;
 }
 
@@ -33,7 +34,8 @@ GatherParams params_for(const Queue& queue, const GatherLaunch& launch, const Ga
   params.second = call.second.value_or(SecondCache{}),
   params.dense = call.dense.value_or(DenseKeys{});
   params.selected = call.selected.value_or(SelectedKeys{});
-  if (launch.unite) params.united = unite_sets(queue, launch, params.selected);
+  if (launch.unite)
+    params.united = unite_sets(queue, *launch.unite, launch.schedule, params.selected);
   params.scale = call.scale;
   params.index_floor = call.index_floor;
   params.rows = call.rows();

@@ -153,7 +153,7 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   const std::optional<Decode> decode =
       decode_of(scaled, first, rows, faults.alarm(), launches.size() > 1);
   const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
-  if (decoding == nullptr) {
+  if (!decode || decoding == nullptr) {
     if (!arguments.mask_mod) first.pages = pages_of(arguments);
     for (SegmentParams& launch : launches) with_segments(launch, attend), faults.raise();
     return;

@@ -59,9 +59,8 @@ BackwardPass::BackwardPass(const Queue& queue, const Call& call)
       call, {shape.tile_rows(), 1, kStepsPerTask * shape.tile_columns / shape.run_columns,
              chunk_for(call, shape.tile_rows(), kChoosersPerTile)});
   if (!shape.sums_queries()) return;
-  cut_into_rounds(call,
-                  i64{bands_per_chunk()} * kFewestBundleRows * shape.head_size * sizeof(float),
-                  inversion_.chunks);
+  const i64 row_bytes = shape.head_size * i64{sizeof(float)};
+  cut_into_rounds(call, row_bytes * bands_per_chunk() * kFewestBundleRows, inversion_.chunks);
 }
 
 void BackwardPass::run(const SelectedBackward& backward) const {

@@ -1,6 +1,8 @@
 // A call of selected attention as Hopper's main loops see it. See kernels/params/lists.h.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/params/lists.h"
 #include "src/cuda/family.h"
 #include "src/cuda/selected.h"

@@ -27,10 +27,11 @@ constexpr float kKeysForOnePart = 390;
 bool may_gain_by_inverting(const Call& call, int multiprocessors) {
   constexpr i64 kFewestWaves = 4;
   const Selected& selected = call.selected;
+  const int queries = kTileRows / call.bundles.rows;
   const float most_waste =
-      std::min<float>(kTileRows / call.bundles.rows,
-                      static_cast<float>(selected.sight.keys) /
-                          static_cast<float>(kWideTile * call.tiles_per_query(kWideTile)));
+      std::min(static_cast<float>(queries),
+               static_cast<float>(selected.sight.keys) /
+                   static_cast<float>(kWideTile * call.tiles_per_query(kWideTile)));
   return selected.block_size % kWideTile == 0 &&
          std::max(selected.head_size(), selected.value_size()) <= kWideTile &&
          most_waste * kWideTile > kKeysForOnePart &&
@@ -48,7 +49,7 @@ ForwardPass::ForwardPass(const Queue& queue, const Call& call)
   const int queries = kTileRows / call.bundles.rows;
   inversion_ = lay_out_inversion(call, {kWideTile, queries, kStepsPerTask * queries,
                                         chunk_for(call, kWideTile, kChoosersPerTile)});
-  const i64 row_bytes = call.selected.value_size() * sizeof(u16) + sizeof(float),
+  const i64 row_bytes = call.selected.value_size() * i64{sizeof(u16)} + i64{sizeof(float)},
             bytes = row_bytes * inversion_.entries_per_chunk * call.bundles.rows;
   if (bytes > call.scratch_budget()) return;
   cut_into_rounds(call, bytes, inversion_.chunks);
