@@ -32,11 +32,13 @@ def make_form(device, name):
     return make_qkv(device, B, H, L, S, E, Hkv=Hkv), lists, {"block_size": block, **options}
 
 
-@pytest.mark.parametrize("name", ["whole_tiles", "eight_heads"])
-def test_they_compile(name):
+@pytest.mark.parametrize(
+    ("name", "way_back"), [("whole_tiles", "choosers"), ("eight_heads", "choosers and unions")]
+)
+def test_they_compile(name, way_back):
     qkv, lists, options = make_form("cpu", name)
     forward, backward = routes(qkv, lists, **options)
-    assert (forward.route, backward.route) == ("unions", "choosers")
+    assert (forward.route, backward.route) == ("unions", way_back)
     assert not forward.serialized_matmuls
     assert not backward.serialized_matmuls
 

@@ -108,7 +108,8 @@ def test_dropout_and_exact_sums_compile():
 def test_head_sizes(E, L):
     report = explain(8, 16, 4, L, 4096, E, dtype=torch.float16)
     assert (report.spilled_bytes, report.serialized_matmuls) == (0, False)
-    assert report.packed_heads == (4 if L == 1 else 1)
+    # Narrow heads take the tallest tile, where packing them saves a wave.
+    assert report.packed_heads == (4 if L == 1 or E <= 96 else 1)
     assert (report.splits > 1) == (L == 1)
 
 

@@ -36,7 +36,7 @@ def test_a_last_wave_that_is_nearly_empty_is_avoided():
     chunk = lambda b, h, q, kv: kv <= q + 19840
     assert explain(1, 48, 12, 320, 20160, 64, chunk).packed_heads == 4
     tall = explain(1, 48, 48, 320, 20160, 64, chunk)
-    assert tall.tile_queries > 64
+    assert tall.tile[0] > 64
     assert tall.splits > 1
 
 
