@@ -130,14 +130,37 @@ void differentiate(const nb::tuple& context, nb::handle call, nb::handle trainab
   flex_attention_backward(borrowed, inputs, results, gradients);
 }
 
+// `given` are the tangents in the order of AttentionTangents. `outputs` are the output, lse, their
+// tangents, and max_scores.
+void attend_dual(const nb::tuple& context, nb::handle call, nb::handle varied,
+                 const nb::tuple& given, const nb::tuple& outputs) {
+  const Context borrowed = context_from(context);
+  CallReader reader;
+  const AttentionArguments inputs = for_training(reader, call, varied);
+  const HeldView query = describe(given[0], "query's tangent"_name),
+                 key = describe(given[1], "key's tangent"_name),
+                 value = describe(given[2], "value's tangent"_name),
+                 sinks =
+                     given[3].is_none() ? HeldView{} : describe(given[3], "sinks' tangent"_name);
+  const AttentionResults results{own(outputs[0]), floats(outputs[1]), floats(outputs[4])};
+  const AttentionTangents tangents{
+      query.view,        key.view,
+      value.view,        sinks.tensor ? std::optional(sinks.view) : std::nullopt,
+      floats(given[4]),  own(outputs[2]),
+      floats(outputs[3])};
+  const nb::gil_scoped_release unlocked;
+  flex_attention_jvp(borrowed, inputs, results, tangents);
+}
+
 nb::dict explain_call(const nb::tuple& context, nb::handle call, nb::handle trainable,
-                      const std::string& arch, bool backward, bool deterministic) {
+                      const std::string& arch, bool backward, bool deterministic, bool jvp) {
   const Context borrowed = context_from(context);
   CallReader reader;
   const AttentionArguments inputs = for_training(reader, call, trainable);
   const Explanation found = [&] {
     const nb::gil_scoped_release unlocked;
-    return explain(borrowed, inputs, arch, backward, deterministic);
+    return jvp ? explain_jvp(borrowed, inputs, arch)
+               : explain(borrowed, inputs, arch, backward, deterministic);
   }();
   return fields_of(found);
 }
@@ -198,6 +221,7 @@ void define(nb::module_& module) {
   define_tuning(module);
   module.def("attend", attend);
   module.def("attend_directly", attend_directly);
+  module.def("attend_dual", attend_dual);
   module.def("attend_paged", attend_paged);
   module.def(
       "explain_paged", [](const nb::tuple& context, nb::handle call, const std::string& arch) {

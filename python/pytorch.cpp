@@ -7,6 +7,20 @@ namespace {
 
 bool holds(nb::handle question) { return question().is(Py_True); }
 
+// A compiled graph opens its level without telling Python, and PyTorch answers only by refusing to
+// open a second. No other thread can come between these two calls.
+bool in_forward_mode() {
+  const nb::handle internals = pytorch().internals;
+  try {
+    const nb::object level = internals.attr("_enter_dual_level"_name)();
+    internals.attr("_exit_dual_level"_name)(level);
+    return false;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return true;
+  }
+}
+
 }  // namespace
 
 const PyTorch& pytorch() {
@@ -72,6 +86,7 @@ void define_pytorch(nb::module_& module) {
   pytorch();
   module.def("context_of", context_of, nb::arg("like"), nb::arg("steering").none() = nb::none());
   module.def("is_traced", is_traced);
+  module.def("in_forward_mode", in_forward_mode);
   module.def("needs_gradients", needs_gradients);
 }
 

@@ -156,6 +156,13 @@ def kept_by_kernel(mask_mod, shape, device, config=None):
     )
 
 
+def kept_by_dropout(shape, device, probability):
+    """Which weights the next call keeps."""
+    zeros = torch.zeros(*shape[:3], 16, dtype=torch.bfloat16, device=device)
+    eye = torch.eye(shape[3], dtype=torch.bfloat16, device=device).expand(1, shape[1], -1, -1)
+    return foveate.flex_attention(zeros, eye[..., :16], eye, dropout_p=probability) > 0
+
+
 def scores_by_kernel(score_mod, q, k, config=None):
     """Each batch is repeated once for each key, keeps that key alone, and reports its score."""
     batches, keys = q.shape[0], k.shape[2]

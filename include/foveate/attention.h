@@ -78,6 +78,23 @@ struct AttentionGradients {
 void flex_attention_backward(const Context& context, const AttentionArguments& arguments,
                              const AttentionResults& results, const AttentionGradients& gradients);
 
+// Each has the dtype and shape of the tensor that it is the tangent of.
+struct AttentionTangents {
+  TensorView query, key, value;
+  std::optional<TensorView> sinks{};  // Zeros by default.
+  // Those of `score_mod`'s trainable tensors, dense and end to end.
+  const float* captured = nullptr;
+
+  // These are written, as in AttentionResults.
+  TensorView out{};
+  float* lse = nullptr;
+};
+
+// `flex_attention` and its forward-mode derivative, in one pass. On a GPU, head sizes may be at
+// most 256.
+void flex_attention_jvp(const Context& context, const AttentionArguments& arguments,
+                        const AttentionResults& results, const AttentionTangents& tangents);
+
 struct TileCounts {
   std::int64_t empty = 0, partial = 0, full = 0;
 };
@@ -102,5 +119,7 @@ struct Explanation {
 Explanation explain(const Context& context, const AttentionArguments& arguments,
                     const std::string& arch = {}, bool backward = false,
                     bool deterministic = false);
+Explanation explain_jvp(const Context& context, const AttentionArguments& arguments,
+                        const std::string& arch = {});
 
 }  // namespace foveate

@@ -5,26 +5,19 @@
 
 #include "kernels/forward/pooling.cuh"
 #include "kernels/forward/storage.cuh"
+#include "kernels/forward/tangents.cuh"
 #include "kernels/tile/matmul.cuh"
 #include "kernels/tile/turns.cuh"
 
 namespace foveate {
 
 template <class Element, ForwardShape kShape, class Mask, class Score, class Dropout>
-FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, const Score& score,
-                                 const Dropout& dropout,
+FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mask,
+                                 const Score& score, const Dropout& dropout,
                                  ForwardStorage<Element, kShape, Score>& storage, int warp) {
   const Turns<kShape.warpgroups> turns{warp / 4};
   const Epilogue<Element, kShape> epilogue{params, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
-  const auto store_output = [&](const Task& of, Accumulator<kShape.value_size>& out) {
-    if constexpr (kShape.stages_output()) {
-      const auto [batch, head, query] = epilogue.start(of);
-      storage.out.store_warp_rows(epilogue.first_row, out, params.out, {query, head, batch});
-    } else {
-      epilogue.store_output(of, out);
-    }
-  };
 
   HeldColumns<Element, kShape.held_columns()> query;
   Accumulator<kShape.tile_keys> scores;
@@ -36,11 +29,46 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
   OnlineSoftmax softmax{};
   Pooling<kShape> pooling(params, warp);
   OnRows<Score, kShape.is_low()> score_rows{};
+  Choose<kShape.tangents, Tangents<Element, kShape, kShape.value_size>, NoTangents> tangents;
+  if constexpr (kShape.tangents) tangents.clear();
 
   Cursor<kShape.stages> at;
   Cursor<kShape.query_stages()> query_at;
   u32 tasks_begun = 0;
   bool accumulate = false;
+
+  const auto start_output = [&] {
+    storage.value_ring.await(at);
+    start_times(out, weights, storage.value[at.stage], accumulate);
+    if constexpr (kShape.tangents) {
+      start_sum_of_two(tangents.out, weights, storage.tangents.value[at.stage], tangents.weights,
+                       storage.value[at.stage], accumulate);
+    }
+  };
+  const auto await_output = [&] {
+    await_matmul<0>(out);
+    if constexpr (kShape.tangents) tangents.out.pin();
+  };
+  // What a task's output is still to be multiplied by, and how its tangent is to be shifted.
+  struct Ending {
+    float normalisers[kThreadRows], shifts[kThreadRows];
+  };
+  const auto finish_rows = [&](const Task& of, Ending& ending) {
+    epilogue.finish_rows(of, softmax, ending.normalisers);
+    if constexpr (kShape.tangents)
+      tangents.finish_rows(params, epilogue, of, softmax, ending.shifts);
+  };
+  const auto store_output = [&](const Task& of, const Ending& ending) {
+    if constexpr (kShape.stages_output()) {
+      const auto [batch, head, query] = epilogue.start(of);
+      storage.out.store_warp_rows(epilogue.first_row, out, params.out, {query, head, batch});
+    } else {
+      epilogue.store_output(of, out);
+    }
+    if constexpr (kShape.tangents) {
+      tangents.store_output(params.tangents, epilogue, of, out, ending.normalisers, ending.shifts);
+    }
+  };
 
   turns.begin();
   storage.key_ring.await(at);
@@ -61,21 +89,27 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
 
     storage.key_ring.await(at);
     turns.take();
-    start_times_transposed(scores,
-                           storage.query[query_at.stage].by_columns(turns.group * kWarpgroupRows),
-                           storage.key[at.stage], query);
+    const auto own_rows = [&](const auto& tiles) {
+      return tiles[query_at.stage].by_columns(turns.group * kWarpgroupRows);
+    };
+    start_times_transposed(scores, own_rows(storage.query), storage.key[at.stage], query);
+    if constexpr (kShape.tangents) {
+      start_sum_of_two_transposed(tangents.scores, own_rows(storage.query),
+                                  storage.tangents.key[at.stage], own_rows(storage.tangents.query),
+                                  storage.key[at.stage]);
+    }
     // The next matmul cannot start before this one ends, so a little work is free here.
     const auto next = storage.next_steps[at.stage].for_warp();
-    float normalisers[kThreadRows] = {};
-    if (first && tasks_begun > 0) epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
-    storage.value_ring.await(at);
-    start_times(out, weights, storage.value[at.stage], accumulate);
+    Ending ending{};
+    if (first && tasks_begun > 0) finish_rows(task(tasks_begun - 1), ending);
+    start_output();
     turns.pass();
 
     if (first) {
       if (tasks_begun > 0) pooling.finish_task(task(tasks_begun - 1), softmax);
       pooling.begin_task(step.columns.starts[0]);
       softmax.reset();
+      if constexpr (kShape.tangents) tangents.begin_task();
       score_rows = epilogue.on_rows(score, task(tasks_begun++));
     }
     const auto evaluate = [&](const auto& functor, KeptBits<kShape.tile_keys>& bits) {
@@ -97,45 +131,52 @@ FOVEATE_INLINE void run_consumer(const ForwardParams& params, const Mask& mask, 
     KeptBits<kShape.tile_keys> undropped;
     if constexpr (kShape.drops) evaluate(dropout, undropped);
 
-    await_matmul<1>(scores);
+    await_matmul<kShape.twins()>(scores);
     if constexpr (kShape.bias_bytes == 0) storage.key_ring.release_for_warp(at);
     if (kShape.holds_whole_query() ? first : step.is(Step::kLastOfTask)) {
       storage.query_ring.release_for_warp(query_at);
       query_at.advance();
     }
-    modify_scores(scores, score, score_rows, step.columns,
-                  storage.bias.strip(at.stage, epilogue.first_row));
+    if constexpr (kShape.tangents) {
+      tangents.scores.pin();
+      tangents.modify(params.tangents, scores, score, score_rows, step.columns);
+    } else {
+      modify_scores(scores, score, score_rows, step.columns,
+                    storage.bias.strip(at.stage, epilogue.first_row));
+    }
     if constexpr (kShape.bias_bytes > 0) __syncwarp(), storage.key_ring.release_for_warp(at);
     if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
     pooling.note(scores, step.columns.starts[0]);
     scores.pin();  // Or the compiler would sink that work below the wait that it hides behind.
-    await_matmul<0>(out);
+    await_output();
     storage.value_ring.release_for_warp(at);
 
+    const auto drop = [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); };
     if (kShape.selects() && step.is(Step::kNothingPicked)) {
       weights = {}, softmax.searched = false;
     } else {
-      softmax.update(scores, weights, params.exponent_scale, params.results.max_scores != nullptr,
-                     [&](int row, int slot) { return kShape.drops && !undropped.has(row, slot); });
+      softmax.update(scores, weights, params.exponent_scale,
+                     kShape.tangents || params.results.max_scores != nullptr, drop);
     }
+    if constexpr (kShape.tangents) tangents.weigh(softmax, scores, params.exponent_scale, drop);
     if (first) {
-      out.scale_rows(normalisers);
-      if (tasks_begun > 1) store_output(task(tasks_begun - 2), out);
+      out.scale_rows(ending.normalisers);
+      if (tasks_begun > 1) store_output(task(tasks_begun - 2), ending);
     } else if (softmax.searched) {
       out.scale_rows(softmax.rescale);
+      if constexpr (kShape.tangents) tangents.rescale(softmax, out);
     }
     accumulate = !first;
     step = next;
   }
 
-  storage.value_ring.await(at);
-  start_times(out, weights, storage.value[at.stage], accumulate);
-  float normalisers[kThreadRows];
-  epilogue.finish_rows(task(tasks_begun - 1), softmax, normalisers);
+  start_output();
+  Ending ending;
+  finish_rows(task(tasks_begun - 1), ending);
   pooling.finish_task(task(tasks_begun - 1), softmax);
-  await_matmul<0>(out);
-  out.scale_rows(normalisers);
-  store_output(task(tasks_begun - 1), out);
+  await_output();
+  out.scale_rows(ending.normalisers);
+  store_output(task(tasks_begun - 1), ending);
   if constexpr (kShape.stages_output()) await_tma_stores();
 }
 

@@ -91,6 +91,12 @@ struct Epilogue {
   template <int kWidth>
   FOVEATE_INLINE void store_output(const Task& task, Accumulator<kWidth>& out,
                                    int first_column = 0) const {
+    store_in(params.results.out, task, out, first_column);
+  }
+
+  template <int kWidth>
+  FOVEATE_INLINE void store_in(const StridedRows& tensor, const Task& task,
+                               Accumulator<kWidth>& out, int first_column) const {
     const Results& results = params.results;
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const RowPosition at = position(task, row);
@@ -104,13 +110,14 @@ struct Epilogue {
         store(results.split_out +
               (places().number(at) * splits() + task.split) * results.out.columns);
       } else {
-        store(places().template row<Element>(results.out, at));
+        store(places().template row<Element>(tensor, at));
       }
     }
   }
 
- private:
   FOVEATE_INLINE RowPlaces<kShape> places() const { return {params}; }
+
+ private:
   FOVEATE_INLINE int splits() const { return kShape.may_split() ? params.walk.schedule.splits : 1; }
 };
 

@@ -54,8 +54,9 @@ FOVEATE_INLINE void schedule_steps(const ForwardParams& params, const auto& mask
 }
 
 extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per_sm)
-    foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
-                    const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
+    foveate_forward(const __grid_constant__ ParamsOf<kShape> params,
+                    const __grid_constant__ Mask mask, const __grid_constant__ Score score,
+                    const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   Storage& storage = shared[0];
   const int warp = warp_index();

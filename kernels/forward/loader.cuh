@@ -33,7 +33,7 @@ FOVEATE_INLINE void load_query(const ForwardParams& params, const Task& task, co
 }
 
 template <class Element, ForwardShape kShape, class Score>
-FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
+FOVEATE_INLINE void run_loader(const ParamsOf<kShape>& params, const Score& score,
                                ForwardStorage<Element, kShape, Score>& storage) {
   const Schedule& schedule = params.walk.schedule;
   typename decltype(storage.queue)::At queue_at;
@@ -51,6 +51,9 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     const auto load_values = [&, any = tasks > 0, values = source] {
       Barrier& loaded = storage.widening.template claim<true>(storage.value_ring, at);
       if (any) {
+        if constexpr (kShape.tangents) {
+          values.template join_tangents<true>(params, storage.tangents.value[at.stage], loaded);
+        }
         values.template load<true>(params, storage.value[at.stage], loaded);
       } else {
         loaded.arrive();
@@ -69,6 +72,9 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     storage.bias.join_load(at.stage, params.bias, score,
                            RowPosition{task.batch, task.first_head, task.first_query},
                            step.columns.starts[0], keys_loaded);
+    if constexpr (kShape.tangents) {
+      source.template join_tangents<false>(params, storage.tangents.key[at.stage], keys_loaded);
+    }
     source.template load<false>(params, storage.key[at.stage], keys_loaded);
 
     // The values go first only if the query must wait for the last task to be done with its own.
@@ -77,6 +83,11 @@ FOVEATE_INLINE void run_loader(const ForwardParams& params, const Score& score,
     if (step.is(Step::kFirstOfTask)) {
       Barrier& loaded = storage.query_ring.claim(query_at);
       storage.tasks[tasks++ % kTaskSlots] = task;
+      if constexpr (kShape.tangents) {
+        storage.tangents.query[query_at.stage].join_load(
+            params.tangents.query, {0, task.first_head, task.batch}, loaded,
+            runs_of_rows<kShape.order()>(task.first_query));
+      }
       load_query<kShape>(params, task, step, storage.query[query_at.stage], loaded);
       query_at.advance();
     }

@@ -40,11 +40,30 @@ class DenseSource {
     }
   }
 
- private:
+ protected:
   EndedMap<kShape.has_ends> values_;
   Coordinates at_{};
   TileColumns keys_{};
   int times_met_ = 0;
+};
+
+template <ForwardShape kShape>
+class DualSource : public DenseSource<kShape> {
+ public:
+  FOVEATE_INLINE explicit DualSource(const DualParams& params)
+      : DenseSource<kShape>(params),
+        tangents_(params.tangents.value, params.walk.real_keys<kShape.has_ends>(), params.walk, 1) {
+  }
+
+  // Ahead of `load`.
+  template <bool kOfValues>
+  FOVEATE_INLINE void join_tangents(const DualParams& params, auto& tile, Barrier& done) const {
+    tile.join_load(kOfValues ? tangents_.map() : params.tangents.key,
+                   kOfValues ? tangents_.place(this->at_) : this->at_, done, this->keys_);
+  }
+
+ private:
+  EndedMap<kShape.has_ends> tangents_;
 };
 
 // A piece that does not exist arrives as zeros.
@@ -110,6 +129,7 @@ class PagedSource {
 };
 
 template <ForwardShape kShape>
-using StepSource = Choose<kShape.page_size == 0, DenseSource<kShape>, PagedSource<kShape>>;
+using StepSource = Choose<kShape.tangents, DualSource<kShape>,
+                          Choose<kShape.page_size == 0, DenseSource<kShape>, PagedSource<kShape>>>;
 
 }  // namespace foveate

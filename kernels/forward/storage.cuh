@@ -19,12 +19,22 @@ struct ForwardStorage {
   using OutputTile = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.bundle_rows>;
+  using KeyTile = SharedTile<Element, kShape.tile_keys, kShape.head_size>;
+  using ValueTile = SharedTile<Element, kShape.tile_keys, kShape.value_size>;
   struct NoTile {};
+  struct TangentTiles {
+    QueryTile query[kShape.query_stages()];
+    KeyTile key[kShape.stages];
+    ValueTile value[kShape.stages];
+  };
+  struct NoTiles {};
 
   QueryTile query[kShape.query_stages()];
   // A stage holds a step's keys and the values of the step before: they are used together.
-  SharedTile<Element, kShape.tile_keys, kShape.head_size> key[kShape.stages];
-  SharedTile<Element, kShape.tile_keys, kShape.value_size> value[kShape.stages];
+  KeyTile key[kShape.stages];
+  ValueTile value[kShape.stages];
+  // Each comes with its twin.
+  [[no_unique_address]] Choose<kShape.tangents, TangentTiles, NoTiles> tangents;
   // It comes with the keys.
   [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_keys, kShape.bias_bytes,
                                    kShape.stages> bias;

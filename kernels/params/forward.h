@@ -33,6 +33,7 @@ struct ForwardShape {
   bool splits = false;    // Whether a tall tile's task may be a share of the keys.
   int bundle_rows = 0;    // In selected attention. See lists.h.
   bool inverted = false;  // Its tasks gather their rows from a tile's choosers.
+  bool tangents = false;  // Each tile and each accumulator then has a twin. See tangents.h.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr int tile_queries() const { return tile_rows() / heads; }
@@ -40,6 +41,7 @@ struct ForwardShape {
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
   }
+  constexpr int twins() const { return tangents ? 2 : 1; }
   constexpr bool selects() const { return bundle_rows > 0; }
   // For a low tile, the schedule says how many heads it holds, and how many tasks share its keys.
   constexpr bool is_low() const { return tile_rows() <= kWarpgroupRows; }
@@ -73,8 +75,8 @@ struct ForwardShape {
   }
   // Output and scores in fp32, and weights in 16 bits.
   constexpr int spare_registers() const {
-    return consumer_registers() - kRegistersBesideTiles - (value_size + tile_keys) / 2 -
-           tile_keys / 4;
+    return consumer_registers() - kRegistersBesideTiles -
+           twins() * ((value_size + tile_keys) / 2 + tile_keys / 4);
   }
   // The query's last columns, which are in registers: all, or as many slabs as fit.
   constexpr int held_columns() const {
@@ -83,18 +85,19 @@ struct ForwardShape {
   }
   constexpr bool holds_whole_query() const { return held_columns() == head_size; }
 
-  constexpr int query_bytes() const { return tile_bytes(tile_rows(), head_size); }
+  constexpr int query_bytes() const { return twins() * tile_bytes(tile_rows(), head_size); }
   constexpr int output_bytes() const { return tile_bytes(tile_rows(), value_size); }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm); }
   constexpr int essential_bytes() const {
     const int barriers_and_queues = selects() ? 2048 : 1024;
     return barriers_and_queues + query_bytes() +
-           stages * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size) +
-                     bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
+           stages *
+               (twins() * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size)) +
+                bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
-    return aligned_output && !may_split() && !warps.portable() && !varlen &&
+    return aligned_output && !may_split() && !warps.portable() && !varlen && !tangents &&
            selects() == inverted && essential_bytes() + output_bytes() <= shared_budget();
   }
   constexpr int bytes_with(int query_stages) const {
@@ -106,9 +109,9 @@ struct ForwardShape {
   }
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
-    return warps.resident_bytes(tile_rows(), head_size) +
-           portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
-                                warps.padded_bytes(tile_keys, value_size));
+    return twins() * (warps.resident_bytes(tile_rows(), head_size) +
+                      portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
+                                           warps.padded_bytes(tile_keys, value_size)));
   }
   constexpr int portable_stages() const { return greater(stages, 1); }
 };
@@ -138,5 +141,21 @@ struct ForwardParams {
     return {batch, 0, walk.schedule.queries, 0, walk.schedule.keys};
   }
 };
+
+struct TangentParams {
+  TensorMap query, key, value;
+  StridedRows query_rows, key_rows, value_rows, out;
+  float* lse;  // Or null.
+  Sinks sinks;
+  const float* captured;
+  float slope_factor;
+};
+
+// Other kernels are launched with fewer bytes.
+struct DualParams : ForwardParams {
+  TangentParams tangents;
+};
+template <ForwardShape kShape>
+using ParamsOf = Choose<kShape.tangents, DualParams, ForwardParams>;
 
 }  // namespace foveate

@@ -7,6 +7,7 @@
 
 #include "kernels/forward/combine.cuh"
 #include "kernels/forward/pooling.cuh"
+#include "kernels/forward/tangents.cuh"
 #include "kernels/portable/steps.cuh"
 #include "kernels/portable/tiles.cuh"
 #include "kernels/tile/e4m3.cuh"
@@ -22,13 +23,14 @@ using Weights = RegisterTile<Element, kShape.tile_keys>;
 using Kept = KeptBits<kShape.tile_keys>;
 using Out = Accumulator<kSliceColumns>;
 
-struct Storage {
+struct Tiles {
   ResidentTile<Element, kShape.tile_rows(), kShape.head_size, kShape.warps.reads_in_place()> query;
   struct {
     PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
     PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
   } stages[kStages];
 };
+using Storage = Tiles[kShape.twins()];  // The second has the tangents.
 static_assert(sizeof(Storage) == kShape.shared_bytes());
 
 // Where one head's keys or values lie.
@@ -82,7 +84,7 @@ struct Strip {
 // `OnlineSoftmax::update` for all strips behind the same branches. It rescales their output.
 FOVEATE_INLINE void update_softmax(const ForwardParams& params, Strip* strips, Scores* scores,
                                    const Kept* undropped, Weights* weights, Out* out) {
-  bool search = params.results.max_scores != nullptr;
+  bool search = kShape.tangents || params.results.max_scores != nullptr;
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) search |= strips[i].softmax.far_from_zero;
   float added[kStrips][kThreadRows];
   for (;; search = true) {
@@ -108,30 +110,48 @@ FOVEATE_INLINE void update_softmax(const ForwardParams& params, Strip* strips, S
   }
 }
 
-FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, const Score& score,
-                             const Dropout& dropout, Storage& storage, u32 ticket, Strip* strips,
+// It is a template, so that the tangents' part is instantiated only if it runs.
+template <bool kTangents>
+FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& score,
+                             const Dropout& dropout, Storage& twins, u32 ticket, Strip* strips,
                              int slice) {
+  static_assert(!kTangents || kStrips == 1);
+  Tiles &storage = twins[0], &of_tangents = twins[kTangents];
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
-  if (kShape.varlen && params.segment<true>(task.batch).queries == 0) return;
+  if (kShape.varlen && params.template segment<true>(task.batch).queries == 0) return;
   const RowPlaces<kShape> places{params};
-  storage.query.load<kThreads>(params.query_rows.columns, [&](int row) -> SourceRow {
-    const RowPosition at = places.position(task, row);
-    return {places.row<Element>(params.query_rows, at), places.is_real(at)};
-  });
+  const auto load_query = [&](Tiles& to, const StridedRows& from) {
+    to.query.load<kThreads>(from.columns, [&](int row) -> SourceRow {
+      const RowPosition at = places.position(task, row);
+      return {places.row<Element>(from, at), places.is_real(at)};
+    });
+  };
+  load_query(storage, params.query_rows);
+  if constexpr (kTangents) load_query(of_tangents, params.tangents.query_rows);
   const KeySource source(params, task);
   const auto& next = steps.latest();
   int stage = 0;
+  const auto load_values = [&](const auto& columns) {
+    source.load(storage.stages[stage].value, params.value_rows, columns);
+    if constexpr (kTangents) {
+      source.load(of_tangents.stages[stage].value, params.tangents.value_rows, columns);
+    }
+  };
   // After the last step this loads zeros, which costs less than a branch in every step.
   const auto load_next = [&] {
-    auto& tiles = storage.stages[stage];
-    source.load(tiles.key, params.key_rows, next.columns);
-    if constexpr (kStages > 1) source.load(tiles.value, params.value_rows, next.columns);
+    source.load(storage.stages[stage].key, params.key_rows, next.columns);
+    if constexpr (kTangents) {
+      source.load(of_tangents.stages[stage].key, params.tangents.key_rows, next.columns);
+    }
+    if constexpr (kStages > 1) load_values(next.columns);
   };
   steps.advance();
   load_next();
 
   Out out[kStrips] = {};
+  Choose<kTangents, Tangents<Element, kShape, kSliceColumns>, NoTangents> tangents;
+  if constexpr (kTangents) tangents.clear();
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
     strips[i].softmax.reset();
     strips[i].pooling.begin_task(next.columns.starts[0]);
@@ -157,19 +177,29 @@ FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, cons
       }
     }
 
-    auto& tiles = storage.stages[stage];
+    const auto &tiles = storage.stages[stage], &tangent_tiles = of_tangents.stages[stage];
     stage = (stage + 1) % kStages;
     await_tiles();
-    if constexpr (kStages == 1) source.load(tiles.value, params.value_rows, step.columns);
+    if constexpr (kStages == 1) load_values(step.columns);
     Scores scores[kStrips];
-    times_transposed<kShape.head_size, kStrips>(scores, storage.query, strips[0].epilogue.first_row,
-                                                tiles.key);
+    const int first_row = strips[0].epilogue.first_row;
+    times_transposed<kShape.head_size, kStrips>(scores, storage.query, first_row, tiles.key);
+    if constexpr (kTangents) {
+      times_transposed<kShape.head_size>(&tangents.scores, storage.query, first_row,
+                                         tangent_tiles.key);
+      add_times_transposed<kShape.head_size>(&tangents.scores, of_tangents.query, first_row,
+                                             tiles.key);
+    }
     if constexpr (kStages == 1) await_tiles();
     load_next();
 
     FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
       if constexpr (kShape.drops) evaluate(dropout, i, undropped[i]);
-      modify_scores(scores[i], score, strips[i].score_rows, step.columns);
+      if constexpr (kTangents) {
+        tangents.modify(params.tangents, scores[i], score, strips[i].score_rows, step.columns);
+      } else {
+        modify_scores(scores[i], score, strips[i].score_rows, step.columns);
+      }
     }
     if (partial) {
       FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) kept[i].apply(scores[i]);
@@ -179,6 +209,13 @@ FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, cons
     }
     Weights weights[kStrips];
     update_softmax(params, strips, scores, undropped, weights, out);
+    if constexpr (kTangents) {
+      tangents.weigh(strips->softmax, *scores, params.exponent_scale,
+                     [&](int row, int slot) { return kShape.drops && !undropped->has(row, slot); });
+      tangents.rescale(strips->softmax, *out);
+      add_times(&tangents.out, weights, tangent_tiles.value, slice * kSliceColumns);
+      add_times(&tangents.out, &tangents.weights, tiles.value, slice * kSliceColumns);
+    }
     add_times<kStrips>(out, weights, tiles.value, slice * kSliceColumns);
   } while (!next.is(Step::kStop));
 
@@ -188,13 +225,20 @@ FOVEATE_INLINE void run_task(const ForwardParams& params, const Mask& mask, cons
     if (slice == 0) strips[i].pooling.finish_task(task, strips[i].softmax);
     out[i].scale_rows(normalisers);
     strips[i].epilogue.store_output(task, out[i], slice * kSliceColumns);
+    if constexpr (kTangents) {
+      float shifts[kThreadRows];
+      tangents.finish_rows(params, strips[i].epilogue, task, strips[i].softmax, shifts);
+      tangents.store_output(params.tangents, strips[i].epilogue, task, out[i], normalisers, shifts,
+                            slice * kSliceColumns);
+    }
   }
   await_tiles();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm)
-    foveate_forward(const __grid_constant__ ForwardParams params, const __grid_constant__ Mask mask,
-                    const __grid_constant__ Score score, const __grid_constant__ Dropout dropout) {
+    foveate_forward(const __grid_constant__ ParamsOf<kShape> params,
+                    const __grid_constant__ Mask mask, const __grid_constant__ Score score,
+                    const __grid_constant__ Dropout dropout) {
   extern __shared__ Storage shared[];
   await_earlier_kernels(kShape.varlen && params.runs_beside);
   const int warp = warp_index(), first_strip = warp % kShape.warps.down * kStrips;
@@ -202,7 +246,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm)
   static_assert(kStrips <= 2);
   Strip strips[] = {{params, first_strip}, {params, first_strip + kStrips - 1}};
   for (u32 ticket = blockIdx.x; ticket < params.walk.schedule.tasks; ticket += gridDim.x) {
-    run_task(params, mask, score, dropout, shared[0], ticket, strips, slice);
+    run_task<kShape.tangents>(params, mask, score, dropout, shared[0], ticket, strips, slice);
   }
 }
 

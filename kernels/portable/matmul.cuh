@@ -79,11 +79,10 @@ FOVEATE_INLINE void add_products(Accumulator<kColumns>* sums, Left left, Right r
   }
 }
 
-// sums = a[first_row...] b^T, over kDepth of their columns.
+// sums += a[first_row...] b^T, over kDepth of their columns.
 template <int kDepth, int kStrips = 1, class A, class B, int kColumns>
-FOVEATE_INLINE void times_transposed(Accumulator<kColumns>* sums, const A& a, int first_row,
-                                     const B& b, int first_column = 0) {
-  FOVEATE_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
+FOVEATE_INLINE void add_times_transposed(Accumulator<kColumns>* sums, const A& a, int first_row,
+                                         const B& b, int first_column = 0) {
   constexpr bool kShuffles = requires { a.shuffled_square(0, 0), b.shuffled_square(0, 0); };
   add_products<kDepth, kStrips, A::kStepsUnrolled>(
       sums,
@@ -96,6 +95,14 @@ FOVEATE_INLINE void times_transposed(Accumulator<kColumns>* sums, const A& a, in
         if constexpr (kShuffles) return b.shuffled_square(row, first_column + depth);
         return b.template square<true, false>(row, first_column + depth);
       });
+}
+
+// The same, from zeros.
+template <int kDepth, int kStrips = 1, class A, class B, int kColumns>
+FOVEATE_INLINE void times_transposed(Accumulator<kColumns>* sums, const A& a, int first_row,
+                                     const B& b, int first_column = 0) {
+  FOVEATE_UNROLL for (int strip = 0; strip < kStrips; ++strip) sums[strip].clear();
+  add_times_transposed<kDepth, kStrips>(sums, a, first_row, b, first_column);
 }
 
 // sums += a b[..., first_column...]

@@ -17,6 +17,20 @@ FOVEATE_INLINE void start_matmul(Accumulator<kColumns>& d, const A& a, B b, bool
   wgmma_commit();
 }
 
+// Two operands of this depth, end to end along the axis that is summed over.
+template <int kDepth, class Operand>
+struct Joined {
+  const Operand &first, &second;
+
+  FOVEATE_INLINE decltype(auto) step(int index) const {
+    return index < kDepth / 16 ? first.step(index) : second.step(index - kDepth / 16);
+  }
+};
+template <int kDepth, class Operand>
+FOVEATE_INLINE Joined<kDepth, Operand> joined(const Operand& first, const Operand& second) {
+  return {first, second};
+}
+
 // A left operand's last columns, if any, that are in registers.
 struct NoColumns {
   static constexpr int kSteps = 0;
@@ -49,6 +63,28 @@ template <class Element, int kColumns, int kDepth>
 FOVEATE_INLINE void start_times(Accumulator<kColumns>& d, const RegisterTile<Element, kDepth>& a,
                                 const SharedTile<Element, kDepth, kColumns>& b, bool accumulate) {
   start_matmul<Element, kDepth, true>(d, a, b.by_rows(), accumulate);
+}
+
+// These two count as one matmul each: d = a b^T + c e^T,
+template <class Element, int kColumns, int kDepth, class A>
+FOVEATE_INLINE void start_sum_of_two_transposed(Accumulator<kColumns>& d, const A& a,
+                                                const SharedTile<Element, kColumns, kDepth>& b,
+                                                const A& c,
+                                                const SharedTile<Element, kColumns, kDepth>& e) {
+  start_matmul<Element, 2 * kDepth, false>(d, joined<kDepth>(a, c),
+                                           joined<kDepth>(b.by_columns(), e.by_columns()), false);
+}
+
+// and d = a b + c e, or d += that.
+template <class Element, int kColumns, int kDepth>
+FOVEATE_INLINE void start_sum_of_two(Accumulator<kColumns>& d,
+                                     const RegisterTile<Element, kDepth>& a,
+                                     const SharedTile<Element, kDepth, kColumns>& b,
+                                     const RegisterTile<Element, kDepth>& c,
+                                     const SharedTile<Element, kDepth, kColumns>& e,
+                                     bool accumulate) {
+  start_matmul<Element, 2 * kDepth, true>(d, joined<kDepth>(a, c),
+                                          joined<kDepth>(b.by_rows(), e.by_rows()), accumulate);
 }
 
 template <int kLaterMatmuls, int kColumns>

@@ -63,12 +63,16 @@ struct OnlineSoftmax {
                             float scale, float (&added)[kThreadRows], Drop drop) const {
     Accumulator<kColumns> powers;
     powers.for_each([&](float& power, int row, int slot) {
-      const float offset = far_from_zero ? 0 : -maximum[row] * scale;
-      power = approximate(op::Exp2{}, fmaf(scores.at(row, slot), scale, offset));
+      power = power_of(scores.at(row, slot), row, scale);
       added[row] = slot == 0 ? power : added[row] + power;
       if (drop(row, slot)) power = 0;
     });
     weights.round_from(powers);
+  }
+
+  FOVEATE_INLINE float power_of(float score, int row, float scale) const {
+    const float offset = far_from_zero ? 0 : -maximum[row] * scale;
+    return approximate(op::Exp2{}, fmaf(score, scale, offset));
   }
 };
 

@@ -72,6 +72,12 @@ class CpuCall final : public Prepared {
     ClearedCopies copies;
     Attention call = call_;
     copies.replace(call.value, call.ends.keys);
+    if (call.tangents != nullptr) {
+      Tangents tangents = *call.tangents;
+      copies.replace(tangents.value, call.ends.keys);
+      call.tangents = &tangents;
+      return run_with(call, nullptr);
+    }
     if (backward_ == nullptr) return run_with(call, nullptr);
     Backward backward = *backward_;
     copies.replace(call.key, call.ends.keys);

@@ -10,6 +10,7 @@
 #include "src/cpu/planner.h"
 #include "src/cpu/pooling.h"
 #include "src/cpu/softmax_rows.h"
+#include "src/cpu/tangent_products.h"
 #include "src/cpu/tile_mask.h"
 
 namespace foveate::cpu {
@@ -57,6 +58,8 @@ class ForwardWorker {
   }
 
  private:
+  static constexpr bool kTangents = std::is_same_v<Products, TangentForward>;
+
   void begin(const TileRows& rows) {
     rows_ = in_tensors_ = rows;
     in_tensors_.batch = segment_.request;
@@ -74,7 +77,9 @@ class ForwardWorker {
     const int* kept = partial ? kept_.data() : nullptr;
     if (pages_) tile = pages_->fetch(tile, segment_.keys, kept, rows_.width);
     products_.score(tile, scores_.data());
-    if (!call_.score.is_plain_score()) {
+    if constexpr (kTangents) {
+      products_.modify(score_, tile, scores_.data());
+    } else if (!call_.score.is_plain_score()) {
       score_.evaluate(first_key, keys, scores_.data(), scores_.data());
     }
     if (pooling_) pooling_->note(scores_.data(), kept, first_key, keys, rows_.width);
@@ -93,6 +98,7 @@ class ForwardWorker {
                       : row] = finished.lse;
     }
     if (results.max_scores != nullptr) results.max_scores[row] = finished.largest;
+    if constexpr (kTangents) products_.finish(lane, head, row, finished.lse);
     products_.write(in_tensors_, lane,
                     call_.kept_scale * call_.paged_keys.value_scale.of(head) * finished.factor);
   }
@@ -124,6 +130,11 @@ void run_forward(const VectorKernels& kernels, const Attention& call, int thread
   const auto own_pages = [&] {
     return call.paged() ? std::make_shared<PageTiles>(kernels, call) : nullptr;
   };
+  if (call.tangents != nullptr) {
+    return share_items(threads, tasks, [&] {
+      return ForwardWorker<TangentForward>(kernels, call, plan, packed_heads, nullptr);
+    });
+  }
   if (!uses_pairs(kernels, call.query.dtype)) {
     return share_items(threads, tasks, [&] {
       return ForwardWorker<WideForward>(kernels, call, plan, packed_heads, own_pages());

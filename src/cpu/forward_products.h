@@ -22,18 +22,14 @@ class WideForward {
   }
 
   void score(KeyTile keys, float* scores) const {
-    const int size = call_.head_size();
-    kernels_.multiply({scores, nullptr, rows_of(call_.key, keys), size, 1, query_.data(),
-                       keys.count, size, width_});
+    add_scores(scores, nullptr, call_.key, keys, query_.data());
   }
 
   void absorb(KeyTile keys, float* scores, const int* kept, const int* undropped,
               SoftmaxState& state) const {
     kernels_.softmax(scores, kept, keys.count, width_, call_.score.factor * kLog2E, state);
     if (undropped != nullptr) kernels_.zero_unless(scores, undropped, keys.count * width_);
-    const int size = call_.value_size();
-    kernels_.multiply({out_.data(), state.rescale, rows_of(call_.value, keys), 1, size, scores,
-                       size, keys.count, width_});
+    add_values(out_.data(), state.rescale, call_.value, keys, scores);
   }
 
   void end() const {}
@@ -42,6 +38,21 @@ class WideForward {
     write_row(call_.results.out, rows.batch, rows.heads[lane], rows.queries[lane], &out_[lane],
               width_, factor);
   }
+
+  // Its two matmuls on other operands, for tangents. See Product for `carry`.
+  void add_scores(float* to, const float* carry, const TensorView& key, KeyTile keys,
+                  const float* query) const {
+    const int size = call_.head_size();
+    kernels_.multiply({to, carry, rows_of(key, keys), size, 1, query, keys.count, size, width_});
+  }
+  void add_values(float* to, const float* carry, const TensorView& value, KeyTile keys,
+                  const float* weights) const {
+    const int size = call_.value_size();
+    kernels_.multiply(
+        {to, carry, rows_of(value, keys), 1, size, weights, size, keys.count, width_});
+  }
+  const float* query() const { return query_.data(); }
+  float* out() const { return out_.data(); }
 
  private:
   const float* rows_of(const TensorView& tensor, KeyTile keys) const {

@@ -33,6 +33,8 @@ class ForwardKernels {
   // Adds whatever it needs beside the rows' addresses. `params` has its walk's schedule.
   virtual void add_tensors(ForwardParams& /*params*/, const ForwardShape& /*shape*/,
                            const Tensors& /*tensors*/) const {}
+  virtual void add_tangents(DualParams& /*params*/, const ForwardShape& /*shape*/,
+                            const Tensors& /*tangents*/) const {}
 
  protected:
   ~ForwardKernels() = default;
@@ -97,6 +99,7 @@ struct Demands {
   DType dtype;
   int page_size = 0;
   bool has_odd_bytes = false;  // In a row of its keys or values.
+  int tangent_columns = 0;     // In forward mode, the larger of the two head sizes.
   const Gather* gather = nullptr;
   GatherJob job{};
 };

@@ -51,7 +51,7 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(e4m3_keys),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
   FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits),
-  FIELD(bundle_rows), FIELD(inverted))
+  FIELD(bundle_rows), FIELD(inverted), FIELD(tangents))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),

@@ -23,6 +23,19 @@ Pages screen_pages(const Queue& queue, const Attention& call, const Plan& plan, 
   return {seen, {width, 1}, keys.pages.size, keys.pages.count};
 }
 
+void add_tangents(const Queue& queue, const ForwardLaunch& launch, const Tangents& given,
+                  DualParams& params) {
+  const Family& family = *launch.family;
+  const TensorView query = addressable(queue, given.query, family),
+                   key = addressable(queue, given.key, family),
+                   value = addressable(queue, given.value, family);
+  TangentParams& to = params.tangents;
+  to.query_rows = rows_of(query), to.key_rows = rows_of(key), to.value_rows = rows_of(value);
+  to.out = rows_of(given.out), to.lse = given.lse, to.sinks = given.sinks;
+  to.captured = given.captured, to.slope_factor = given.slope_factor;
+  family.forward.add_tangents(params, launch.module->shape, {query, key, value, given.out, {}});
+}
+
 }  // namespace
 
 void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call) {
@@ -34,7 +47,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
                    key = addressable(queue, call.key, family),
                    value = addressable(queue, call.value, family);
 
-  ForwardParams params{};
+  DualParams params{};
   params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits}, call.ends);
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
   params.exponent_scale = call.score.factor * kLog2E;
@@ -51,6 +64,8 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
       call.bias && read && module.shape.bias_bytes > 0) {
     bias = {addressable(queue, *call.bias, family), read->along_keys};
   }
+
+  if (call.tangents != nullptr) add_tangents(queue, launch, *call.tangents, params);
 
   const auto launch_for = [&](i64 first_column) {
     const TensorView values = columns_of(value, first_column, module.shape.value_size),

@@ -33,7 +33,7 @@ Schedule schedule_for(const ForwardProblem& problem, const ForwardShape& shape,
 }
 
 bool can_split(const ForwardProblem& problem, const ForwardShape& shape) {
-  return !problem.pools() && shape.cluster == 1;
+  return problem.may_split() && shape.cluster == 1;
 }
 
 std::vector<ForwardShape> shapes_to_try(const ForwardProblem& problem, const tune::Config& config) {
@@ -42,8 +42,9 @@ std::vector<ForwardShape> shapes_to_try(const ForwardProblem& problem, const tun
                                          ? problem.family->forward.by_rule(problem, few_rows)
                                          : std::vector{shape_named(problem, config.kernel)};
   if (config.splits > 1 && !can_split(problem, shapes.front())) {
-    throw ValueError(concat("splits is ", config.splits,
-                            " but must be 1 in a cluster, and for SeerAttention's targets"));
+    throw ValueError(
+        concat("splits is ", config.splits,
+               " but must be 1 in a cluster, in forward mode, and for SeerAttention's targets"));
   }
   for (ForwardShape& shape : shapes) {
     shape.splits = !shape.is_low() && can_split(problem, shape);

@@ -8,13 +8,22 @@ namespace {
 
 const Family* family_of(const Target& target, const Attention& call) {
   const bool odd = call.has_e4m3_keys() && (call.head_size() | call.value_size()) % 2 != 0;
-  return &family_for(target, {call.query.dtype, call.page_size(), odd});
+  constexpr int kMostTangentColumns = 256;  // More would fit the shared memory of few cards.
+  const int columns = call.tangents == nullptr ? 0 : std::max(call.head_size(), call.value_size());
+  if (columns > kMostTangentColumns) {
+    throw NotImplementedError(concat("the head size is ", columns, " but must be at most ",
+                                     kMostTangentColumns,
+                                     " for a forward-mode derivative on a GPU"));
+  }
+  return &family_for(target, {call.query.dtype, call.page_size(), odd, columns});
 }
 
 }  // namespace
 
 ForwardProblem problem_of(const Target& target, const Attention& call) {
-  return {call.problem(), target, family_of(target, call), tma_can_store(call.results.out)};
+  return {call.problem(), target, family_of(target, call),
+          tma_can_store(call.results.out) &&
+              (call.tangents == nullptr || tma_can_store(call.tangents->out))};
 }
 
 BackwardProblem problem_of(const Target& target, const Attention& call, const Backward& backward) {

@@ -30,7 +30,7 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.value_size = padded(ceil_div(problem.value_size, in_halves ? 2 : 1), shape.warps);
   shape.aligned_output = problem.aligned_output;
   shape.drops = problem.drops();
-  shape.varlen = problem.varlen;
+  shape.varlen = problem.varlen, shape.tangents = problem.tangents;
   shape.has_ends = problem.has_ends;
   shape.page_size = problem.page_size, shape.e4m3_keys = problem.e4m3_keys;
   if (problem.pools()) {

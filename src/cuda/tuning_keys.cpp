@@ -50,8 +50,9 @@ std::string attention_key(std::string_view pass, const Problem& problem, const P
 }  // namespace
 
 std::string tuning_key(const ForwardProblem& problem) {
-  return attention_key(problem.pools() ? concat("targets/", problem.pooled_block) : "forward",
-                       problem, problem.programs);
+  const std::string pass = problem.tangents ? "jvp" : "forward";
+  return attention_key(problem.pools() ? concat("targets/", problem.pooled_block) : pass, problem,
+                       problem.programs);
 }
 
 std::string tuning_key(const BackwardProblem& problem) {

@@ -4,6 +4,7 @@
 
 #include "src/expr/dropout.h"
 #include "src/expr/plain.h"
+#include "src/ops/backends.h"
 #include "src/ops/bias.h"
 #include "src/ops/ends.h"
 #include "src/ops/index_faults.h"
@@ -101,6 +102,18 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
   refuse_proven_faults({*score_, call_.score}, Role::kScore, shape, &mask);
 }
 
+void BoundCall::add_tangents(const AttentionTangents& tangents) {
+  const Role role = role_for_derivatives();
+  const i64 batches = call_.shape.batches;
+  call_.score = bind(*score_, role, call_.shape, scale_);
+  tangents_ = std::make_unique<Tangents>(Tangents{
+      tangents.query, with_batches(tangents.key, batches), with_batches(tangents.value, batches),
+      tangents.out, tangents.lse, sinks_of(tangents.sinks), tangents.captured, call_.score.factor});
+  call_.tangents = tangents_.get();
+  if (role == Role::kDerived) call_.score.factor = 1;  // That was its slope's.
+  call_.bias.reset();
+}
+
 void BoundCall::attend(Backend& backend) const {
   const auto prepared = backend.prepare(call_);
   tabulate(backend);
@@ -124,8 +137,11 @@ void BoundCall::differentiate(Backend& backend, const AttentionGradients& gradie
 
 Explanation BoundCall::describe(Backend& target) const { return target.prepare(call_)->describe(); }
 
-Explanation BoundCall::explain(Backend& backend, Backend& target,
-                               const AttentionGradients* gradients, i64 captured_count) const {
+Explanation BoundCall::explain(const std::string& arch, const AttentionGradients* gradients,
+                               i64 captured_count) const {
+  const auto own = backend_for(context_);
+  const auto compiler = arch.empty() ? nullptr : backend_for(context_, arch);
+  Backend &backend = *own, &target = compiler ? *compiler : backend;
   Explanation explanation =
       gradients == nullptr
           ? describe(target)
@@ -148,9 +164,12 @@ Explanation BoundCall::explain(Backend& backend, Backend& target,
   return explanation;
 }
 
+Role BoundCall::role_for_derivatives() const {
+  return call_.score.is_plain_score() && score_->trainable.empty() ? Role::kScore : Role::kDerived;
+}
+
 Backward BoundCall::backward_of(const AttentionGradients& gradients, i64 captured_count) const {
-  const bool plain = call_.score.is_plain_score() && score_->trainable.empty();
-  const Role role = plain ? Role::kScore : Role::kDerived;
+  const Role role = role_for_derivatives();
   const MaskShape& shape = call_.shape;
   const MaskShape swapped{shape.batches, shape.heads, shape.keys, shape.queries};
   Backward::Side by_key{swapped,
@@ -161,7 +180,7 @@ Backward BoundCall::backward_of(const AttentionGradients& gradients, i64 capture
   if (call_.dropout) by_key.dropout = bind(transposed(dropout_), Role::kMask, swapped);
   return {{shape, call_.mask, bind(*score_, role, shape, scale_), call_.dropout},
           by_key,
-          plain,
+          role == Role::kScore,
           gradients.out,
           gradients.query,
           gradients.key,

@@ -23,6 +23,9 @@ class BoundCall {
   BoundCall(const BoundCall&) = delete;
   BoundCall& operator=(const BoundCall&) = delete;
 
+  // From here on, it stands for the forward pass together with its forward-mode derivative.
+  void add_tangents(const AttentionTangents& tangents);
+
   void attend(Backend& backend) const;
   // What `attend` does first, where bounds cannot show that all indices are in range.
   void check_indices(Backend& backend) const;
@@ -30,11 +33,12 @@ class BoundCall {
   void differentiate(Backend& backend, const AttentionGradients& gradients,
                      i64 captured_count) const;
   Explanation describe(Backend& target) const;
-  // `backend` counts the tiles that `target` would use.
-  Explanation explain(Backend& backend, Backend& target, const AttentionGradients* gradients,
-                      i64 captured_count) const;
+  // The call's own back end counts the tiles that one for `arch` would use.
+  Explanation explain(const std::string& arch, const AttentionGradients* gradients = nullptr,
+                      i64 captured_count = 0) const;
 
  private:
+  Role role_for_derivatives() const;
   Backward backward_of(const AttentionGradients& gradients, i64 captured_count) const;
   void choose_functions(const AttentionArguments& arguments, MaskShape shape);
   void tabulate(Backend& backend) const;
@@ -44,6 +48,7 @@ class BoundCall {
   const Function *mask_, *score_, *real_pairs_ = nullptr;
   std::optional<TabulateParams> table_;
   Function joined_, dropout_;
+  std::unique_ptr<const Tangents> tangents_;
   Attention call_{};
 };
 

@@ -16,6 +16,14 @@ void check_input(std::string_view name, const TensorView& tensor, const TensorVi
   check_sizes(name, tensor);
 }
 
+void check_derivative(std::string_view name, const TensorView& derivative, const TensorView& of,
+                      bool written) {
+  check_input(name, derivative, of);
+  const bool dense = derivative.strides[3] == 1 || derivative.sizes[3] == 1 || is_empty(derivative);
+  check_shape(derivative.sizes == of.sizes && (dense || !written), name, derivative,
+              "must have shape ", Sizes{sizes_of(of)}, written ? ", with the last axis dense" : "");
+}
+
 void check_heads(const AttentionArguments& arguments) {
   const i64 heads = arguments.query.sizes[1], key_heads = arguments.key.sizes[1];
   if (heads == key_heads) return;
@@ -140,18 +148,10 @@ void check_results(const AttentionArguments& arguments, const AttentionResults& 
 
 void check_gradients(const AttentionArguments& arguments, const AttentionResults& results,
                      const AttentionGradients& gradients) {
-  const auto check = [&](const char* name, const TensorView& gradient, const TensorView& of,
-                         bool written) {
-    check_input(name, gradient, arguments.query);
-    const bool dense = gradient.strides[3] == 1 || gradient.sizes[3] == 1 || is_empty(gradient);
-    check_shape(gradient.sizes == of.sizes && (dense || !written), name, gradient,
-                "must have shape ", Sizes{sizes_of(of)},
-                written ? ", with the last axis dense" : "");
-  };
-  check("out's gradient", gradients.out, results.out, false);
-  check("query's gradient", gradients.query, arguments.query, true);
-  check("key's gradient", gradients.key, arguments.key, true);
-  check("value's gradient", gradients.value, arguments.value, true);
+  check_derivative("out's gradient", gradients.out, results.out, false);
+  check_derivative("query's gradient", gradients.query, arguments.query, true);
+  check_derivative("key's gradient", gradients.key, arguments.key, true);
+  check_derivative("value's gradient", gradients.value, arguments.value, true);
   check_shape(arguments.key.sizes[0] == arguments.value.sizes[0], "value", arguments.value,
               "must have key's batch size");
   if (is_empty(arguments.query) || is_empty(arguments.key)) {
@@ -160,6 +160,25 @@ void check_gradients(const AttentionArguments& arguments, const AttentionResults
   if (results.lse == nullptr || (gradients.captured == nullptr && count_trainable(arguments) > 0)) {
     throw ValueError(
         "the backward pass needs lse, and room for the gradients of trainable tensors");
+  }
+}
+
+void check_tangents(const AttentionArguments& arguments, const AttentionResults& results,
+                    const AttentionTangents& tangents) {
+  check_derivative("query's tangent", tangents.query, arguments.query, false);
+  check_derivative("key's tangent", tangents.key, arguments.key, false);
+  check_derivative("value's tangent", tangents.value, arguments.value, false);
+  check_derivative("out's tangent", tangents.out, results.out, true);
+  check_sinks(tangents.sinks, arguments.query.sizes[1], arguments.query.device);
+  if (tangents.sinks && !arguments.sinks) throw ValueError("a tangent of sinks needs sinks");
+  if (results.block_maxima != nullptr) {
+    throw NotImplementedError("block_maxima have no forward-mode derivative");
+  }
+  if (!arguments.score_mod) return;
+  for (const int slot : arguments.score_mod->trainable) {
+    if (tangents.captured == nullptr || is_empty(arguments.score_mod->tensors.at(slot))) {
+      throw ValueError("each trainable tensor must have entries, and a tangent in `captured`");
+    }
   }
 }
 

@@ -10,6 +10,8 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
 void check_results(const AttentionArguments& arguments, const AttentionResults& results);
 void check_gradients(const AttentionArguments& arguments, const AttentionResults& results,
                      const AttentionGradients& gradients);
+void check_tangents(const AttentionArguments& arguments, const AttentionResults& results,
+                    const AttentionTangents& tangents);
 // The entries of all trainable tensors.
 i64 count_trainable(const AttentionArguments& arguments);
 void check_function(const Context& context, const Function& function, Role role);

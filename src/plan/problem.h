@@ -53,6 +53,7 @@ struct AttentionProblem {
   Dependence bias_varies;  // What its slice follows from.
   bool varlen, plain_score, has_mask_bits, has_ends, may_hide_pages, batch_invariant;
   bool e4m3_keys;  // And values.
+  bool tangents;
   std::string config;
 
   bool operator==(const AttentionProblem&) const = default;
@@ -61,6 +62,7 @@ struct AttentionProblem {
   bool drops() const { return programs.dropout.program != nullptr; }
   bool paged() const { return page_size > 0; }
   bool pools() const { return pooled_block > 0; }
+  bool may_split() const { return !pools() && !tangents; }
   i64 rows() const { return shape.batches * shape.heads * shape.queries; }
   bool is_long() const { return foveate::is_long(shape); }
   int heads_per_key_head() const { return static_cast<int>(shape.heads / key_heads); }

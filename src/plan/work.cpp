@@ -49,6 +49,7 @@ AttentionProblem Attention::problem() const {
           .may_hide_pages = paged_keys.may_be_hidden,
           .batch_invariant = batch_invariant,
           .e4m3_keys = has_e4m3_keys(),
+          .tangents = tangents != nullptr,
           .config = config};
 }
 
@@ -168,7 +169,7 @@ Schedule schedule_tasks(const AttentionProblem& problem, const ForwardShape& til
   schedule.query_tiles = ceil_div(schedule.query_tiles, tile.cluster);
   schedule.packed_heads = tile.is_low() ? packable_heads(problem, tile.tile_rows()) : tile.heads;
   if (tile.is_low() && schedule.packed_heads > 1) schedule.packed_queries = schedule.queries;
-  if (tile.may_split() && !problem.pools() && !problem.batch_invariant) {
+  if (tile.may_split() && problem.may_split() && !problem.batch_invariant) {
     // A tall tile's splits leave so much more to combine that only this many steps count as one.
     constexpr int kStepsForOne = 4;
     const i64 keys_for_one = i64{tile.tile_keys} * (tile.is_low() ? 1 : kStepsForOne);

@@ -31,6 +31,15 @@ struct PagedKeys {
   ValueScale value_scale{};  // The keys' is part of the score function.
 };
 
+// What forward mode adds to a call. Its score is then plain, or comes with derivatives.
+struct Tangents {
+  TensorView query, key, value, out;
+  float* lse;
+  Sinks sinks;
+  const float* captured;
+  float slope_factor;  // What the score function leaves out of its derivative by the product.
+};
+
 // A checked call with at least one row. Key and value have the query's batch size.
 struct Attention {
   TensorView query, key, value;
@@ -53,6 +62,7 @@ struct Attention {
   Ends ends{};
   // It launches other work just before the loop, which need not wait for that to end.
   std::function<void()> start_beside{};
+  const Tangents* tangents = nullptr;
 
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }

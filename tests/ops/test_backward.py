@@ -12,7 +12,16 @@ from torch.utils.checkpoint import (
 
 import foveate
 from foveate import masks, scores
-from reference import INF, assert_close, attention, check_gradients, deterministic, listed, make_qkv
+from reference import (
+    INF,
+    assert_close,
+    attention,
+    check_gradients,
+    deterministic,
+    kept_by_dropout,
+    listed,
+    make_qkv,
+)
 
 SHAPES = {
     "one_token": {"L": 1},
@@ -254,24 +263,17 @@ def test_running_unsplit_is_logged(capfd, monkeypatch):
     assert "runs unsplit: no tile has enough work" in capfd.readouterr().err
 
 
-def dropped(shape, device, probability):
-    """Which weights the next call keeps."""
-    zeros = torch.zeros(*shape[:3], 16, dtype=torch.bfloat16, device=device)
-    eye = torch.eye(shape[3], dtype=torch.bfloat16, device=device).expand(1, shape[1], -1, -1)
-    return foveate.flex_attention(zeros, eye[..., :16], eye, dropout_p=probability) > 0
-
-
 def test_dropout_is_random_and_seeded(device):
-    kept = dropped((4, 4, 256, 256), device, 0.3).float()
+    kept = kept_by_dropout((4, 4, 256, 256), device, 0.3).float()
     assert kept.mean().item() == pytest.approx(0.7, abs=3e-3)
     centred = kept - 0.7
     for axis in range(4):
         assert (centred * centred.roll(1, axis)).mean().abs() < 1e-3
     assert (centred * centred.mT).mean().abs() < 2e-3
-    assert not torch.equal(dropped((4, 4, 256, 256), device, 0.3).float(), kept)
+    assert not torch.equal(kept_by_dropout((4, 4, 256, 256), device, 0.3).float(), kept)
     torch.manual_seed(0)
-    assert torch.equal(dropped((4, 4, 256, 256), device, 0.3).float(), kept)
-    assert not dropped((1, 1, 99, 99), device, 1.0).any()
+    assert torch.equal(kept_by_dropout((4, 4, 256, 256), device, 0.3).float(), kept)
+    assert not kept_by_dropout((1, 1, 99, 99), device, 1.0).any()
 
 
 @pytest.mark.parametrize("score_mod", [None, scores.soft_cap(2)])
@@ -279,7 +281,7 @@ def test_dropout_is_random_and_seeded(device):
 def test_dropout_in_both_passes(device, score_mod, length, size):
     qkv = make_qkv(device, 9, 8, length, 170, size, Hkv=2)
     torch.manual_seed(1)
-    keep = dropped((9, 8, length, 170), device, 0.25) / 0.75
+    keep = kept_by_dropout((9, 8, length, 170), device, 0.25) / 0.75
     d_out = torch.randn_like(qkv[0])
 
     def run(function, dtype):

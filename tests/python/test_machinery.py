@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -56,7 +57,7 @@ def unstored_zeros(like):
     return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
 
 
-@each(REAL)
+@each([operation for operation in REAL if operation not in (flex, lists, block_sparse)])
 def test_a_tangent_is_refused(device, operation):
     inputs = inputs_of(operation, device)
     expected = operation(**inputs)
@@ -73,13 +74,24 @@ def test_a_tangent_is_refused(device, operation):
 def test_a_tangent_is_refused_beneath_another_transform_and_in_an_exported_program():
     class Layer(torch.nn.Module):
         def forward(self, x):
-            return foveate.flex_attention(x, x, x)
+            return targets(x, x, x)[0]
 
     x = torch.randn(1, 1, 4, 8)
     inner = lambda x: torch.func.jvp(lambda y: y * Layer()(x), (x,), (x,))[0]
     for function in (inner, torch.export.export(Layer(), (x,)).module()):
         with pytest.raises(NotImplementedError, match="forward-mode"):
             torch.func.jvp(function, (x,), (x,))
+
+
+def test_a_tangent_is_refused_in_a_compiled_graph():
+    """Such a graph enters forward mode behind Python's back."""
+    q, kv, indices = inputs_of(mla_fwd, "cpu").values()
+    graph, level = make_fx(mla_fwd)(q, kv, indices), torch._C._enter_dual_level()
+    try:
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            graph(forward_ad.make_dual(q, q, level=level), kv, indices)
+    finally:
+        torch._C._exit_dual_level(level)
 
 
 @each(DIFFERENTIABLE)

@@ -123,14 +123,3 @@ def _refused(message: str, forms: Sequence[Any], d_out: Tensor) -> list[Tensor |
     """It raises when it runs: the compiler also traces backward passes that never will."""
     missing = _missing_gradient(d_out.detach(), message)
     return [None if form is None else missing.to(form[1]).expand(form[0]) for form in forms]
-
-
-def refuse_tangents(name: str, tensors: Sequence[Tensor]) -> None:
-    """PyTorch would drop them."""
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError(
-            f"foveate::{name} has no forward-mode derivative: "
-            "use reverse mode, or detach its inputs"
-        )

@@ -10,9 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
-from foveate._machinery.autograd import SECOND_DERIVATIVE, differentiably, refuse_tangents
+from foveate._machinery.autograd import SECOND_DERIVATIVE, differentiably
 from foveate._machinery.calls import Unrecorded, arguments_of, call_of, field_of, tensors_in
 from foveate._machinery.dispatch import OPERATORS, is_traced, needs_gradients
+from foveate._machinery.tangents import has_tangents, refuse_tangents
 from foveate._machinery.vmap import CannotFold, Samples
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -51,6 +52,10 @@ class Operator(Generic[Call, Results]):
     ) -> dict[str, Any]:
         """By field. For `score`, a list of those of its tensors in the slots `trainable`."""
         raise NotImplementedError(f"foveate::{self.name} has no derivative")
+
+    def with_tangents(self, call: Call) -> Any:
+        """Dual results, for a call in which some tensor has a tangent."""
+        refuse_tangents(f"foveate::{self.name}")
 
     def refusal(self, call: Call) -> str | None:
         """Why there is no derivative, if there is none. It may not read the call's tensors."""
@@ -131,7 +136,8 @@ class Operator(Generic[Call, Results]):
                 return self._operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
         if self.differentiable:
-            refuse_tangents(self.name, tensors := tensors_in(arguments))
+            if has_tangents(tensors := tensors_in(arguments)):
+                return self.with_tangents(self._call_of(arguments))
             if needs_gradients(tensors):
                 return differentiably(self, self._call_of(arguments), run_below)
         return run_below()

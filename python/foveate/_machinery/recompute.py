@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from foveate._machinery.autograd import SECOND_DERIVATIVE
 from foveate._machinery.dispatch import is_transformed
+from foveate._machinery.tangents import refuse_tangents
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Any:
@@ -30,7 +31,7 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError("Foveate has no forward-mode derivative: use reverse mode")
+        refuse_tangents("this operation")
 
 
 class _Forward(_Pass):

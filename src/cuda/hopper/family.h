@@ -30,10 +30,12 @@ inline TensorView in_two_bytes(TensorView tensor) {
   return tensor;
 }
 
-// It takes no fp32, and pages only if TMA can copy them in pieces.
+// It takes no fp32, pages only if TMA can copy them in pieces, and tangents only if a warpgroup can
+// hold the output twice.
 inline bool supports(const Target& target, const Demands& demands) {
   return target.arch == "sm_90a" && demands.dtype != DType::kFloat32 &&
-         demands.page_size % kLeastPieceRows == 0 && !demands.has_odd_bytes;
+         demands.page_size % kLeastPieceRows == 0 && !demands.has_odd_bytes &&
+         2 * demands.tangent_columns <= kWidestResult;
 }
 
 inline Family family() {

@@ -39,6 +39,8 @@ constexpr Layout kForPatches[] = {{2, 128, 2, kShared}, {2, 64, 2, kShared}, {2,
 // A stage is busy for longer, since its tiles are widened where they land.
 constexpr Layout kForE4M3[] = {
     {2, 128, 3, kRegisters}, {2, 128, 2, kShared}, {2, 64, 3, kShared}, {2, 64, 2, kShared}};
+// Twice the accumulators leave room for few keys.
+constexpr Layout kForTangents[] = {{2, 64, 3, kShared}, {2, 48, 3, kShared}, {2, 32, 3, kShared}};
 // For short queries and small blocks.
 constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
                                   {1, 64, 2, kShared, 2},
@@ -84,7 +86,7 @@ i64 rows_in_turn(const ForwardProblem& problem, int warpgroups, int packed_heads
 
 // The most heads that can share a tall tile. Each has whole strips, and all have the same plan.
 int most_heads(const ForwardProblem& problem, int warpgroups) {
-  if (warpgroups == 1 || !reads_in_place(problem) || problem.bias_bytes > 0 ||
+  if (warpgroups == 1 || !reads_in_place(problem) || problem.bias_bytes > 0 || problem.tangents ||
       line_for(problem.grain, problem.shape.queries) > 0) {
     return 1;
   }
@@ -136,6 +138,7 @@ bool packs_tightly(const ForwardProblem& problem) {
 }
 
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
+  if (problem.tangents) return kForTangents;
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
@@ -205,6 +208,9 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
+    if (problem.tangents &&
+        (layout.warpgroups != 2 || layout.query_in_registers || layout.cluster > 1))
+      continue;
     if (layout.cluster > 1 && !shares_all_tiles(problem)) continue;
     if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain.is_smooth())) {
       continue;
@@ -220,6 +226,11 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     if (fits(shape)) shapes.push_back(shape);
   }
   return shapes;
+}
+
+TensorMap query_map(const TensorView& query, const ForwardShape& shape, const Schedule& schedule) {
+  return tensor_map(query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
+                    schedule.packed_heads);
 }
 
 class Forwards final : public ForwardKernels {
@@ -241,11 +252,8 @@ class Forwards final : public ForwardKernels {
 
   void add_tensors(ForwardParams& params, const ForwardShape& shape,
                    const Tensors& tensors) const override {
-    const Schedule& schedule = params.walk.schedule;
     const int key_rows = shape.page_size > 0 ? shape.piece_rows() : shape.run_keys;
-    params.query =
-        tensor_map(tensors.query, shape.line > 0 ? RowOrder::kStrip : schedule.packed_queries,
-                   schedule.packed_heads);
+    params.query = query_map(tensors.query, shape, params.walk.schedule);
     const TensorView value = in_two_bytes(tensors.value);
     params.key = tensor_map(in_two_bytes(tensors.key), key_rows);
     params.value = tensor_map(value, key_rows);
@@ -257,6 +265,13 @@ class Forwards final : public ForwardKernels {
       params.bias = bias_map(tensors.bias, shape.tile_rows(), shape.tile_keys);
     }
     if (shape.stages_output()) params.out = tensor_map(tensors.out, kWarpRows);
+  }
+
+  void add_tangents(DualParams& params, const ForwardShape& shape,
+                    const Tensors& tangents) const override {
+    params.tangents.query = query_map(tangents.query, shape, params.walk.schedule);
+    params.tangents.key = tensor_map(tangents.key, shape.run_keys);
+    params.tangents.value = tensor_map(tangents.value, shape.run_keys);
   }
 };
 constexpr Forwards kForwards;

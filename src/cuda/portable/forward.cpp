@@ -13,6 +13,7 @@ struct Layout {
 constexpr Layout kForManyRows[] = {{4, 2, 64}, {8, 1, 64}, {4, 1, 64},
                                    {4, 1, 32}, {2, 1, 32}, {2, 1, 16}};
 constexpr auto kForFewRows = std::span(kForManyRows).subspan(2);
+constexpr Layout kForTangents[] = {{8, 1, 32}, {4, 1, 32}, {4, 1, 16}, {2, 1, 16}};
 constexpr Layout kDeep[] = {{4, 2, 64, 2}};  // The first, with a second stage.
 // Narrower tiles spend most of a step at its barriers.
 constexpr int kFewKeys = 32;
@@ -20,7 +21,7 @@ constexpr int kFewKeys = 32;
 bool fits(const ForwardShape& shape, const Target& target) {
   const WarpGrid& warps = shape.warps;
   // In fp32, each operand takes four times the registers.
-  const int tiles = warps.strips *
+  const int tiles = shape.twins() * warps.strips *
                     (shape.value_size / warps.slices + shape.tile_keys * warps.element_bytes / 2) /
                     2;
   return block_fits(shape, target) &&
@@ -31,8 +32,10 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
+    if (problem.tangents && layout.strips > 1) continue;
     ForwardShape shape{};
-    shape.warps = warps_for(problem.dtype, problem.value_size, layout.warps, layout.strips);
+    shape.warps = warps_for(problem.dtype, problem.value_size * (problem.tangents ? 2 : 1),
+                            layout.warps, layout.strips);
     shape.tile_keys = layout.tile_keys;
     if (layout.stages > 1) shape.stages = layout.stages;
     shape = copying_if_room(completed(shape, problem), problem.target);
@@ -56,6 +59,7 @@ class Forwards final : public ForwardKernels {
   }
 
   std::vector<ForwardShape> by_rule(const ForwardProblem& problem, bool few_rows) const override {
+    if (problem.tangents) return those_that_fit(problem, kForTangents);
     if (few_rows) return those_that_fit(problem, kForFewRows);
     std::vector<ForwardShape> shapes = those_that_fit(problem, kForManyRows);
     // Its second stage is worth less than a second block.

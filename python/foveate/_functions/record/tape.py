@@ -94,8 +94,9 @@ class Tape:
             raise ValueError(f"{name} has {rank} axes but must have at most {_core.MAX_RANK}")
         if rank == 0 and tensor.is_cpu and self.device.type != "cpu":
             # PyTorch lets these join operations on any device.
-            # Under torch.func, a tensor may hide that it needs a gradient.
-            if tensor.requires_grad or torch._C._are_functorch_transforms_active():
+            # Under torch.func, a tensor may hide that it needs a gradient. A number has no tangent.
+            transformed = torch._C._are_functorch_transforms_active()
+            if tensor.requires_grad or transformed or _core.in_forward_mode():
                 return self.tensor(tensor.to(self.device))
             index = self._parameter(tensor, FLOAT64 if tensor.is_floating_point() else INT64)
             index = self.emit(Op.Cast, index, dtype)

@@ -1,10 +1,11 @@
 """`flex_attention` whose gradients repeat bitwise, whatever PyTorch's global setting is."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
+from foveate._machinery.tangents import refuse_tangents
 from foveate._ops.flex import call as passes
 from foveate._ops.flex.attention import as_requested, checked_call, seeded
 from foveate._ops.flex.call import BackwardCall, Call, Gradients
@@ -13,6 +14,9 @@ from foveate._ops.flex.operators import _Attend, _Differentiate, gradients_by
 
 class _AttendDeterministically(_Attend):
     schema = f"deterministic_{_Attend.schema}"
+
+    def with_tangents(self, call: Call) -> NoReturn:
+        refuse_tangents("attention with deterministic=True")
 
     def gradients(
         self, call: Call, results: Sequence[Tensor], d_results: Any, trainable: Sequence[int]

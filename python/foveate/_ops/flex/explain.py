@@ -57,14 +57,17 @@ def check_arch(arch: str | None) -> None:
 
 
 def explain(
-    *args: Any, arch: str | None = None, backward: bool = False, **kwargs: Any
+    *args: Any, arch: str | None = None, backward: bool = False, jvp: bool = False, **kwargs: Any
 ) -> Explanation:
     """Takes `flex_attention`'s arguments, and reports what it would do. It waits for the device.
 
     With `arch="sm_90a"` it compiles for an H100, also from CPU tensors on a machine without one.
-    With `backward`, it reports on the backward pass, and on the worst of its kernels.
+    With `backward`, it reports on the backward pass, and on the worst of its kernels. With `jvp`,
+    it reports on forward mode, with tangents for the captured tensors that require gradients.
     """
     check_arch(arch)
+    if backward and jvp:
+        raise ValueError("backward and jvp are both true, but one must be false")
     call = checked_call(*args, **kwargs)
     if call.dropout_p > 0:
         call = call._replace(seed=call.query.new_zeros(2, dtype=torch.int32))
@@ -72,7 +75,7 @@ def explain(
     trainable = [slot for slot, tensor in enumerate(captured) if tensor.requires_grad]
     deterministic = torch.are_deterministic_algorithms_enabled()
     fields = _core.explain(
-        steered_context(call.query), call, trainable, arch or "", backward, deterministic
+        steered_context(call.query), call, trainable, arch or "", backward, deterministic, jvp
     )
     return Explanation(**fields)
 

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate._core import in_forward_mode
+from foveate._machinery.autograd import SECOND_DERIVATIVE
 from foveate._machinery.calls import replaced
 from foveate._machinery.operator import BackwardOperator, Operator
+from foveate._machinery.tangents import dual_of
 from foveate._machinery.vmap import CannotFold, Samples
 from foveate._ops.flex import call as passes
 from foveate._ops.flex.call import BackwardCall, Call, Gradients, Results
+from foveate._ops.flex.dual import DualCall, DualResults, attend_dual, empty_results, unpacked
 from foveate._ops.flex.mask_bits import with_bits
 
 _ARGUMENTS = (
@@ -82,6 +86,10 @@ class _Attend(Operator[Call, Results]):
         (out, lse), (d_out, d_lse) = results, d_results
         return gradients_by(differentiate, BackwardCall(call, out, lse, d_out, d_lse, trainable))
 
+    def with_tangents(self, call: Call) -> Results:
+        out, lse, out_tangent, lse_tangent, max_scores = _attend_dual.traced(unpacked(call))
+        return dual_of(out, out_tangent), dual_of(lse, lse_tangent), max_scores
+
     def folded(self, call: Call, samples: Samples) -> Any:
         if call.seed is not None:  # What is dropped depends on the place in the batch.
             raise CannotFold
@@ -131,4 +139,37 @@ class _Differentiate(BackwardOperator[BackwardCall, Gradients]):
         return *samples.unfold(by_batch), torch.cat(rows, 1)
 
 
+class _AttendDual(Operator[DualCall, DualResults]):
+    schema = (
+        "flex_attention_jvp(Tensor query_tangent, Tensor key_tangent, Tensor value_tangent, "
+        "Tensor? sinks_tangent, int[] varied, Tensor? captured_tangents, "
+        f"{_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+    differentiable, saved_results = 4, 2  # A gradient that reaches a tangent must raise.
+    batched = ("query", "key", "value", "query_tangent", "key_tangent", "value_tangent")
+    shared = ("block_lists",)
+
+    run, empty = staticmethod(attend_dual), staticmethod(empty_results)
+
+    def flops(self, call: DualCall) -> int:
+        return flops_of(*call.call[:3], (3, 3))
+
+    def gradients(
+        self, call: DualCall, results: Sequence[Tensor], d_results: Any, trainable: Sequence[int]
+    ) -> dict[str, Any]:
+        if any(gradient is not None for gradient in d_results[2:]):
+            raise NotImplementedError(f"{SECOND_DERIVATIVE}: detach the tangent")
+        if in_forward_mode():  # The gradients would need tangents too.
+            raise NotImplementedError(
+                f"{SECOND_DERIVATIVE}: leave forward mode before the backward pass"
+            )
+        return attend.gradients(call.call, results, d_results[:2], trainable)
+
+    def folded(self, call: DualCall, samples: Samples) -> Any:
+        if call.call.seed is not None or call.varied:
+            raise CannotFold
+        return super().folded(call, samples)
+
+
 attend, differentiate = _Attend(Call), _Differentiate(BackwardCall)
+_attend_dual = _AttendDual(DualCall)

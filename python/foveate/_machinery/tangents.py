@@ -1,0 +1,38 @@
+"""Forward mode's dual tensors. PyTorch drops the tangents that an operator does not handle."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from foveate._core import in_forward_mode
+
+_LEVEL = 0  # PyTorch has no other.
+
+
+def has_tangents(tensors: Sequence[Tensor]) -> bool:
+    return in_forward_mode() and any(tangent_of(tensor) is not None for tensor in tensors)
+
+
+def primal_of(tensor: Tensor) -> Tensor:
+    return (
+        tensor
+        if tangent_of(tensor) is None
+        else forward_ad.unpack_dual(tensor, level=_LEVEL).primal
+    )
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    return forward_ad.unpack_dual(tensor, level=_LEVEL).tangent
+
+
+def dual_of(primal: Tensor, tangent: Tensor) -> Tensor:
+    dual: Tensor = forward_ad.make_dual(primal, tangent, level=_LEVEL)
+    return dual
+
+
+def refuse_tangents(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{what} has no forward-mode derivative: use reverse mode, or detach its inputs"
+    )
