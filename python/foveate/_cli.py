@@ -52,6 +52,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("deepseek", "DeepSeek's sparse attention"),
         ("field", "both passes of attention as real models call it, beside every peer,"),
         ("host", "what small calls cost the host"),
+        ("jvp", "forward-mode derivatives, beside the forward pass alone,"),
         ("layers", "a layer of each model that selects its keys, trained at 128K tokens,"),
         ("models", "a 1B Llama in Transformers, against its sdpa,"),
         ("paged", "paged attention"),

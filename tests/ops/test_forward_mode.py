@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import jvp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveate
 import textbook
@@ -217,6 +218,27 @@ def test_a_promise_of_deterministic_gradients_is_not_dropped():
     q, k, v = make_qkv("cpu", L=9)
     with pytest.raises(NotImplementedError, match="deterministic=True"):
         jvp(lambda q: flash_attn_func(q, k, v, deterministic=True), (q,), (q,))
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_the_operator_checks_its_tangents(place):
+    q, k, v = make_qkv("cpu", L=9)
+    bias, calls = torch.ones(9), []
+    score_mod = lambda s, b, h, i, j: s + bias[j]
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            calls.append((operator, list(arguments)))
+            return operator(*arguments, **options or {})
+
+    with forward_ad.dual_level(), Recording():
+        bias = forward_ad.make_dual(bias, bias)
+        attend(q, k, v, score_mod)
+    operator, arguments = next(call for call in calls if call[0].namespace == "foveate")
+    at = (0, 1, 2, 5)[place]
+    arguments[at] = arguments[at][..., :5]
+    with pytest.raises(ValueError, match="tangent"):
+        operator(*arguments)
 
 
 def test_jacobians():

@@ -20,6 +20,7 @@ from foveate._bench import (
     deepseek,
     field_processes,
     field_rows,
+    jvp,
     kernels,
     latency,
     layers,
@@ -90,6 +91,7 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "jvp": _Subject("Forward mode", jvp.workloads, None, True),
     "layers": _Subject("One attention layer, both passes", layers.workloads, None, True),
     "models": _Subject("A Llama with random weights", models.workloads, None, True),
     "paged": _Subject("Paged attention", paged.workloads, None, True),

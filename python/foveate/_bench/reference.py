@@ -56,19 +56,34 @@ def _attend(
 
 
 @torch.no_grad()
-def check(workload: Workload, inputs: Sequence[Tensor], out: Tensor, peer: bool = False) -> None:
-    """Sampled rows may be twice as far from fp64 as plain PyTorch is, plus a floor for rounding."""
+def check(
+    workload: Workload,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    peer: bool = False,
+    tangents: Sequence[Tensor] = (),
+) -> None:
+    """Sampled rows may be twice as far from fp64 as plain PyTorch is, plus a floor for rounding.
+
+    With `tangents` of the inputs, `out` is the output's.
+    """
     rows = _sampled_rows(workload, out.device)
+
+    def expected(b: int, h: int, dtype: torch.dtype) -> Tensor:
+        def head_of(qkv: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            return qkv[0][b, h], *(t[b, h * workload.kv_heads // workload.q_heads] for t in qkv[1:])
+
+        attend = lambda *head: _attend(workload, head, b, h, rows, dtype)
+        if not tangents:
+            return attend(*head_of(inputs))
+        return cast(Tensor, torch.func.jvp(attend, head_of(inputs), head_of(tangents))[1])
+
     for b, h in (
         (0, 0),
         (workload.batch // 2, workload.q_heads // 2),
         (workload.batch - 1, workload.q_heads - 1),
     ):
-        head = (
-            inputs[0][b, h],
-            *(t[b, h * workload.kv_heads // workload.q_heads] for t in inputs[1:]),
-        )
-        exact, plain = (_attend(workload, head, b, h, rows, t) for t in (torch.float64, out.dtype))
+        exact, plain = expected(b, h, torch.float64), expected(b, h, out.dtype)
         _judge(workload, out[b, h, rows], exact, plain, peer)
 
 
