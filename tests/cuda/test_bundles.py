@@ -85,6 +85,7 @@ def test_a_long_call_has_both_ways_forward():
 
 @pytest.mark.gpu
 @pytest.mark.hopper
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
     ("heads", "agree", "window"), [(16, False, 0), (16, True, 0), (7, False, 50)]
 )
