@@ -39,18 +39,17 @@ class TangentForward {
     for (int i = 0; i < keys.count * width_; ++i) scores_[i] *= given_.slope_factor;
     const std::vector<int>& results = call_.score.program->results;
     if (results.size() == 1) return;
-    function.each_strip(keys.first, keys.count, scores,
-                        [&](const Routine& strip, int start, int count) {
-                          std::copy_n(strip.values<float>(results[0]), count, scores + start);
-                          float* tangents = &scores_[start];
-                          kernels_.scale_nonzero(tangents, strip.values<float>(results[1]), count);
-                          for (std::size_t read = 2; read < results.size(); read += 2) {
-                            const auto* amounts = strip.values<float>(results[read]);
-                            const auto* offsets = strip.values<i64>(results[read + 1]);
-                            for (int i = 0; i < count; ++i)
-                              tangents[i] += amounts[i] * given_.captured[offsets[i]];
-                          }
-                        });
+    const auto through_function = [&](const Routine& strip, int start, int count) {
+      std::copy_n(strip.values<float>(results[0]), count, scores + start);
+      float* tangents = &scores_[start];
+      kernels_.scale_nonzero(tangents, strip.values<float>(results[1]), count);
+      for (std::size_t read = 2; read < results.size(); read += 2) {
+        const auto* amounts = strip.values<float>(results[read]);
+        const auto* offsets = strip.values<i64>(results[read + 1]);
+        for (int i = 0; i < count; ++i) tangents[i] += amounts[i] * given_.captured[offsets[i]];
+      }
+    };
+    function.each_strip(keys.first, keys.count, scores, through_function);
   }
 
   void absorb(KeyTile keys, float* scores, const int* kept, const int* undropped,

@@ -34,8 +34,9 @@ GatherParams params_for(const Queue& queue, const GatherLaunch& launch, const Ga
   params.second = call.second.value_or(SecondCache{}),
   params.dense = call.dense.value_or(DenseKeys{});
   params.selected = call.selected.value_or(SelectedKeys{});
-  if (launch.unite)
+  if (launch.unite) {
     params.united = unite_sets(queue, *launch.unite, launch.schedule, params.selected);
+  }
   params.scale = call.scale;
   params.index_floor = call.index_floor;
   params.rows = call.rows();

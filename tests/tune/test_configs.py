@@ -30,7 +30,7 @@ def survey(qkv=None, trial=None, backward=False, **options):
     )
     steering = _core.Steering(surveys=True, **steered)
     arguments = checked_call(*qkv, **options)
-    _core.explain(context_of(qkv[0], steering), arguments, [], "sm_90a", backward, False)
+    _core.explain(context_of(qkv[0], steering), arguments, [], "sm_90a", backward, False, False)
     return steering.jobs[0]
 
 

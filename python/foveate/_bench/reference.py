@@ -73,7 +73,9 @@ def check(
         def head_of(qkv: Sequence[Tensor]) -> tuple[Tensor, ...]:
             return qkv[0][b, h], *(t[b, h * workload.kv_heads // workload.q_heads] for t in qkv[1:])
 
-        attend = lambda *head: _attend(workload, head, b, h, rows, dtype)
+        def attend(*head: Tensor) -> Tensor:
+            return _attend(workload, head, b, h, rows, dtype)
+
         if not tangents:
             return attend(*head_of(inputs))
         return cast(Tensor, torch.func.jvp(attend, head_of(inputs), head_of(tangents))[1])

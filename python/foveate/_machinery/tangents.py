@@ -24,7 +24,8 @@ def primal_of(tensor: Tensor) -> Tensor:
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
-    return forward_ad.unpack_dual(tensor, level=_LEVEL).tangent
+    tangent: Tensor | None = forward_ad.unpack_dual(tensor, level=_LEVEL).tangent
+    return tangent
 
 
 def dual_of(primal: Tensor, tangent: Tensor) -> Tensor:

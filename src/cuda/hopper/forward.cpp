@@ -209,8 +209,9 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
   std::vector<ForwardShape> shapes;
   for (const Layout& layout : layouts) {
     if (problem.tangents &&
-        (layout.warpgroups != 2 || layout.query_in_registers || layout.cluster > 1))
+        (layout.warpgroups != 2 || layout.query_in_registers || layout.cluster > 1)) {
       continue;
+    }
     if (layout.cluster > 1 && !shares_all_tiles(problem)) continue;
     if (layout.tile_keys > kUsualKeys && !(reads_in_place(problem) && problem.grain.is_smooth())) {
       continue;

@@ -149,7 +149,11 @@ class _AttendDual(Operator[DualCall, DualResults]):
     batched = ("query", "key", "value", "query_tangent", "key_tangent", "value_tangent")
     shared = ("block_lists",)
 
-    run, empty = staticmethod(attend_dual), staticmethod(empty_results)
+    def run(self, call: DualCall) -> DualResults:
+        return attend_dual(call)
+
+    def empty(self, call: DualCall) -> DualResults:
+        return empty_results(call)
 
     def flops(self, call: DualCall) -> int:
         return flops_of(*call.call[:3], (3, 3))
