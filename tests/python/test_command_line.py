@@ -11,6 +11,7 @@ from foveate._bench import (
     blocks,
     command,
     deepseek,
+    jvp,
     latency,
     reference,
     report,
@@ -113,6 +114,16 @@ def test_selected_rows_are_checked(name, monkeypatch):
     assert measure().work * 1e9 == pytest.approx(4 * 16 * 4 * pairs * (1 if name == "nsa" else 2.5))
     right = foveate.selected_attention
     monkeypatch.setattr(foveate, "selected_attention", partial(right, causal=False))
+    with pytest.raises(reference.WrongResultError):
+        measure()
+
+
+def test_tangents_are_checked(monkeypatch):
+    monkeypatch.setattr(jvp, "usual_workloads", lambda device: {"causal": SMALL})
+    measure = partial(jvp.workloads("cpu")["causal"], "causal", "cpu", 1, True)
+    assert set(measure().seconds) == {"Foveate", "forward alone"}
+    right = foveate.flex_attention
+    monkeypatch.setattr(foveate, "flex_attention", lambda q, *a, **k: right(q.detach(), *a, **k))
     with pytest.raises(reference.WrongResultError):
         measure()
 
