@@ -1,26 +1,35 @@
-"""Draws the README's chart from `--json` files of `foveate bench --field`."""
+"""Draws the README's chart from the field's table on the performance page."""
 
-import argparse
-import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from foveate._bench import field, field_rows, report
+from foveate._bench import field_rows, report
+from foveate._bench.contenders import FOVEATE
 from foveate._bench.throughput import Row
+
+_FIRST_COLUMNS = {"Forward": 2, "Backward": 5}  # Each pass has a rate, a peer and a ratio.
+
+
+def _row(name: str, rate: str, ratio: str) -> Row:
+    row = Row(name, "TFLOP/s", float(rate), in_geomean=True)
+    row.seconds = {FOVEATE: 1.0} | ({report.FASTEST: float(ratio)} if ratio else {})
+    return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+")
-    runs = [json.loads(path.read_bytes()) for path in parser.parse_args().results]
+    docs = Path(__file__).parent
+    lines = (docs / "performance.md").read_text(encoding="utf-8").splitlines()
+    start = next(at for at, line in enumerate(lines) if line.startswith("| Row | B Hq")) + 2
+    table = [
+        [cell.strip(" `*") for cell in line.split("|")[1:]]
+        for line in lines[start : start + len(field_rows.CASES)]
+    ]
     figure = Figure(figsize=(13, 6.8), layout="constrained")
-    for place, which in enumerate((field.FORWARD, field.BACKWARD), 1):
-        found = {row["workload"]: Row(**row) for run in runs for row in run[which]["rows"]}
-        rows = report.beside_fastest([found[name] for name in field_rows.CASES if name in found])
-        title = f"{which.capitalize()} on {runs[0]['hardware']}"
-        report.draw(figure.add_subplot(2, 1, place), rows, title)
-    figure.savefig(Path(__file__).with_name("speed.png"), dpi=120)
+    for place, (which, at) in enumerate(_FIRST_COLUMNS.items(), 1):
+        rows = [_row(cells[0], cells[at], cells[at + 2]) for cells in table if cells[at]]
+        report.draw(figure.add_subplot(2, 1, place), rows, f"{which} on an H100 80GB HBM3")
+    figure.savefig(docs / "speed.png", dpi=120)
 
 
 if __name__ == "__main__":
