@@ -261,8 +261,8 @@ def indexer_loss(
     check_axes(weights, "weights", "batch", "queries", "heads")
     check_axes(q, "q", "batch", "queries", "heads", "size")
     check_axes(kv, "kv", "batch", "keys", "heads", "size")
-    for name, tensor in (("index_k", index_k), ("weights", weights), ("q", q), ("kv", kv)):
-        check_device(tensor, name, index_q)
+    for name, other in (("index_k", index_k), ("weights", weights), ("q", q), ("kv", kv)):
+        check_device(other, name, index_q)
     causal, offset, offsets = calls.causality_of(causal, q_offset)
     batches, queries = q.shape[:2]
     for name, tensor in (("index_q", index_q), ("weights", weights), ("q_offset", offsets)):
