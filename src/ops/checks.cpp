@@ -16,12 +16,16 @@ void check_input(std::string_view name, const TensorView& tensor, const TensorVi
   check_sizes(name, tensor);
 }
 
+bool has_dense_rows(const TensorView& tensor) {
+  return tensor.strides[3] == 1 || tensor.sizes[3] == 1 || is_empty(tensor);
+}
+
 void check_derivative(std::string_view name, const TensorView& derivative, const TensorView& of,
                       bool written) {
   check_input(name, derivative, of);
-  const bool dense = derivative.strides[3] == 1 || derivative.sizes[3] == 1 || is_empty(derivative);
-  check_shape(derivative.sizes == of.sizes && (dense || !written), name, derivative,
-              "must have shape ", Sizes{sizes_of(of)}, written ? ", with the last axis dense" : "");
+  check_shape(derivative.sizes == of.sizes && (has_dense_rows(derivative) || !written), name,
+              derivative, "must have shape ", Sizes{sizes_of(of)},
+              written ? ", with the last axis dense" : "");
 }
 
 void check_heads(const AttentionArguments& arguments) {
@@ -133,9 +137,8 @@ MaskShape check_attention(const Context& context, const AttentionArguments& argu
 void check_results(const AttentionArguments& arguments, const AttentionResults& results) {
   const TensorView &out = results.out, &query = arguments.query;
   check_input("out", out, query);
-  const bool dense = out.strides[3] == 1 || out.sizes[3] == 1 || is_empty(out);
   check_shape(std::equal(out.sizes.begin(), out.sizes.begin() + 3, query.sizes.begin()) &&
-                  out.sizes[3] == arguments.value.sizes[3] && dense,
+                  out.sizes[3] == arguments.value.sizes[3] && has_dense_rows(out),
               "out", out,
               "must have query's first three sizes, then value's head size with stride 1");
   if (results.block_maxima == nullptr) return;

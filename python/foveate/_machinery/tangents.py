@@ -16,11 +16,8 @@ def has_tangents(tensors: Sequence[Tensor]) -> bool:
 
 
 def primal_of(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tangent_of(tensor) is None
-        else forward_ad.unpack_dual(tensor, level=_LEVEL).primal
-    )
+    primal, tangent = forward_ad.unpack_dual(tensor, level=_LEVEL)
+    return tensor if tangent is None else primal
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
