@@ -50,6 +50,13 @@ bool has_aligned_rows(const TensorView& view) {
   return view.rank == 0 || (view.strides[view.rank - 1] == 1 && offsets % kAlignment == 0);
 }
 
+Precision precision_of(nb::handle call) {
+  const nb::object name = call.attr("precision"_name);
+  if (name.is_none()) return Precision::kInputs;
+  if (!name.equal("fp8"_name)) throw ValueError(R"(precision must be "fp8" or None)");
+  return Precision::kFp8;
+}
+
 }  // namespace
 
 AttentionArguments CallReader::attention(nb::handle call) {
@@ -66,6 +73,7 @@ AttentionArguments CallReader::attention(nb::handle call) {
                                nb::cast<std::optional<double>>(call.attr("scale"_name)),
                                nb::cast<bool>(call.attr("enable_gqa"_name)),
                                nb::cast<std::string>(call.attr("config"_name))};
+  arguments.precision = precision_of(call);
   if (const auto seed = optional_field(call, "seed"_name)) {
     arguments.dropout = Dropout{nb::cast<double>(call.attr("dropout_p"_name)), *seed};
   }
@@ -91,7 +99,8 @@ PagedArguments CallReader::paged(nb::handle call, bool deterministic) {
           nb::cast<std::optional<Integer>>(call.attr("max_query_len"_name)),
           deterministic,
           scale(call, "key_scale"_name, "key_scales"_name),
-          scale(call, "value_scale"_name, "value_scales"_name)};
+          scale(call, "value_scale"_name, "value_scales"_name),
+          precision_of(call)};
 }
 
 AppendArguments CallReader::append(nb::handle call) {
@@ -283,6 +292,7 @@ nb::dict fields_of(const Explanation& found) {
   nb::dict fields;
   fields["backend"] = found.backend;
   fields["route"] = found.route;
+  fields["precision"] = found.precision == Precision::kFp8 ? nb::object(nb::str("fp8")) : nb::none();
   fields["config"] = found.config;
   fields["why_config"] = found.why_config;
   fields["configs"] = nb::tuple(nb::cast(found.configs));

@@ -73,6 +73,29 @@ class Batch:
                 assert_close(found[self.rows(request)], *references, dtype)
 
 
+class QuantizedBatch(Batch):
+    """Its `caches` hold the real values, for the reference. Scales are such that they are exact."""
+
+    def __init__(self, device, sizes, *others, form="heads", **options):
+        super().__init__(device, sizes, *others, **options)
+        by_head = 2.0 ** -(torch.arange(self.caches[0].shape[2], device=device) % 3 + 4)
+        self.scales = {
+            "numbers": (-1 / 32, 1 / 16),
+            "single": (by_head[0], by_head[-1:]),
+            "heads": (by_head, -by_head.flip(0).repeat_interleave(2)[::2]),
+        }[form]
+        factors = [torch.as_tensor(scale, device=device).reshape(-1, 1) for scale in self.scales]
+        self.stored = [(c / f).to(torch.float8_e4m3fn) for c, f in zip(self.caches, factors, strict=True)]
+        self.caches = [
+            (stored.float() * factor).to(self.query.dtype)
+            for stored, factor in zip(self.stored, factors, strict=True)
+        ]
+
+    def attend(self, packed=True, **options):
+        scales = dict(zip(("key_scale", "value_scale"), self.scales, strict=True))
+        return super().attend(packed, self.stored, **(scales | options))
+
+
 MIXED = [(1, 700), (300, 333), (0, 50), (1, 0), (3, 16), (129, 129), (17, 2100), (1, 1)]
 
 

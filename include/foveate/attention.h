@@ -15,6 +15,10 @@ struct Dropout {
   TensorView seed;  // Two random int32.
 };
 
+// What the forward pass multiplies in. kFp8 is int8 for the scores and e4m3 for the output, where
+// the device and the call allow it. `explain` says whether they do.
+enum class Precision { kInputs, kFp8 };
+
 struct AttentionArguments {
   TensorView query;  // [B, Hq, L, E]
   TensorView key;    // [B or 1, Hkv, S, E]
@@ -30,6 +34,7 @@ struct AttentionArguments {
   // Calls that give the same number, other than 0, promise that the mask's tensors have not changed
   // between them. On a GPU they share one plan.
   std::uint64_t mask_snapshot = 0;
+  Precision precision = Precision::kInputs;
 };
 
 struct AttentionResults {
@@ -112,6 +117,7 @@ struct Explanation {
   int grid_line = 0;          // If a tile's queries are a patch of a grid, the length of its lines.
   std::string why_config{};
   std::string route{};  // For `selected_attention`.
+  Precision precision = Precision::kInputs;
 };
 
 // What `flex_attention` would do. With `arch`, such as "sm_90a", what it would do on such a GPU.

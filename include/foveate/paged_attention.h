@@ -25,6 +25,7 @@ struct PagedArguments {
   std::optional<std::int64_t> max_query_len{};
   bool deterministic = false;  // A request's result then does not depend on its batch.
   std::optional<Scale> key_scale{}, value_scale{};
+  Precision precision = Precision::kInputs;  // For prefill.
 };
 
 // `out` is like query, with Ev as its last axis, which is dense. `lse` is contiguous, with one

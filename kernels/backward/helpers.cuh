@@ -19,6 +19,19 @@ FOVEATE_INLINE void set_terms(const RowTermsParams& params, u32 stream, i64 quer
   }
 }
 
+// Two lanes compare two keys that lie far apart. The whole warp calls this.
+FOVEATE_INLINE bool keys_share_much(const RowTermsParams& params, u32 batch, u32 head, i64 query) {
+  const auto key = [&](i64 number) {
+    return params.keys.row<Element>(batch, head / params.heads_per_key_head,
+                                    number % params.key_count);
+  };
+  const i64 first = query * params.key_count / params.queries;
+  OutputSums sums[1];
+  sum_outputs<2, kShape.head_size>({key(first), key(first + params.key_count / 2)}, {key(first)},
+                                   params.keys.columns, sums);
+  return sums[0].share_much();
+}
+
 // One warp to each group of rows that vote together, and one lane to each row. A stream's last warp
 // also writes its padding.
 FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
@@ -62,8 +75,9 @@ FOVEATE_INLINE void write_row_terms(const RowTermsParams& params) {
     terms = params.inputs.terms(row, head, output.dot);
   }
   set_terms(params, stream, query, terms);
-  const int alike =
-      __popc(__ballot_sync(kAllLanes, real && output.is_like_neighbour(sizeof(Element))));
+  bool is_alike = output.is_like_neighbour(sizeof(Element));
+  if constexpr (kShape.doubts_keys) is_alike |= keys_share_much(params, batch, head, even);
+  const int alike = __popc(__ballot_sync(kAllLanes, real && is_alike));
   const int voters = __popc(__ballot_sync(kAllLanes, real && output.size > 0));
   const bool some_far = __any_sync(kAllLanes, far);
   if (lane_index() != 0) return;

@@ -14,8 +14,12 @@ struct BFloat16 {
 struct Float8E4M3 {
   u8 bits;
 };
+constexpr float kLargestE4M3 = 448;
 // In the place of one 16-bit element, so that tiles and matmuls keep their sizes in bytes.
 struct E4M3Pair {
+  u16 bits;
+};
+struct Int8Pair {
   u16 bits;
 };
 struct Float8E5M2 {

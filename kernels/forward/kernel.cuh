@@ -61,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
   Storage& storage = shared[0];
   const int warp = warp_index();
   if (warp == 2 && elected()) {
-    prefetch_map(&params.query), prefetch_map(&params.key), prefetch_map(&params.value);
+    prefetch_map(&params.query), prefetch_map(&params.key);
+    if constexpr (!kShape.eight_bits) prefetch_map(&params.value);
     if constexpr (kShape.stages_output()) prefetch_map(&params.out);
   }
   storage.init();

@@ -75,6 +75,7 @@ FOVEATE_INLINE void run_loader(const ParamsOf<kShape>& params, const Score& scor
     if constexpr (kShape.tangents) {
       source.template join_tangents<false>(params, storage.tangents.key[at.stage], keys_loaded);
     }
+    if constexpr (kShape.eight_bits) source.join_scales(params, storage.scales[at], keys_loaded);
     source.template load<false>(params, storage.key[at.stage], keys_loaded);
 
     // The values go first only if the query must wait for the last task to be done with its own.

@@ -128,8 +128,58 @@ class PagedSource {
   int pages_[kShape.tile_keys / kPieceRows] = {};
 };
 
+// In 8 bits, all streams lie end to end.
 template <ForwardShape kShape>
-using StepSource = Choose<kShape.tangents, DualSource<kShape>,
-                          Choose<kShape.page_size == 0, DenseSource<kShape>, PagedSource<kShape>>>;
+class NarrowedSource {
+ public:
+  FOVEATE_INLINE explicit NarrowedSource(const ForwardParams&) {}
+
+  FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
+    const int request = params.segment<kShape.varlen>(batch).request;
+    stream_ = params.narrowed.streams[params.narrowed.stream_of(request, key_head)];
+  }
+  // A run past the end is masked, and any values that are finite will do.
+  FOVEATE_INLINE void move_to(const ForwardParams&, const auto& keys) {
+    FOVEATE_UNROLL for (int run = 0; run < keys_.kRuns; ++run) {
+      keys_.starts[run] = stream_.first + (keys.starts[run] < stream_.keys ? keys.starts[run] : 0);
+    }
+  }
+
+  // Ahead of the keys' `load`.
+  FOVEATE_INLINE void join_scales(const ForwardParams& params, auto& scales, Barrier& done) const {
+    done.expect(sizeof scales);
+    start_copies(scales, params.narrowed.scales, done);
+  }
+
+  template <bool kOfValues>
+  FOVEATE_INLINE void load(const ForwardParams& params, auto& tile, Barrier& done) const {
+    if constexpr (kOfValues) {
+      done.arrive_expecting(sizeof tile.groups);
+      start_copies(tile.groups, params.narrowed.values, done);
+    } else {
+      tile.load(params.key, {}, done, keys_);
+    }
+  }
+
+ private:
+  template <class Group>
+  FOVEATE_INLINE void start_copies(Group* to, const void* from, Barrier& done) const {
+    constexpr int kGroups = kShape.run_keys / kGroupKeys;
+    FOVEATE_UNROLL for (int run = 0; run < keys_.kRuns; ++run) {
+      bulk_load(to + run * kGroups,
+                static_cast<const Group*>(from) + static_cast<u32>(keys_.starts[run]) / kGroupKeys,
+                kGroups * sizeof(Group), done);
+    }
+  }
+
+  KeyStream stream_{};
+  Columns<kShape.tile_keys, kShape.run_keys> keys_{};
+};
+
+template <ForwardShape kShape>
+using PlainSource = Choose<kShape.page_size == 0, DenseSource<kShape>, PagedSource<kShape>>;
+template <ForwardShape kShape>
+using StepSource = Choose<kShape.eight_bits, NarrowedSource<kShape>,
+                          Choose<kShape.tangents, DualSource<kShape>, PlainSource<kShape>>>;
 
 }  // namespace foveate

@@ -2,6 +2,7 @@
 // each step's tiles, and the consumers compute.
 #pragma once
 
+#include "kernels/forward/byte_output.cuh"
 #include "kernels/forward/widening.cuh"
 #include "kernels/params/forward.h"
 #include "kernels/selected/picks.cuh"
@@ -15,12 +16,13 @@ constexpr int kTaskSlots = 4;
 
 template <class Element, ForwardShape kShape, class Score>
 struct ForwardStorage {
-  using QueryTile = SharedTile<Element, kShape.tile_rows(), kShape.head_size>;
+  using KeyElement = Choose<kShape.eight_bits, Int8Pair, Element>;
+  using QueryTile = SharedTile<KeyElement, kShape.tile_rows(), kShape.key_columns()>;
   using OutputTile = SharedTile<Element, kShape.tile_rows(), kShape.value_size>;
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.bundle_rows>;
-  using KeyTile = SharedTile<Element, kShape.tile_keys, kShape.head_size>;
-  using ValueTile = SharedTile<Element, kShape.tile_keys, kShape.value_size>;
+  using KeyTile = SharedTile<KeyElement, kShape.tile_keys, kShape.key_columns()>;
+  using ValueTile = Choose<kShape.eight_bits, TurnedTile<kShape.tile_keys, kShape.value_size>, SharedTile<Element, kShape.tile_keys, kShape.value_size>>;
   struct NoTile {};
   struct TangentTiles {
     QueryTile query[kShape.query_stages()];
@@ -28,6 +30,13 @@ struct ForwardStorage {
     ValueTile value[kShape.stages];
   };
   struct NoTiles {};
+  // They come with the keys, and are read after those are released. So each lap has its own.
+  struct ScaleStages {
+    GroupScales tiles[2][kShape.stages][kShape.tile_keys / kGroupKeys];
+    FOVEATE_INLINE auto& operator[](Cursor<kShape.stages> at) { return tiles[at.lap][at.stage]; }
+  };
+  struct NoScales {};
+  struct NoQuarters {};
 
   QueryTile query[kShape.query_stages()];
   // A stage holds a step's keys and the values of the step before: they are used together.
@@ -39,6 +48,8 @@ struct ForwardStorage {
   [[no_unique_address]] BiasStages<Score, kShape.tile_rows(), kShape.tile_keys, kShape.bias_bytes,
                                    kShape.stages> bias;
   Choose<kShape.stages_output(), OutputTile, NoTile> out;
+  [[no_unique_address]] Choose<kShape.eight_bits, ScaleStages, NoScales> scales;
+  [[no_unique_address]] Choose<kShape.eight_bits, Quarters, NoQuarters> quarters;
 
   StepQueue<QueuedStep> queue;
   Task tasks[kTaskSlots];  // Published with the query.
@@ -63,6 +74,7 @@ struct ForwardStorage {
       // Rows that no head fills would otherwise sway when a warp rescales, and so its rounding.
       for (QueryTile& tile : query) tile.clear();
     }
+    if constexpr (kShape.eight_bits) quarters.init();
     fence_async_proxy();
     kShape.cluster > 1 ? sync_cluster() : __syncthreads();
   }

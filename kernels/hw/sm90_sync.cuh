@@ -72,6 +72,16 @@ class Barrier {
                  : "memory");
 #undef FOVEATE_WAIT
   }
+  // Whether `wait` would return at once. If so, it has the same effect.
+  FOVEATE_INLINE bool test(u32 parity) {
+    u32 done;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
   FOVEATE_INLINE u32 address() const { return shared_address(&state_); }
 
  private:

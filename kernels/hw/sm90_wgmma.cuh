@@ -13,9 +13,12 @@ struct MatrixDescriptor {
     return {((address & 0x3ffff) >> 4) + (leading_bytes >> 4 << 16)};
   }
   FOVEATE_INLINE MatrixDescriptor advanced(int bytes) const { return {low + (bytes >> 4)}; }
-  FOVEATE_INLINE u64 bits() const {
+  FOVEATE_INLINE u64 bits() const { return with_high_half<(1024 >> 4 | 1 << 30)>(); }
+
+  template <u32 kHigh>
+  FOVEATE_INLINE u64 with_high_half() const {
     u64 both;
-    asm volatile("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "n"(1024 >> 4 | 1 << 30));
+    asm volatile("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "n"(kHigh));
     return both;
   }
 };
@@ -31,9 +34,8 @@ FOVEATE_INLINE void wgmma_wait() {
 }
 
 // Inline PTX takes no lists of variable length, so each N has its own operands and their numbers.
-#define FOVEATE_EIGHT(i)                                                                      \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FOVEATE_EIGHT(c, i) \
+  c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define FOVEATE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FOVEATE_NAMES_32 FOVEATE_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FOVEATE_NAMES_48 FOVEATE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -50,27 +52,27 @@ FOVEATE_INLINE void wgmma_wait() {
 #define FOVEATE_NAMES_224 FOVEATE_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define FOVEATE_NAMES_240 FOVEATE_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define FOVEATE_NAMES_256 FOVEATE_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define FOVEATE_VALUES_16 FOVEATE_EIGHT(0)
-#define FOVEATE_VALUES_32 FOVEATE_VALUES_16, FOVEATE_EIGHT(8)
-#define FOVEATE_VALUES_48 FOVEATE_VALUES_32, FOVEATE_EIGHT(16)
-#define FOVEATE_VALUES_64 FOVEATE_VALUES_48, FOVEATE_EIGHT(24)
-#define FOVEATE_VALUES_80 FOVEATE_VALUES_64, FOVEATE_EIGHT(32)
-#define FOVEATE_VALUES_96 FOVEATE_VALUES_80, FOVEATE_EIGHT(40)
-#define FOVEATE_VALUES_112 FOVEATE_VALUES_96, FOVEATE_EIGHT(48)
-#define FOVEATE_VALUES_128 FOVEATE_VALUES_112, FOVEATE_EIGHT(56)
-#define FOVEATE_VALUES_144 FOVEATE_VALUES_128, FOVEATE_EIGHT(64)
-#define FOVEATE_VALUES_160 FOVEATE_VALUES_144, FOVEATE_EIGHT(72)
-#define FOVEATE_VALUES_176 FOVEATE_VALUES_160, FOVEATE_EIGHT(80)
-#define FOVEATE_VALUES_192 FOVEATE_VALUES_176, FOVEATE_EIGHT(88)
-#define FOVEATE_VALUES_208 FOVEATE_VALUES_192, FOVEATE_EIGHT(96)
-#define FOVEATE_VALUES_224 FOVEATE_VALUES_208, FOVEATE_EIGHT(104)
-#define FOVEATE_VALUES_240 FOVEATE_VALUES_224, FOVEATE_EIGHT(112)
-#define FOVEATE_VALUES_256 FOVEATE_VALUES_240, FOVEATE_EIGHT(120)
+#define FOVEATE_VALUES_16(c) FOVEATE_EIGHT(c, 0)
+#define FOVEATE_VALUES_32(c) FOVEATE_VALUES_16(c), FOVEATE_EIGHT(c, 8)
+#define FOVEATE_VALUES_48(c) FOVEATE_VALUES_32(c), FOVEATE_EIGHT(c, 16)
+#define FOVEATE_VALUES_64(c) FOVEATE_VALUES_48(c), FOVEATE_EIGHT(c, 24)
+#define FOVEATE_VALUES_80(c) FOVEATE_VALUES_64(c), FOVEATE_EIGHT(c, 32)
+#define FOVEATE_VALUES_96(c) FOVEATE_VALUES_80(c), FOVEATE_EIGHT(c, 40)
+#define FOVEATE_VALUES_112(c) FOVEATE_VALUES_96(c), FOVEATE_EIGHT(c, 48)
+#define FOVEATE_VALUES_128(c) FOVEATE_VALUES_112(c), FOVEATE_EIGHT(c, 56)
+#define FOVEATE_VALUES_144(c) FOVEATE_VALUES_128(c), FOVEATE_EIGHT(c, 64)
+#define FOVEATE_VALUES_160(c) FOVEATE_VALUES_144(c), FOVEATE_EIGHT(c, 72)
+#define FOVEATE_VALUES_176(c) FOVEATE_VALUES_160(c), FOVEATE_EIGHT(c, 80)
+#define FOVEATE_VALUES_192(c) FOVEATE_VALUES_176(c), FOVEATE_EIGHT(c, 88)
+#define FOVEATE_VALUES_208(c) FOVEATE_VALUES_192(c), FOVEATE_EIGHT(c, 96)
+#define FOVEATE_VALUES_224(c) FOVEATE_VALUES_208(c), FOVEATE_EIGHT(c, 104)
+#define FOVEATE_VALUES_240(c) FOVEATE_VALUES_224(c), FOVEATE_EIGHT(c, 112)
+#define FOVEATE_VALUES_256(c) FOVEATE_VALUES_240(c), FOVEATE_EIGHT(c, 120)
 
 #define FOVEATE_TYPED(N, type, flag, operands, ...)                                                \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k16.f32." type "." type " {" FOVEATE_NAMES_##N "}, " operands ";}"                 \
-               : FOVEATE_VALUES_##N                                                                \
+               : FOVEATE_VALUES_##N("+f")                                                           \
                : "r"(u32{accumulate}), "l"(b.bits()), "n"(int{kTransposeB}), __VA_ARGS__)
 
 #define FOVEATE_EITHER_TYPE(N, ...)        \
@@ -111,15 +113,5 @@ FOVEATE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
 FOVEATE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 FOVEATE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 FOVEATE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
-
-template <class Element, bool kTransposeB, bool kTransposeA>
-  requires(kSame<Element, E4M3Pair> && !kTransposeB && !kTransposeA)
-FOVEATE_INLINE void wgmma(float (&d)[64], MatrixDescriptor a, MatrixDescriptor b, bool accumulate) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
-      " {" FOVEATE_NAMES_128 "}, %65, %66, p, 1, 1;}"
-      : FOVEATE_VALUES_128
-      : "r"(u32{accumulate}), "l"(a.bits()), "l"(b.bits()));
-}
 
 }  // namespace foveate

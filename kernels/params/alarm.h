@@ -17,6 +17,7 @@ enum class Fault : u16 {
   kScoreIndex,
   kScale,       // At 0 for the keys or 1 for the values, and a head.
   kSlot,        // At a token.
+  kNarrowedKeys,
   kRequirement  // At the number of its message.
 };
 

@@ -41,6 +41,7 @@ struct BackwardShape {
   int bias_bytes;    // Of an entry, if it arrives as tiles.
   bool has_ends;
   int bundle_rows;  // In selected attention. See lists.h.
+  bool doubts_keys = false;  // For the sums, after a forward pass in 8 bits. See row_terms.h.
 
   constexpr int tile_rows() const {
     return warps.portable() ? warps.rows() : (paired ? 1 : warpgroups) * kWarpgroupRows;
@@ -197,6 +198,8 @@ struct RowTermsParams {
   float* query_sums;
   i64 query_sums_count;  // A multiple of 4.
   int bundle_heads = 0;
+  StridedRows keys{};
+  int key_count = 0, heads_per_key_head = 1;
 };
 constexpr int kHelperWarps = 4, kMergeThreads = 1024;
 

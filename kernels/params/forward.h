@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/params/lists.h"
+#include "kernels/params/narrowing.h"
 #include "kernels/params/varlen.h"
 #include "kernels/params/walk.h"
 
@@ -34,6 +35,10 @@ struct ForwardShape {
   int bundle_rows = 0;    // In selected attention. See lists.h.
   bool inverted = false;  // Its tasks gather their rows from a tile's choosers.
   bool tangents = false;  // Each tile and each accumulator then has a twin. See tangents.h.
+  // It then reads the copies of narrowing.h, and its head size is a multiple of 32.
+  bool eight_bits = false;
+  bool plain_score = false;   // Said only in 8 bits.
+  bool values_first = false;  // In 8 bits, whether a step's two matmuls run one after the other.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr int tile_queries() const { return tile_rows() / heads; }
@@ -51,6 +56,14 @@ struct ForwardShape {
     return {tile_queries(), tile_keys, run_keys, may_pack(), may_split(), false, false, cluster};
   }
 
+  // Of the queries and keys. Two bytes count as one.
+  constexpr int key_columns() const { return eight_bits ? head_size / 2 : head_size; }
+  // Without that, each key has a scale, which costs a multiplication for each score.
+  constexpr bool shares_key_scale() const { return plain_score && run_keys == tile_keys; }
+
+  // In 8 bits, two matmuls side by side leave the tensor cores so idle that turns only cost.
+  constexpr bool takes_turns() const { return !eight_bits || values_first; }
+
   // TMA copies pages in pieces, each within one page and one tile.
   constexpr int piece_rows() const {
     int rows = kLeastPieceRows;
@@ -59,6 +72,7 @@ struct ForwardShape {
   }
 
   constexpr int producer_registers() const {
+    if (eight_bits && warpgroups == 2 && !values_first && tile_keys + value_size >= 256) return 24;
     return warpgroups == 3
                ? 32
                : (warpgroups == 2 && tile_keys <= 4 * run_keys && page_size == 0 && !selects()
@@ -75,25 +89,33 @@ struct ForwardShape {
   }
   // Output and scores in fp32, and weights in 16 bits.
   constexpr int spare_registers() const {
+    if (eight_bits) {
+      const int of_tile = (values_first ? 0 : value_size / 2) - 8;
+      return consumer_registers() - kRegistersBesideTiles - (value_size + tile_keys) / 2 -
+             tile_keys / 8 - of_tile;
+    }
     return consumer_registers() - kRegistersBesideTiles -
            twins() * ((value_size + tile_keys) / 2 + tile_keys / 4);
   }
   // The query's last columns, which are in registers: all, or as many slabs as fit.
   constexpr int held_columns() const {
     const int room = query_in_registers ? 4 * spare_registers() : 0;
-    return head_size <= room ? head_size : room / kSlabColumns * kSlabColumns;
+    return key_columns() <= room ? key_columns() : room / kSlabColumns * kSlabColumns;
   }
-  constexpr bool holds_whole_query() const { return held_columns() == head_size; }
+  constexpr bool holds_whole_query() const { return held_columns() == key_columns(); }
 
-  constexpr int query_bytes() const { return twins() * tile_bytes(tile_rows(), head_size); }
+  constexpr int query_bytes() const { return twins() * tile_bytes(tile_rows(), key_columns()); }
   constexpr int output_bytes() const { return tile_bytes(tile_rows(), value_size); }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm); }
+  constexpr int stage_bytes() const {
+    const int keys = tile_bytes(tile_keys, key_columns());
+    if (!eight_bits) return twins() * (keys + tile_bytes(tile_keys, value_size));
+    return keys + tile_keys * value_size + 2 * tile_keys / kGroupKeys * int{sizeof(GroupScales)};
+  }
   constexpr int essential_bytes() const {
-    const int barriers_and_queues = selects() ? 2048 : 1024;
+    const int barriers_and_queues = selects() || eight_bits ? 2048 : 1024;
     return barriers_and_queues + query_bytes() +
-           stages *
-               (twins() * (tile_bytes(tile_keys, head_size) + tile_bytes(tile_keys, value_size)) +
-                bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
+           stages * (stage_bytes() + bias_tile_bytes(tile_rows(), tile_keys, bias_bytes));
   }
   // Room that is left goes to staging the output for TMA, then to a second query buffer.
   constexpr bool stages_output() const {
@@ -134,6 +156,7 @@ struct ForwardParams {
   Varlen varlen;
   Pages pages;
   bool runs_beside;  // The short requests' kernel, which comes just before.
+  Narrowed narrowed;
 
   template <bool kVarlen>
   FOVEATE_INLINE Segment segment(int batch) const {

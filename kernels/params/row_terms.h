@@ -34,6 +34,9 @@ struct OutputSums {
   FOVEATE_INLINE bool is_like_neighbour(int element_bytes) const {
     return element_bytes == 2 && (size > 4 * 4 * distance || (size > 0 && size == distance));
   }
+  // For two keys in the outputs' place. After a forward pass in 8 bits, every output is too coarse
+  // for keys that share this much.
+  FOVEATE_INLINE bool share_much() const { return size > 2 * 2 * distance; }
 };
 
 // Rows with an output vote, since a few are alike by chance wherever they have few keys. A vote

@@ -1,4 +1,4 @@
-// From e4m3 to a matmul's elements. Each of them holds every e4m3 value exactly.
+// From e4m3 to a matmul's elements, each of which holds every e4m3 value exactly, and back.
 #pragma once
 
 #include "kernels/tile/register_tile.cuh"
@@ -37,6 +37,27 @@ FOVEATE_INLINE uint4 widen_chunk(const u8* from) {
     const uint2 eight = *reinterpret_cast<const uint2*>(from);
     return widen_eight<Element>(eight.x, eight.y);
   }
+}
+
+// It needs sm_89, and saturates.
+FOVEATE_INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+// The same, of numbers that are to be the bytes themselves. They are rounded, and clamped at 0.
+FOVEATE_INLINE u32 pack_codes(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .s32 a, b, c, d, high; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;"
+      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat.u8.s32.b32 high, d, c, 0;"
+      "cvt.pack.sat.u8.s32.b32 %0, b, a, high;}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
 }
 
 }  // namespace foveate

@@ -1,6 +1,7 @@
 // Whole-tile matmuls for one warpgroup. They run until `await_matmul`, in the order they started.
 #pragma once
 
+#include "kernels/hw/sm90_wgmma_bytes.cuh"
 #include "kernels/tile/shared_tile.cuh"
 
 namespace foveate {
@@ -39,20 +40,20 @@ template <class Element, int kColumns>
 using HeldColumns = Choose<kColumns == 0, NoColumns, RegisterTile<Element, kColumns>>;
 
 // d = a b^T
-template <class Element, int kColumns, int kDepth, class A, class Held = NoColumns>
-FOVEATE_INLINE void start_times_transposed(Accumulator<kColumns>& d, const A& a,
+template <class Element, int kColumns, class Sum, int kDepth, class A, class Held = NoColumns>
+FOVEATE_INLINE void start_times_transposed(Accumulator<kColumns, Sum>& d, const A& a,
                                            const SharedTile<Element, kColumns, kDepth>& b,
-                                           const Held& held = {}) {
+                                           const Held& held = {}, bool accumulate = false) {
   constexpr int kFirstHeld = kDepth / 16 - Held::kSteps;
   const auto right = b.by_columns();
   d.pin();
   wgmma_fence();
   FOVEATE_UNROLL for (int step = 0; step < kDepth / 16; ++step) {
     if (step < kFirstHeld) {
-      wgmma<Element, false, false>(d.values, a.step(step), right.step(step), step > 0);
+      wgmma<Element, false, false>(d.values, a.step(step), right.step(step), accumulate || step > 0);
     } else if constexpr (Held::kSteps > 0) {
       wgmma<Element, false, false>(d.values, held.step(step - kFirstHeld), right.step(step),
-                                   step > 0);
+                                   accumulate || step > 0);
     }
   }
   wgmma_commit();
@@ -87,8 +88,8 @@ FOVEATE_INLINE void start_sum_of_two(Accumulator<kColumns>& d,
                                           joined<kDepth>(b.by_rows(), e.by_rows()), accumulate);
 }
 
-template <int kLaterMatmuls, int kColumns>
-FOVEATE_INLINE void await_matmul(Accumulator<kColumns>& d) {
+template <int kLaterMatmuls, int kColumns, class Sum>
+FOVEATE_INLINE void await_matmul(Accumulator<kColumns, Sum>& d) {
   wgmma_wait<kLaterMatmuls>();
   d.pin();
 }

@@ -46,12 +46,12 @@ FOVEATE_INLINE void store_pair(Element* to, float low, float high) {
   }
 }
 
-template <int kColumns>
+template <int kColumns, class Sum = float>
 struct Accumulator {
   static constexpr int kSlots = kColumns / kQuad;
-  float values[kThreadRows * kSlots];
+  Sum values[kThreadRows * kSlots];
 
-  FOVEATE_INLINE float& at(int row, int slot) { return values[slot / 2 * 4 + row * 2 + slot % 2]; }
+  FOVEATE_INLINE Sum& at(int row, int slot) { return values[slot / 2 * 4 + row * 2 + slot % 2]; }
 
   template <class Visit>
   FOVEATE_INLINE void for_each(Visit visit) {
@@ -61,7 +61,7 @@ struct Accumulator {
   }
 
   FOVEATE_INLINE void clear() {
-    for_each([](float& value, int, int) { value = 0; });
+    for_each([](Sum& value, int, int) { value = 0; });
   }
 
   FOVEATE_INLINE void scale_rows(const float (&factors)[kThreadRows]) {
@@ -114,7 +114,11 @@ struct Accumulator {
 
   // Keeps the compiler from moving accesses across the start or end of an asynchronous matmul.
   FOVEATE_INLINE void pin() {
-    for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+    if constexpr (kSame<Sum, int>) {
+      for_each([](int& value, int, int) { asm volatile("" : "+r"(value)::"memory"); });
+    } else {
+      for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+    }
   }
 };
 

@@ -12,6 +12,10 @@ struct Cursor {
   FOVEATE_INLINE void advance() {
     if (++stage == kStages) stage = 0, lap ^= 1;
   }
+  FOVEATE_INLINE Cursor next() const {
+    Cursor ahead = *this;
+    return ahead.advance(), ahead;
+  }
 };
 
 // In a cluster, a stage is free once the readers of all blocks have released theirs.
@@ -32,6 +36,7 @@ class Ring {
   }
 
   FOVEATE_INLINE void await(Cursor<kStages> at) { filled_[at.stage].wait(at.lap); }
+  FOVEATE_INLINE bool is_filled(Cursor<kStages> at) { return filled_[at.stage].test(at.lap); }
   FOVEATE_INLINE void release(Cursor<kStages> at) { freed_[at.stage].arrive(); }
   FOVEATE_INLINE void release_for_warp(Cursor<kStages> at) {
     if (lane_index() >= kCluster) return;

@@ -7,6 +7,9 @@
 namespace foveate {
 
 struct OnlineSoftmax {
+  // Out here, the rounding of `maximum * scale` would show in the weights.
+  static constexpr float kFar = 512;
+
   float maximum[kThreadRows];  // Of the tiles that were searched.
   float sum[kThreadRows];      // Of this thread's columns.
   float rescale[kThreadRows];  // What earlier output must be multiplied by, if `searched`.
@@ -49,13 +52,16 @@ struct OnlineSoftmax {
     scores.for_each([&](float score, int row, int) { top[row] = fmaxf(top[row], score); });
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       top[row] = max_lanes<kQuad>(top[row]);
-      rescale[row] = approximate(op::Exp2{}, (maximum[row] - top[row]) * scale);
-      sum[row] *= rescale[row];
-      maximum[row] = top[row];
+      move_maximum(row, top[row], scale);
     }
-    // Out here, the rounding of `maximum * scale` would show in the weights.
-    far_from_zero = __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) * scale > 512.F);
+    far_from_zero = __any_sync(kAllLanes, fmaxf(fabsf(top[0]), fabsf(top[1])) * scale > kFar);
     if (far_from_zero) scores.for_each([&](float& score, int row, int) { score -= top[row]; });
+  }
+
+  FOVEATE_INLINE void move_maximum(int row, float to, float scale) {
+    rescale[row] = approximate(op::Exp2{}, (maximum[row] - to) * scale);
+    sum[row] *= rescale[row];
+    maximum[row] = to;
   }
 
   template <class Element, int kColumns, class Drop>

@@ -51,6 +51,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("blocks", "block-sparse attention, SeerAttention and create_block_mask"),
         ("deepseek", "DeepSeek's sparse attention"),
         ("field", "both passes of attention as real models call it, beside every peer,"),
+        ("fp8", 'precision="fp8", beside 16 bits and the FP8 of FlashAttention 3,'),
         ("host", "what small calls cost the host"),
         ("jvp", "forward-mode derivatives, beside the forward pass alone,"),
         ("layers", "a layer of each model that selects its keys, trained at 128K tokens,"),

@@ -115,6 +115,7 @@ struct Family {
   const BackwardKernels& backward;
   const GatherKernels& gather;
   const IndexerKernels& indexer;
+  bool has_eight_bits = false;  // In its forward kernel.
 
   // Or 0, for one block to each worker.
   int tiles_per_block(int wished) const { return wished == 0 && !persistent ? 1 : wished; }

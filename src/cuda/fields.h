@@ -51,14 +51,19 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(e4m3_keys),
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
   FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits),
-  FIELD(bundle_rows), FIELD(inverted), FIELD(tangents))
+  FIELD(bundle_rows), FIELD(inverted), FIELD(tangents), FIELD(eight_bits, .mark = "-fp8"),
+  FIELD(plain_score), FIELD(values_first, .mark = "-vfirst"))
+FOVEATE_FIELDS(NarrowingShape,
+  FIELD(head_size), FIELD(value_size), FIELD(tile_keys), FIELD(shares_key_scale), FIELD(paged),
+  FIELD(e4m3_keys))
 FOVEATE_FIELDS(BackwardShape,
   FIELD(pass), FIELD(warpgroups), FIELD(warps, .mark = "-w"), FIELD(tile_columns),
   FIELD(run_columns), FIELD(line), FIELD(stages, .mark = "-s"), FIELD(paired, .mark = "-pair"),
   FIELD(head_size), FIELD(value_size),
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
   FIELD(owns_queries), FIELD(relays, .mark = "-relay"), FIELD(in_order),
-  FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends), FIELD(bundle_rows))
+  FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends), FIELD(bundle_rows),
+  FIELD(doubts_keys))
 FOVEATE_FIELDS(DecodeShape,
   FIELD(head_size), FIELD(value_size), FIELD(e4m3_keys), FIELD(stages, .mark = "-s"),
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1))

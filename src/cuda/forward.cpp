@@ -2,6 +2,7 @@
 
 #include "kernels/params/screen.h"
 #include "src/common/dtype.h"
+#include "src/cuda/narrowing.h"
 
 namespace foveate::cuda {
 namespace {
@@ -43,7 +44,7 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   const ForwardModule& module = *launch.module;
   const int splits = launch.walk.schedule.splits;
   const Scratch scratch = queue.take(launch.scratch);
-  const TensorView query = addressable(queue, call.query, family),
+  TensorView query = addressable(queue, call.query, family),
                    key = addressable(queue, call.key, family),
                    value = addressable(queue, call.value, family);
 
@@ -66,6 +67,11 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   }
 
   if (call.tangents != nullptr) add_tangents(queue, launch, *call.tangents, params);
+  if (launch.narrowing != nullptr) {
+    params.value_rows = rows_of(value);
+    const NarrowedCall copies = narrow(queue, *launch.narrowing, call, params);
+    params.narrowed = copies.narrowed, query = copies.query, key = copies.key;
+  }
 
   const auto launch_for = [&](i64 first_column) {
     const TensorView values = columns_of(value, first_column, module.shape.value_size),

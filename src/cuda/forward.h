@@ -9,6 +9,7 @@ namespace foveate::cuda {
 struct ForwardLaunch : tune::Choice {
   const Family* family = nullptr;
   std::shared_ptr<const ForwardModule> module;
+  std::shared_ptr<const NarrowingModule> narrowing;  // In 8 bits.
   WalkLayout walk;
   ScratchLayout scratch;
   Room<float> splits, pooled_cells;

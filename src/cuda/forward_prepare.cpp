@@ -2,6 +2,7 @@
 
 #include "src/common/text.h"
 #include "src/cuda/forward.h"
+#include "src/cuda/narrowing.h"
 #include "src/cuda/shapes.h"
 
 namespace foveate::cuda {
@@ -61,6 +62,10 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
   launch.module = forward_module(problem, shapes_to_try(problem, config), config);
   const ForwardShape& shape = launch.module->shape;
   launch.config = config.with_kernel(name_of(shape));
+  if (shape.eight_bits) {
+    launch.narrowing =
+        narrowing_module(problem.target, problem.dtype, narrowing_for(problem, shape));
+  }
 
   const int workers = workers_for(problem, shape);
   const Schedule schedule = schedule_for(problem, shape, config);
@@ -134,7 +139,8 @@ Explanation describe(const ForwardLaunch& launch, const ForwardProblem& problem)
           .serialized_matmuls = resources.serialized_matmuls,
           .source = launch.module->source,
           .grid_line = shape.line,
-          .why_config = launch.why_config};
+          .why_config = launch.why_config,
+          .precision = shape.eight_bits ? Precision::kFp8 : Precision::kInputs};
 }
 
 }  // namespace foveate::cuda

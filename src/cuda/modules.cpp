@@ -156,6 +156,25 @@ std::shared_ptr<const UtilityModule> utility_module(const Target& target) {
   });
 }
 
+std::shared_ptr<const NarrowingModule> narrowing_module(const Target& target, DType dtype,
+                                                        const NarrowingShape& shape) {
+  static auto& modules = *new LruCache<NarrowingModule>(kModulesKept);
+  std::string key = key_of(target, dtype);
+  append_fields(key, shape);
+  return modules.get(key, [&] {
+    const jit::Binary& binary =
+        jit::compile(instance("kernels/params/narrowing.h",
+                              concat("using Element = ", cuda_type(dtype), ";\n",
+                                     definition_of(shape)),
+                              "kernels/narrowing/kernels.cuh"),
+                     target.arch);
+    return std::make_shared<NarrowingModule>(
+        NarrowingModule{shape, kernel_of(target, binary, "foveate_sample_keys", kSampledKeys * 32),
+                        kernel_of(target, binary, "foveate_narrow_keys", shape.tile_threads()),
+                        kernel_of(target, binary, "foveate_narrow_queries", kQueryThreads)});
+  });
+}
+
 std::shared_ptr<const ForwardModule> forward_module(const ForwardProblem& problem,
                                                     const std::vector<ForwardShape>& shapes,
                                                     const tune::Config& config) {

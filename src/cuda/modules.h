@@ -28,6 +28,13 @@ struct UtilityModule {
 constexpr int kUtilityWarps = 8;
 std::shared_ptr<const UtilityModule> utility_module(const Target& target);
 
+struct NarrowingModule {
+  NarrowingShape shape;
+  jit::Kernel sample, keys, queries;
+};
+std::shared_ptr<const NarrowingModule> narrowing_module(const Target& target, DType dtype,
+                                                        const NarrowingShape& shape);
+
 struct ForwardModule {
   ForwardShape shape;
   std::string source;

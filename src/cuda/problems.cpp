@@ -18,9 +18,24 @@ const Family* family_of(const Target& target, const Attention& call) {
   return &family_for(target, {call.query.dtype, call.page_size(), odd, columns});
 }
 
+// The family that runs the call's forward pass in 8 bits, or null. It reads only the copies, so the
+// pages' size is no matter. Few queries are bound by memory, and copies would add to its traffic.
+const Family* family_for_eight_bits(const Target& target, const Attention& call) {
+  if (call.precision != Precision::kFp8 || call.tangents != nullptr || call.pools() ||
+      call.shape.queries <= kWarpgroupRows || call.shape.keys == 0 ||
+      std::max(call.head_size(), call.value_size()) > kMostNarrowedColumns) {
+    return nullptr;
+  }
+  const Family& family = family_for(target, {call.query.dtype});
+  return family.has_eight_bits ? &family : nullptr;
+}
+
 }  // namespace
 
 ForwardProblem problem_of(const Target& target, const Attention& call) {
+  if (const Family* family = family_for_eight_bits(target, call)) {
+    return {call.problem(), target, family, tma_can_store(call.results.out), true};
+  }
   return {call.problem(), target, family_of(target, call),
           tma_can_store(call.results.out) &&
               (call.tangents == nullptr || tma_can_store(call.tangents->out))};
@@ -29,7 +44,8 @@ ForwardProblem problem_of(const Target& target, const Attention& call) {
 BackwardProblem problem_of(const Target& target, const Attention& call, const Backward& backward) {
   return {backward.problem(call), target, family_of(target, call),
           tma_can_store(backward.d_query) && tma_can_store(backward.d_key) &&
-              tma_can_store(backward.d_value)};
+              tma_can_store(backward.d_value),
+ family_for_eight_bits(target, call) != nullptr};
 }
 
 GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job, bool has_output) {

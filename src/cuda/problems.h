@@ -15,6 +15,7 @@ struct ForwardProblem : AttentionProblem {
   Target target;
   const Family* family;
   bool aligned_output;
+  bool eight_bits = false;
 
   bool operator==(const ForwardProblem&) const = default;
 };
@@ -24,6 +25,7 @@ struct BackwardProblem : GradientProblem {
   Target target;
   const Family* family;
   bool aligned_gradients;
+  bool after_eight_bits = false;
 
   bool operator==(const BackwardProblem&) const = default;
 };

@@ -31,8 +31,13 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
   shape.aligned_output = problem.aligned_output;
   shape.drops = problem.drops();
   shape.varlen = problem.varlen, shape.tangents = problem.tangents;
-  shape.has_ends = problem.has_ends;
-  shape.page_size = problem.page_size, shape.e4m3_keys = problem.e4m3_keys;
+  if (problem.eight_bits) {
+    shape.eight_bits = true, shape.plain_score = problem.plain_score;
+    shape.head_size = round_up(problem.head_size, kRotatedColumns);
+  } else {
+    shape.has_ends = problem.has_ends;
+    shape.page_size = problem.page_size, shape.e4m3_keys = problem.e4m3_keys;
+  }
   if (problem.pools()) {
     shape.run_keys = shape.tile_keys;
     shape.pooled_keys = static_cast<int>(std::gcd<i64>(problem.pooled_block, shape.tile_keys));
@@ -67,6 +72,7 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
   shape.plain_score = int{!problem.derives_score};
   shape.drops = int{problem.drops()};
   shape.has_ends = problem.has_ends;
+  shape.doubts_keys = problem.after_eight_bits && shape.sums_rows();
   shape.exact_sums = int{sums && problem.deterministic};
   shape.aligned_output = int{problem.aligned_gradients};
   return shape;

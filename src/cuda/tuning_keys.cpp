@@ -50,7 +50,7 @@ std::string attention_key(std::string_view pass, const Problem& problem, const P
 }  // namespace
 
 std::string tuning_key(const ForwardProblem& problem) {
-  const std::string pass = problem.tangents ? "jvp" : "forward";
+  const std::string pass = problem.tangents ? "jvp" : (problem.eight_bits ? "fp8" : "forward");
   return attention_key(problem.pools() ? concat("targets/", problem.pooled_block) : pass, problem,
                        problem.programs);
 }

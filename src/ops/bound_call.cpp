@@ -70,6 +70,7 @@ BoundCall::BoundCall(const Context& context, const AttentionArguments& arguments
            bind(*score_, Role::kScore, shape, scale_),
            {},
            arguments.config};
+  call_.precision = arguments.precision;
   if (segments == nullptr) {
     call_.grain = grain_of(arguments, call_);
     call_.bias = bias_of(*score_, *call_.score.program, shape);

@@ -63,6 +63,9 @@ std::string message_of(const FaultReport& report) {
                     " is infinite, NaN or 0 but must be finite, and not 0");
     case Fault::kSlot:
       return concat("slots[", row, "] is ", value, " but must be one of the cache's slots, or -1");
+    case Fault::kNarrowedKeys:
+      return concat(R"(with precision="fp8", the requests in prefill must together have at most )",
+                    value, " keys, where each counts the pages that it shares: split the batch");
     case Fault::kRequirement:
     case Fault::kNone: break;
   }

@@ -112,6 +112,7 @@ auto with_call(const Context& context, const ScaledCall& paged, const SegmentPar
                                paged.scale,
                                true,
                                {}};
+  arguments.precision = paged.precision;
   if (paged.score_mod) arguments.score_mod = in_segments(*paged.score_mod, launch, context.device);
   if (paged.mask_mod) {
     arguments.mask_mod =

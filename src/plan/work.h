@@ -63,6 +63,7 @@ struct Attention {
   // It launches other work just before the loop, which need not wait for that to end.
   std::function<void()> start_beside{};
   const Tangents* tangents = nullptr;
+  Precision precision = Precision::kInputs;
 
   AttentionProblem problem() const;
   bool is_varlen() const { return varlen.has_value(); }

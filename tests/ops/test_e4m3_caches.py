@@ -6,33 +6,10 @@ import torch
 import foveate
 from faults import check_fault
 from foveate import masks
-from paged_batches import MIXED, Batch, explain
+from paged_batches import MIXED, Batch, QuantizedBatch, explain
 from reference import INF
 
 E4M3 = torch.float8_e4m3fn
-
-
-class QuantizedBatch(Batch):
-    """Its `caches` hold the real values, for the reference. Scales are such that they are exact."""
-
-    def __init__(self, device, sizes, *others, form="heads", **options):
-        super().__init__(device, sizes, *others, **options)
-        by_head = 2.0 ** -(torch.arange(self.caches[0].shape[2], device=device) % 3 + 4)
-        self.scales = {
-            "numbers": (-1 / 32, 1 / 16),
-            "single": (by_head[0], by_head[-1:]),
-            "heads": (by_head, -by_head.flip(0).repeat_interleave(2)[::2]),
-        }[form]
-        factors = [torch.as_tensor(scale, device=device).reshape(-1, 1) for scale in self.scales]
-        self.stored = [(c / f).to(E4M3) for c, f in zip(self.caches, factors, strict=True)]
-        self.caches = [
-            (stored.float() * factor).to(self.query.dtype)
-            for stored, factor in zip(self.stored, factors, strict=True)
-        ]
-
-    def attend(self, packed=True, **options):
-        scales = dict(zip(("key_scale", "value_scale"), self.scales, strict=True))
-        return super().attend(packed, self.stored, **(scales | options))
 
 
 @pytest.mark.parametrize(("page", "form"), [(16, "heads"), (7, "numbers"), (16, "single")])

@@ -42,7 +42,8 @@ def test_tuning_results_merge_whole(folder, tmp_path, monkeypatch):
     assert ours["results"] == theirs["results"]
 
 
-def test_operators_keep_their_schemas(folder):
+def test_operators_take_the_calls_that_they_took(folder):
     for schema in (folder / "operators.txt").read_text().splitlines():
         name = schema.removeprefix("foveate::").partition("(")[0]
-        assert str(getattr(torch.ops.foveate, name).default._schema) == schema
+        now = getattr(torch.ops.foveate, name).default._schema
+        assert now.is_backward_compatible_with(torch._C.parse_schema(schema))

@@ -20,6 +20,7 @@ from foveate._bench import (
     deepseek,
     field_processes,
     field_rows,
+    fp8,
     jvp,
     kernels,
     latency,
@@ -91,6 +92,7 @@ _SUBJECTS = {
         "DeepSeek sparse attention", deepseek.workloads, memory.indexer_scratch, True
     ),
     "blocks": _Subject("Block-sparse attention", blocks.workloads, memory.plan_scratch, True),
+    "fp8": _Subject("FP8, with its quantising", fp8.workloads, None, True),
     "jvp": _Subject("Forward mode", jvp.workloads, None, True),
     "layers": _Subject("One attention layer, both passes", layers.workloads, None, True),
     "models": _Subject("A Llama with random weights", models.workloads, None, True),

@@ -11,6 +11,7 @@ from torch import Tensor
 from foveate._bench.workloads import Workload
 
 _FLOOR = {torch.float32: 3e-5, torch.bfloat16: 4e-3}
+_EIGHT_BITS = 0.07
 
 
 class WrongResultError(RuntimeError):
@@ -62,10 +63,11 @@ def check(
     out: Tensor,
     peer: bool = False,
     tangents: Sequence[Tensor] = (),
+    eight_bits: bool = False,
 ) -> None:
     """Sampled rows may be twice as far from fp64 as plain PyTorch is, plus a floor for rounding.
 
-    With `tangents` of the inputs, `out` is the output's.
+    With `tangents` of the inputs, `out` is the output's. In 8 bits, the error's norm counts.
     """
     rows = _sampled_rows(workload, out.device)
 
@@ -85,8 +87,11 @@ def check(
         (workload.batch // 2, workload.q_heads // 2),
         (workload.batch - 1, workload.q_heads - 1),
     ):
-        exact, plain = expected(b, h, torch.float64), expected(b, h, out.dtype)
-        _judge(workload, out[b, h, rows], exact, plain, peer)
+        ours, exact = out[b, h, rows], expected(b, h, torch.float64)
+        if not eight_bits:
+            _judge(workload, ours, exact, expected(b, h, out.dtype), peer)
+        elif not (error := (ours - exact).norm() / exact.norm()) <= _EIGHT_BITS * (1 + peer):
+            raise WrongResultError(f"wrong result: an error of {error:.1%}")
 
 
 def gradient_check(workload: Workload, inputs: Sequence[Tensor], d_out: Tensor) -> GradientCheck:

@@ -25,6 +25,7 @@ _COLOURS = {
     TUNED: "#8c8c8c",
     "SDPA": "#8c8c8c",
     "dense causal": "#8c8c8c",
+    "16 bits": "#8c8c8c",
     "forward alone": "#8c8c8c",
     "without pages": "#8c8c8c",
     "PyTorch": "#e69f00",

@@ -72,6 +72,12 @@ def word(value: Any, name: str, *allowed: str) -> str:
     return value
 
 
+def precision_of(precision: Any) -> str | None:
+    if precision is not None and (not isinstance(precision, str) or precision != "fp8"):
+        raise ValueError(f'precision is {precision!r} but must be "fp8" or None')
+    return precision
+
+
 def size_of(value: Any, name: str, least: int) -> int:
     if not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):

@@ -108,8 +108,8 @@ def arguments_of(call: Any, names: Sequence[str]) -> list[Any]:
 
 
 def call_of(kind: Any, names: Sequence[str], arguments: Sequence[Any]) -> Any:
-    """The reverse of `arguments_of`."""
-    fields = dict(zip(names, arguments, strict=True))
+    """The reverse of `arguments_of`. The dispatcher leaves out last arguments with defaults."""
+    fields = dict(zip(names, arguments, strict=False))
     if "functions" in fields:
         device = next(value for value in arguments if isinstance(value, Tensor)).device
         packed = fields["functions"], fields["captured"], fields["integers"], device

@@ -26,7 +26,8 @@ class Operator(Generic[Call, Results]):
     """An operation says what it computes in a subclass. Its one instance registers itself.
 
     The schema's arguments are the call's fields, by name, with `functions`, `captured` and
-    `integers` for its tapes. Exported programs hold it, so once released it never changes.
+    `integers` for its tapes. Exported programs hold it, so once released it may only gain last
+    arguments, whose defaults are those of the fields.
     """
 
     schema: ClassVar[str]

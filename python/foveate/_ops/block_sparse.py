@@ -21,6 +21,7 @@ def block_sparse_attention(
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention over the blocks that a tensor keeps. The host never reads that tensor.
 
@@ -36,6 +37,7 @@ def block_sparse_attention(
         return_lse: Also return each row's log-sum-exp.
         score_mod: As in `flex_attention`.
         mask_mod: Narrows the kept blocks further.
+        precision: As in `flex_attention`.
 
     Returns:
         `[B, Hq, L, Ev]`, or that and `lse`. A row that keeps no key gives zeros, and `lse` -inf.
@@ -58,7 +60,7 @@ def block_sparse_attention(
         return keep if mask_mod is None else keep & mask_mod(b, h, q, kv)
 
     return flex_attention(
-        query, key, value, score_mod, None, scale, True, return_lse, mask_mod=kept
+        query, key, value, score_mod, None, scale, True, return_lse, mask_mod=kept, precision=precision
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foveate import _core
-from foveate._binding.arguments import check_axes, check_optional, integer, number_or_tensor, real
+from foveate._binding.arguments import check_axes, check_optional, integer, number_or_tensor, precision_of, real
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record.tape import Tape
 from foveate._machinery.autocast import autocast
@@ -40,6 +40,7 @@ class PagedCall(NamedTuple):
     key_scales: Tensor | None = None
     value_scale: float | None = None
     value_scales: Tensor | None = None
+    precision: str | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: t for name, t in self._asdict().items() if isinstance(t, Tensor)}
@@ -62,6 +63,7 @@ def paged_attention(
     out: Tensor | None = None,
     key_scale: float | Tensor | None = None,
     value_scale: float | Tensor | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention for serving, on a paged cache that is read in place. It has no derivative.
 
@@ -83,6 +85,7 @@ def paged_attention(
         key_scale: For an e4m3 cache, what its keys are multiplied by. A number, or an fp32 tensor
             with one entry, or one for each key head.
         value_scale: The same for its values.
+        precision: As in `flex_attention`, for the requests in prefill.
 
     Returns:
         The output, shaped like `query` with `Ev` last, or that and `lse`.
@@ -107,17 +110,17 @@ def paged_attention(
         None if max_query_len is None else integer(max_query_len, "max_query_len"),
         *record_functions(score_mod, mask_mod, query.device), bool(return_lse),
         *number_or_tensor(key_scale, "key_scale"), *number_or_tensor(value_scale, "value_scale"),
+        precision_of(precision),
     )  # fmt: skip
-    attend = _attend if key_scale is None and value_scale is None else _attend_scaled
     if out is None:
-        out, lse = attend(call)
+        out, lse = _attend(call)
     elif is_observed(call, out) or not is_writable(out):
-        found, lse = attend(call)
+        found, lse = _attend(call)
         out.copy_(found)
     else:
         refuse_aliases(call.tensors(), {"out": out})
         torch.autograd.graph.increment_version(out)
-        _, lse = attend.run(call, out)
+        _, lse = _attend.run(call, out)
     return (out, lse) if return_lse else out
 
 
@@ -135,8 +138,9 @@ class _Attend(Operator[PagedCall, _Results]):
     schema = (
         "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
         "Tensor seq_lens, Tensor? sinks, float? scale, Tensor? cu_seqlens_q, "
-        "SymInt? max_query_len, str functions, Tensor[] captured, SymInt[] integers) "
-        "-> (Tensor, Tensor)"
+        "SymInt? max_query_len, str functions, Tensor[] captured, SymInt[] integers, "
+        "float? key_scale=None, Tensor? key_scales=None, float? value_scale=None, "
+        "Tensor? value_scales=None, str? precision=None) -> (Tensor, Tensor)"
     )
     batched = "query", "block_table", "seq_lens"
 
@@ -165,14 +169,4 @@ class _Attend(Operator[PagedCall, _Results]):
         return super().folded(call, samples)
 
 
-class _AttendScaled(_Attend):
-    schema = (
-        "scaled_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
-        "Tensor block_table, Tensor seq_lens, Tensor? sinks, float? scale, Tensor? cu_seqlens_q, "
-        "SymInt? max_query_len, float? key_scale, Tensor? key_scales, float? value_scale, "
-        "Tensor? value_scales, str functions, Tensor[] captured, SymInt[] integers) "
-        "-> (Tensor, Tensor)"
-    )
-
-
-_attend, _attend_scaled = _Attend(PagedCall), _AttendScaled(PagedCall)
+_attend = _Attend(PagedCall)

@@ -47,7 +47,8 @@ inline Family family() {
           .forward = forward_kernels(),
           .backward = backward_kernels(),
           .gather = gather_kernels(),
-          .indexer = indexer_kernels()};
+          .indexer = indexer_kernels(),
+          .has_eight_bits = true};
 }
 
 }  // namespace foveate::cuda::hopper

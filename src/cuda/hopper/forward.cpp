@@ -11,6 +11,7 @@ struct Layout {
   int warpgroups, tile_keys, stages;
   bool query_in_registers;
   int blocks_per_sm = 1, cluster = 1, heads = 1;
+  bool values_first = false;
 };
 constexpr bool kRegisters = true, kShared = false;
 
@@ -47,6 +48,14 @@ constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
                                   {1, 64, 3, kShared},
                                   {1, 64, 2, kShared},
                                   {1, 32, 2, kShared}};
+
+constexpr Layout values_first(Layout layout) { return layout.values_first = true, layout; }
+constexpr Layout kForEightBits[] = {{2, 128, 4, kShared},
+                                    values_first({2, 128, 3, kShared}),
+                                    values_first({2, 128, 2, kShared}),
+                                    values_first({2, 64, 3, kShared})};
+constexpr Layout kForFewRowsInEightBits[] = {
+    {1, 64, 3, kShared, 2}, values_first({1, 64, 2, kShared, 2}), values_first({1, 64, 3, kShared})};
 
 // Tiles of more than kUsualKeys make up for their padding and their unstaged output only over many
 // keys, and only for heads of kUsualHead.
@@ -137,8 +146,17 @@ bool packs_tightly(const ForwardProblem& problem) {
   return problem.masked() && heads_by_rule(problem, 3) >= 3;
 }
 
+std::span<const Layout> preferences_in_eight_bits(const ForwardProblem& problem, bool few_rows) {
+  // On a grid, a low tile's many short copies cost more than its finer rows save.
+  const bool on_grid = problem.grain.key_line > 0;
+  if (few_rows && (!on_grid || has_few_rows(problem))) return kForFewRowsInEightBits;
+  // Many runs leave no registers for a second output.
+  return std::span(kForEightBits).subspan(run_for(problem.grain, kUsualKeys) < kFewKeys ? 1 : 0);
+}
+
 std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows) {
   if (problem.tangents) return kForTangents;
+  if (problem.eight_bits) return preferences_in_eight_bits(problem, few_rows);
   if (few_rows) return kForFewRows;
   if (problem.head_size > kWidestResult) return kForWidestHeads;
   if (line_for(problem.grain, problem.shape.queries) > 0) return kForPatches;
@@ -178,13 +196,15 @@ std::vector<Layout> layouts_by_rule(const ForwardProblem& problem, bool few_rows
 }
 
 std::vector<Layout> all_layouts(const ForwardProblem& problem) {
+  const std::vector<int> widths = problem.eight_bits ? std::vector{192, 128, 96, 64}
+                                                     : std::vector{176, 128, 80, 64, 48, 32};
   std::vector<Layout> layouts;
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
-    for (const int keys : {176, 128, 80, 64, 48, 32}) {
-      for (const int stages : {2, 3}) {
+    for (const int keys : widths) {
+      for (int stages = 2; stages <= (problem.eight_bits ? 4 : 3); ++stages) {
         for (const bool in_registers : {kRegisters, kShared}) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
-          if (warpgroups > 1 && keys > kFewKeys) {
+          if (warpgroups > 1 && keys > kFewKeys && !problem.eight_bits) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 2});
           }
           if (const int heads = most_heads(problem, warpgroups); heads > 1) {
@@ -194,10 +214,14 @@ std::vector<Layout> all_layouts(const ForwardProblem& problem) {
       }
     }
   }
+  for (std::size_t i = 0, count = problem.eight_bits ? layouts.size() : 0; i < count; ++i) {
+    layouts.push_back(values_first(layouts[i]));
+  }
   return layouts;
 }
 
 bool fits(const ForwardShape& shape) {
+  if (shape.eight_bits && !shape.values_first && shape.value_size > kUsualHead) return false;
   // ptxas wants each single matmul to fit the registers that a thread is launched with.
   return shape.essential_bytes() <= shape.shared_budget() &&
          shape.value_size / 2 + kRegistersBesideTiles <= shape.registers_at_launch() &&
@@ -217,7 +241,7 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
       continue;
     }
     ForwardShape shape{};
-    shape.heads = layout.heads;
+    shape.heads = layout.heads, shape.values_first = layout.values_first;
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
     shape.blocks_per_sm = layout.blocks_per_sm, shape.cluster = layout.cluster;
@@ -257,7 +281,7 @@ class Forwards final : public ForwardKernels {
     params.query = query_map(tensors.query, shape, params.walk.schedule);
     const TensorView value = in_two_bytes(tensors.value);
     params.key = tensor_map(in_two_bytes(tensors.key), key_rows);
-    params.value = tensor_map(value, key_rows);
+    if (!shape.eight_bits) params.value = tensor_map(value, key_rows);
     if (shape.page_size > 0) {
       params.least_values = tensor_map(value, kLeastPieceRows);
       params.value_row = tensor_map(value, 1);

@@ -9,7 +9,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from foveate._binding.arguments import check_heads, real
+from foveate._binding.arguments import check_heads, precision_of, real
 from foveate._binding.tensors import check_tensor
 from foveate._core import are_heads
 from foveate._functions import MaskMod, ScoreMod
@@ -38,6 +38,7 @@ def flex_attention(
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0,  # Under dynamic=True, any float makes Dynamo trace twice.
+    precision: str | None = None,
 ) -> Any:
     """Attention with any mask and score function, in one fused kernel.
 
@@ -56,6 +57,8 @@ def flex_attention(
         mask_mod: `(b, h, q, kv) -> bool`, in place of `block_mask`.
         sinks: `[Hq]`. Adds `exp(sinks[h])` to each row's denominator.
         dropout_p: The probability of dropping a weight, seeded from PyTorch's generator.
+        precision: With `"fp8"`, Hopper multiplies in 8 bits in the forward pass. That is faster for
+            long rows, and costs about 3% of error. Inputs and results keep their dtype.
 
     Returns:
         `[B, Hq, L, Ev]`, or a pair of that and what was asked for. A row that keeps no key gives
@@ -63,7 +66,7 @@ def flex_attention(
     """
     call = checked_call(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options,
-        return_aux, mask_mod, sinks, dropout_p,
+        return_aux, mask_mod, sinks, dropout_p, precision,
     )  # fmt: skip
     if dropout_p:
         call = seeded(call)
@@ -103,6 +106,7 @@ def checked_call(
     mask_mod: MaskMod | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0,
+    precision: str | None = None,
 ) -> Call:
     """Checks what only Python can see, and records the functions. It draws no seed."""
     compiling = is_dynamo_compiling()
@@ -130,7 +134,7 @@ def checked_call(
     score, mask = record_functions(score_mod, mask_mod, query.device)
     fields = (
         query, key, value, score, mask, sinks, lists, block_size, scale, bool(enable_gqa), config,
-        dropout_p, None, lse, max_scores,
+        dropout_p, None, lse, max_scores, None if precision is None else precision_of(precision),
     )  # fmt: skip
     return Call(*fields) if compiling else _new(Call, fields)
 

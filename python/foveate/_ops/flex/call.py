@@ -28,6 +28,7 @@ class Call(NamedTuple):
     seed: Tensor | None = None  # With dropout, two random int32.
     with_lse: bool = True
     max_scores: bool = False
+    precision: str | None = None
 
 
 class BackwardCall(NamedTuple):

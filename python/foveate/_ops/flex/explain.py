@@ -16,6 +16,7 @@ class Explanation:
 
     backend: str
     route: str = ""  # Which kernels take a call of selected_attention.
+    precision: str | None = None  # "fp8" if its matmuls really run in 8 bits.
     config: str
     why_config: str = ""  # Whether it is pinned, tuned or the rules' choice.
     configs: tuple[str, ...] = field(repr=False)  # Kernels that kernel_options could pin.
@@ -38,6 +39,7 @@ class Explanation:
         lines = [
             f"back end: {self.backend}{self.route and ', ' + self.route}, "
             f"configuration {self.config} ({self.why_config})",
+            f"matmuls: {'int8 and e4m3' if self.precision else '16 bits or more'}",
             f"tiles of {self.tile[0]} x {self.tile[1]}: {self.full_tiles:,} full, "
             f"{self.partial_tiles:,} partial, {self.empty_tiles:,} empty",
             f"heads in a tile: {self.packed_heads}; splits of the keys: {self.splits}"

@@ -23,6 +23,7 @@ _ARGUMENTS = (
     "Tensor? sinks, Tensor[] block_lists, SymInt[] block_size, float? scale, bool enable_gqa, "
     "str config, float dropout_p, Tensor? seed"
 )
+_PRECISION = "str? precision=None"
 
 
 def flops_of(query: Tensor, key: Tensor, value: Tensor, products: tuple[int, int] = (1, 1)) -> int:
@@ -63,7 +64,9 @@ def _trained(backward: BackwardCall) -> list[Tensor]:
 
 
 class _Attend(Operator[Call, Results]):
-    schema = f"flex_attention({_ARGUMENTS}, bool max_scores) -> (Tensor, Tensor, Tensor)"
+    schema = (
+        f"flex_attention({_ARGUMENTS}, bool max_scores, {_PRECISION}) -> (Tensor, Tensor, Tensor)"
+    )
     differentiable = saved_results = 2
     batched, shared = ("query",), ("key", "value", "block_lists")
 
@@ -106,7 +109,7 @@ class _Attend(Operator[Call, Results]):
 class _Differentiate(BackwardOperator[BackwardCall, Gradients]):
     schema = (
         "flex_attention_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, "
-        f"int[] trainable, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+        f"int[] trainable, {_ARGUMENTS}, {_PRECISION}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     batched, shared = ("query", "key", "value", "out", "lse", "d_out", "d_lse"), ("block_lists",)
 

@@ -26,6 +26,8 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    precision: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, in Foveate's kernels.
 
@@ -39,6 +41,7 @@ def scaled_dot_product_attention(
         is_causal: Also hide later keys. The first query is aligned with the first key.
         scale: Defaults to `E ** -0.5`.
         enable_gqa: Lets `Hq` be a multiple of `Hkv`.
+        precision: As in `flex_attention`.
 
     Returns:
         `[..., Hq, L, Ev]`. A row that keeps no key gives zeros.
@@ -46,7 +49,7 @@ def scaled_dot_product_attention(
     if not is_dynamo_compiling() and _need_no_broadcast(query, key, value, enable_gqa):
         leading, heads = list(query.shape[:2]), (query, key, value)
     elif is_jagged(query):
-        options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
+        options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale, "precision": precision}
         return attend_jagged(
             scaled_dot_product_attention, query, key, value, attn_mask, is_causal, enable_gqa,
             options,
@@ -60,7 +63,7 @@ def scaled_dot_product_attention(
         pairs = *leading, query.shape[-2], key.shape[-2]
         score_mod, mask_mod = _functions_of(attn_mask, mask_mod, pairs, query)
     out: Tensor = flex_attention(
-        *heads, score_mod, None, scale, True, mask_mod=mask_mod, dropout_p=dropout_p
+        *heads, score_mod, None, scale, True, mask_mod=mask_mod, dropout_p=dropout_p, precision=precision
     )
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
