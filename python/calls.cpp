@@ -292,7 +292,8 @@ nb::dict fields_of(const Explanation& found) {
   nb::dict fields;
   fields["backend"] = found.backend;
   fields["route"] = found.route;
-  fields["precision"] = found.precision == Precision::kFp8 ? nb::object(nb::str("fp8")) : nb::none();
+  fields["precision"] =
+      found.precision == Precision::kFp8 ? nb::object(nb::str("fp8")) : nb::none();
   fields["config"] = found.config;
   fields["why_config"] = found.why_config;
   fields["configs"] = nb::tuple(nb::cast(found.configs));

@@ -85,7 +85,9 @@ class QuantizedBatch(Batch):
             "heads": (by_head, -by_head.flip(0).repeat_interleave(2)[::2]),
         }[form]
         factors = [torch.as_tensor(scale, device=device).reshape(-1, 1) for scale in self.scales]
-        self.stored = [(c / f).to(torch.float8_e4m3fn) for c, f in zip(self.caches, factors, strict=True)]
+        self.stored = [
+            (c / f).to(torch.float8_e4m3fn) for c, f in zip(self.caches, factors, strict=True)
+        ]
         self.caches = [
             (stored.float() * factor).to(self.query.dtype)
             for stored, factor in zip(self.stored, factors, strict=True)

@@ -13,7 +13,8 @@ struct Quarters : TurnedTile<2 * kGroupKeys, 8> {
   // All threads call this.
   FOVEATE_INLINE void init() {
     constexpr u32 kFourQuarters = 0x28282828;
-    if (threadIdx.x < sizeof groups / 4) reinterpret_cast<u32*>(groups)[threadIdx.x] = kFourQuarters;
+    if (threadIdx.x < sizeof groups / 4)
+      reinterpret_cast<u32*>(groups)[threadIdx.x] = kFourQuarters;
   }
 };
 
@@ -47,8 +48,8 @@ class ByteOutput {
     constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
     Accumulator<kSlabColumns> slabs[kAtOnce];
     const auto start_slab = [&](int slab) {
-      start(slabs[slab % kAtOnce], weights, values.from_column(slab * kSlabColumns), slab + 1 == kSlabs,
-            never_);
+      start(slabs[slab % kAtOnce], weights, values.from_column(slab * kSlabColumns),
+            slab + 1 == kSlabs, never_);
     };
     FOVEATE_UNROLL for (int i = 0; i < kAtOnce * kEach; ++i) {
       slabs[i / kEach].values[i % kEach] = scores.values[i];
@@ -62,8 +63,8 @@ class ByteOutput {
     }
     sums_.pin(), add_sums(softmax);
     FOVEATE_UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-      products.values[i] = __float_as_int(
-          i < kAtOnce * kEach ? slabs[i / kEach].values[i % kEach] : scores.values[i]);
+      products.values[i] = __float_as_int(i < kAtOnce * kEach ? slabs[i / kEach].values[i % kEach]
+                                                              : scores.values[i]);
     }
   }
 
@@ -149,8 +150,7 @@ struct EightBits<kShape, true> {
   ByteWeights<kShape> weights;
   ByteOutput<kShape> output;
 
-  FOVEATE_INLINE EightBits(const auto& storage, bool never)
-      : output(storage.quarters, never) {}
+  FOVEATE_INLINE EightBits(const auto& storage, bool never) : output(storage.quarters, never) {}
   FOVEATE_INLINE auto& products_or(auto&) { return weights.products; }
 };
 

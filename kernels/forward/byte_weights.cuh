@@ -87,13 +87,15 @@ class ByteWeights {
   }
 
   // A byte of e4m3 is nearly its value's logarithm, so one multiplication and a rounding take the
-  // exponential's place. That adds a quarter to the rounding's error, and halves the softmax's time.
+  // exponential's place. That adds a quarter to the rounding's error, and halves the softmax's
+  // time.
   FOVEATE_INLINE TileTerms weigh(Scores& scores, Tile& weights, const Scales& scales, Step step,
                                  auto drop) const {
     const float unit = scales[0].values[0];
     TileTerms terms{
         {largest_[0], largest_[1]}, {unit, unit}, kShape.drops || step.is(Step::kIrregular)};
-    scores.for_each([&](float& score, int row, int) { score = fmaf(score, slopes_[row], offsets_[row]); });
+    scores.for_each(
+        [&](float& score, int row, int) { score = fmaf(score, slopes_[row], offsets_[row]); });
     if (terms.is_summed) {
       weigh_exactly(scores, scales, drop, terms);
       pack(scores, weights, pack_e4m3);
@@ -105,8 +107,8 @@ class ByteWeights {
 
  private:
   static constexpr float kCodesPerOctave = 8;
-  // That of kTopWeight is 120. Between powers of two, a byte's value lies above the exponential, and
-  // by this much less they agree on average.
+  // That of kTopWeight is 120. Between powers of two, a byte's value lies above the exponential,
+  // and by this much less they agree on average.
   static constexpr float kTopCode = 120 - 0.46F;
 
   // Over a row's slots and its quad.
@@ -129,7 +131,8 @@ class ByteWeights {
   // Calls `visit(row, slot, the key's scale)`.
   FOVEATE_INLINE static void for_each_key(const Scales& scales, auto which, auto visit) {
     FOVEATE_UNROLL for (int group = 0; group < kGroups; ++group) {
-      const float4 four = reinterpret_cast<const float4*>(scales[group].*which)[threadIdx.x % kQuad];
+      const float4 four =
+          reinterpret_cast<const float4*>(scales[group].*which)[threadIdx.x % kQuad];
       const float own[] = {four.x, four.y, four.z, four.w};
       FOVEATE_UNROLL for (int i = 0; i < 4 * kThreadRows; ++i) {
         visit(i / 4, 4 * group + i % 4, own[i % 4]);

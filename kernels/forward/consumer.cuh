@@ -19,11 +19,12 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
   const Epilogue<Element, kShape> epilogue{params, warp * kWarpRows};
   const auto task = [&](u32 number) -> const Task& { return storage.tasks[number % kTaskSlots]; };
 
-  HeldColumns<Choose<kShape.eight_bits, Int8Pair, Element>, kShape.held_columns()> query;
+  using Storage = ForwardStorage<Element, kShape, Score>;
+  HeldColumns<typename Storage::KeyElement, kShape.held_columns()> query;
   Accumulator<kShape.tile_keys> scores;
   // The very first P V has no step before it. It multiplies these by stale memory, to be
   // overwritten: ptxas would serialise a matmul that ran only sometimes.
-  RegisterTile<Choose<kShape.eight_bits, E4M3Pair, Element>, kShape.tile_keys / (kShape.eight_bits ? 2 : 1)> weights{};
+  typename Storage::Weights weights{};
   Accumulator<kShape.value_size> out;
   scores.clear(), out.clear();
   OnlineSoftmax softmax{};
@@ -31,6 +32,7 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
   OnRows<Score, kShape.is_low()> score_rows{};
   Choose<kShape.tangents, Tangents<Element, kShape, kShape.value_size>, NoTangents> tangents;
   if constexpr (kShape.tangents) tangents.clear();
+  // False, but the compiler cannot know. See byte_output.cuh.
   const bool never = kShape.eight_bits && params.exponent_scale < 0;
   EightBits<kShape> bytes(storage, never);
   auto& products = bytes.products_or(scores);
@@ -97,21 +99,21 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
     storage.value_ring.await(at), storage.value_ring.release_for_warp(at);
   }
   storage.key_ring.await(at);
-  // In 8 bits every branch and every look at a barrier shows, so those of a usual step are merged.
+  // In 8 bits each branch and each wait shows, so a usual step has as few as it can.
   constexpr bool kReleasesQueryLate = kShape.eight_bits && kShape.query_stages() > 1;
-  const auto release_query = [&] { storage.query_ring.release_for_warp(query_at), query_at.advance(); };
+  const auto release_query = [&] {
+    storage.query_ring.release_for_warp(query_at), query_at.advance();
+  };
   bool has_tiles = false;
   for (auto step = storage.first_step.for_warp(); !step.is(Step::kStop);) {
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     const auto load_bits = [&] {
-    if (!kShape.selects() && step.is(Step::kStoredBits)) {
       kept.load(
           params.walk.stored_bits.of_tile(step.slot(), kShape.tile_queries()),
           kShape.heads > 1 ? (threadIdx.x - 128) % (2 * kShape.tile_queries()) : threadIdx.x - 128);
-    }
     };
-    if constexpr (!kShape.eight_bits) load_bits();
+    if (!kShape.selects() && !kShape.eight_bits && step.is(Step::kStoredBits)) load_bits();
     if (first | !has_tiles) {
       if (first) {
         if (kReleasesQueryLate && tasks_begun > 0) release_query();
@@ -119,7 +121,9 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
         if constexpr (kShape.query_in_registers) {
           storage.query[query_at.stage].read_warp_rows(epilogue.first_row, query);
         }
-        if constexpr (kShape.eight_bits) bytes.weights.begin_task(params, epilogue, task(tasks_begun));
+        if constexpr (kShape.eight_bits) {
+          bytes.weights.begin_task(params, epilogue, task(tasks_begun));
+        }
       }
       storage.key_ring.await(at);
       if constexpr (kShape.eight_bits && !kShape.values_first) storage.value_ring.await(at);
@@ -130,7 +134,7 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
       return tiles[query_at.stage].by_columns(turns.group * kWarpgroupRows);
     };
     start_times_transposed(products, own_rows(storage.query), storage.key[at.stage], query,
- kShape.values_first && never);
+                           kShape.values_first && never);
     if constexpr (kShape.tangents) {
       start_sum_of_two_transposed(tangents.scores, own_rows(storage.query),
                                   storage.tangents.key[at.stage], own_rows(storage.tangents.query),
@@ -164,26 +168,28 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
         });
       }
     } else if (step.is(Step::kEvaluateMask | (kShape.eight_bits ? Step::kStoredBits : 0))) {
-      kShape.eight_bits && step.is(Step::kStoredBits) ? load_bits() : evaluate(mask, kept);
+      step.is(Step::kEvaluateMask) ? evaluate(mask, kept) : load_bits();
     }
     KeptBits<kShape.tile_keys> undropped;
     if constexpr (kShape.drops) evaluate(dropout, undropped);
 
     await_matmul<kShape.values_first ? 0 : kShape.twins()>(products);
-    if constexpr (kShape.bias_bytes == 0 && !kShape.eight_bits) storage.key_ring.release_for_warp(at);
+    if constexpr (kShape.bias_bytes == 0 && !kShape.eight_bits) {
+      storage.key_ring.release_for_warp(at);
+    }
     if (!kReleasesQueryLate && (kShape.holds_whole_query() ? first : step.is(Step::kLastOfTask))) {
       release_query();
     }
     const auto modify = [&] {
-    if constexpr (kShape.tangents) {
-      tangents.scores.pin();
-      tangents.modify(params.tangents, scores, score, score_rows, step.columns);
-    } else {
-      modify_scores(scores, score, score_rows, step.columns,
-                    storage.bias.strip(at.stage, epilogue.first_row));
-    }
-    if constexpr (kShape.bias_bytes > 0) __syncwarp(), storage.key_ring.release_for_warp(at);
-    if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
+      if constexpr (kShape.tangents) {
+        tangents.scores.pin();
+        tangents.modify(params.tangents, scores, score, score_rows, step.columns);
+      } else {
+        modify_scores(scores, score, score_rows, step.columns,
+                      storage.bias.strip(at.stage, epilogue.first_row));
+      }
+      if constexpr (kShape.bias_bytes > 0) __syncwarp(), storage.key_ring.release_for_warp(at);
+      if (step.is(Step::kStoredBits | Step::kEvaluateMask)) kept.apply(scores);
     };
     if constexpr (kShape.eight_bits) {
       bytes.weights.make_scores(scores, storage.scales[at], params.exponent_scale, step, modify);
@@ -199,25 +205,26 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
     if constexpr (kShape.eight_bits) {
       const TileTerms terms = bytes.weights.weigh(scores, weights, storage.scales[at], step, drop);
       if constexpr (kShape.bias_bytes == 0) storage.key_ring.release_for_warp(at);
-      has_tiles = storage.key_ring.is_filled(at.next()) & (kShape.values_first || storage.value_ring.is_filled(at.next()));
+      has_tiles = storage.key_ring.is_filled(at.next()) &
+                  (kShape.values_first || storage.value_ring.is_filled(at.next()));
       if constexpr (!kShape.values_first) bytes.output.add_to(out, softmax);
       bytes.output.follow(terms, out, softmax, params.exponent_scale, exact_maximum, first, [&] {
         if (tasks_begun > 1) end_task(task(tasks_begun - 2));
       });
     } else {
-    if (kShape.selects() && step.is(Step::kNothingPicked)) {
-      weights = {}, softmax.searched = false;
-    } else {
-      softmax.update(scores, weights, params.exponent_scale, exact_maximum, drop);
-    }
-    if constexpr (kShape.tangents) tangents.weigh(softmax, scores, params.exponent_scale, drop);
-    if (first) {
-      out.scale_rows(ending.normalisers);
-      if (tasks_begun > 1) store_output(task(tasks_begun - 2), ending);
-    } else if (softmax.searched) {
-      out.scale_rows(softmax.rescale);
-      if constexpr (kShape.tangents) tangents.rescale(softmax, out);
-    }
+      if (kShape.selects() && step.is(Step::kNothingPicked)) {
+        weights = {}, softmax.searched = false;
+      } else {
+        softmax.update(scores, weights, params.exponent_scale, exact_maximum, drop);
+      }
+      if constexpr (kShape.tangents) tangents.weigh(softmax, scores, params.exponent_scale, drop);
+      if (first) {
+        out.scale_rows(ending.normalisers);
+        if (tasks_begun > 1) store_output(task(tasks_begun - 2), ending);
+      } else if (softmax.searched) {
+        out.scale_rows(softmax.rescale);
+        if constexpr (kShape.tangents) tangents.rescale(softmax, out);
+      }
     }
     accumulate = !first;
     step = next, at.advance();
@@ -226,7 +233,9 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
   }
 
   if constexpr (!kShape.values_first) start_output();
-  if constexpr (kShape.eight_bits && !kShape.values_first) await_output(), bytes.output.add_to(out, softmax);
+  if constexpr (kShape.eight_bits && !kShape.values_first) {
+    await_output(), bytes.output.add_to(out, softmax);
+  }
   pooling.finish_task(task(tasks_begun - 1), softmax);
   end_task(task(tasks_begun - 1));
   if constexpr (kShape.stages_output()) await_tma_stores();

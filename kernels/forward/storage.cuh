@@ -22,7 +22,10 @@ struct ForwardStorage {
   using TileColumns = Columns<kShape.tile_keys, kShape.run_keys>;
   using QueuedStep = StepFor<TileColumns, kShape.tile_rows(), kShape.bundle_rows>;
   using KeyTile = SharedTile<KeyElement, kShape.tile_keys, kShape.key_columns()>;
-  using ValueTile = Choose<kShape.eight_bits, TurnedTile<kShape.tile_keys, kShape.value_size>, SharedTile<Element, kShape.tile_keys, kShape.value_size>>;
+  using ValueTile = Choose<kShape.eight_bits, TurnedTile<kShape.tile_keys, kShape.value_size>,
+                           SharedTile<Element, kShape.tile_keys, kShape.value_size>>;
+  using Weights = Choose<kShape.eight_bits, RegisterTile<E4M3Pair, kShape.tile_keys / 2>,
+                         RegisterTile<Element, kShape.tile_keys>>;
   struct NoTile {};
   struct TangentTiles {
     QueryTile query[kShape.query_stages()];

@@ -76,7 +76,8 @@ class Barrier {
   FOVEATE_INLINE bool test(u32 parity) {
     u32 done;
     asm volatile(
-        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+        "p;}"
         : "=r"(done)
         : "r"(address()), "r"(parity)
         : "memory");

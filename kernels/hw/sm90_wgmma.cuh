@@ -72,7 +72,7 @@ FOVEATE_INLINE void wgmma_wait() {
 #define FOVEATE_TYPED(N, type, flag, operands, ...)                                                \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k16.f32." type "." type " {" FOVEATE_NAMES_##N "}, " operands ";}"                 \
-               : FOVEATE_VALUES_##N("+f")                                                           \
+               : FOVEATE_VALUES_##N("+f")                                                          \
                : "r"(u32{accumulate}), "l"(b.bits()), "n"(int{kTransposeB}), __VA_ARGS__)
 
 #define FOVEATE_EITHER_TYPE(N, ...)        \

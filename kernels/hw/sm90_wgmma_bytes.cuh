@@ -16,28 +16,28 @@ struct BlocksDescriptor : MatrixDescriptor {
                : FOVEATE_VALUES_##N(kind)                                                          \
                : "r"(u32{accumulate}), "l"(b.bits()), __VA_ARGS__)
 
-#define FOVEATE_INT8_WGMMA(N, flag, matrix, a0, a1, a2, a3)                               \
-  template <class Element, bool kTransposeB, bool kTransposeA>                            \
-  FOVEATE_INLINE void wgmma(int (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,        \
-                            bool accumulate) {                                            \
-    FOVEATE_BYTES(N, "+r", "s32.s8.s8", flag,                                             \
-                  "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p", "r"(a[0]),    \
-                  "r"(a[1]), "r"(a[2]), "r"(a[3]));                                       \
-  }                                                                                       \
-  template <class Element, bool kTransposeB, bool kTransposeA>                            \
-  FOVEATE_INLINE void wgmma(int (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,      \
-                            bool accumulate) {                                            \
-    FOVEATE_BYTES(N, "+r", "s32.s8.s8", flag, "%" #a0 ", %" #matrix ", p", "l"(a.bits())); \
+#define FOVEATE_INT8_WGMMA(N, flag, matrix, a0, a1, a2, a3)                                       \
+  template <class Element, bool kTransposeB, bool kTransposeA>                                    \
+  FOVEATE_INLINE void wgmma(int (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,                \
+                            bool accumulate) {                                                    \
+    FOVEATE_BYTES(N, "+r", "s32.s8.s8", flag,                                                     \
+                  "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p", "r"(a[0]), "r"(a[1]), \
+                  "r"(a[2]), "r"(a[3]));                                                          \
+  }                                                                                               \
+  template <class Element, bool kTransposeB, bool kTransposeA>                                    \
+  FOVEATE_INLINE void wgmma(int (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,              \
+                            bool accumulate) {                                                    \
+    FOVEATE_BYTES(N, "+r", "s32.s8.s8", flag, "%" #a0 ", %" #matrix ", p", "l"(a.bits()));        \
   }
 
-#define FOVEATE_E4M3_WGMMA(N, flag, matrix, a0, a1, a2, a3)                                    \
-  template <class Element, bool kTransposeB, bool kTransposeA>                                 \
-    requires(kSame<Element, E4M3Pair>)                                                         \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], BlocksDescriptor b,           \
-                            bool accumulate) {                                                 \
-    FOVEATE_BYTES(N, "+f", "f32.e4m3.e4m3", flag,                                              \
-                  "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1", "r"(a[0]),   \
-                  "r"(a[1]), "r"(a[2]), "r"(a[3]));                                            \
+#define FOVEATE_E4M3_WGMMA(N, flag, matrix, a0, a1, a2, a3)                                  \
+  template <class Element, bool kTransposeB, bool kTransposeA>                               \
+    requires(kSame<Element, E4M3Pair>)                                                       \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], BlocksDescriptor b,         \
+                            bool accumulate) {                                               \
+    FOVEATE_BYTES(N, "+f", "f32.e4m3.e4m3", flag,                                            \
+                  "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1", "r"(a[0]), \
+                  "r"(a[1]), "r"(a[2]), "r"(a[3]));                                          \
   }
 
 FOVEATE_INT8_WGMMA(64, 32, 33, 34, 35, 36, 37)

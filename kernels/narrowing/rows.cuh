@@ -60,8 +60,7 @@ struct RowPart {
 
   FOVEATE_INLINE void load(const Stored* row) {
     FOVEATE_UNROLL for (int i = 0; i < kChunks; ++i) {
-      chunks[i] =
-          Chunk<Stored>::template of<kShape.head_size>(is_used() ? row : nullptr, index(i));
+      chunks[i] = Chunk<Stored>::template of<kShape.head_size>(is_used() ? row : nullptr, index(i));
     }
   }
 

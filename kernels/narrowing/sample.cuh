@@ -21,7 +21,8 @@ FOVEATE_INLINE KeyStream place_stream(const NarrowingParams& params, int stream)
     first = length = keys = 0;
     for (int index = lane_index(); index < params.batches; index += kWarpSize) {
       const Segment segment = params.varlen.segments[index];
-      if (segment.queries == 0 || segment.first_position + segment.queries != segment.keys) continue;
+      if (segment.queries == 0 || segment.first_position + segment.queries != segment.keys)
+        continue;
       const i64 own = padded_keys<kShape>(segment.keys);
       if (segment.request < request) first += own * params.key_heads;
       if (segment.request == request) length = own, keys = segment.keys;

@@ -62,7 +62,7 @@ class GroupValues {
 
  private:
   static constexpr int kQuads = kWarpSize / kQuad;
-  static constexpr int kTurns = ceil_div(kShape.value_size, kQuads * kChunkColumns);
+  static constexpr int kTurns = ceil_div(kShape.value_size, kQuads* kChunkColumns);
 
   FOVEATE_INLINE static int key(int i) { return key_in_group(lane_index() % kQuad * kQuad + i); }
   FOVEATE_INLINE static int chunk(int turn) { return turn * kQuads + lane_index() / kQuad; }

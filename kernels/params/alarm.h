@@ -15,8 +15,8 @@ enum class Fault : u16 {
   kQueryCount,
   kMaskIndex,
   kScoreIndex,
-  kScale,       // At 0 for the keys or 1 for the values, and a head.
-  kSlot,        // At a token.
+  kScale,  // At 0 for the keys or 1 for the values, and a head.
+  kSlot,   // At a token.
   kNarrowedKeys,
   kRequirement  // At the number of its message.
 };

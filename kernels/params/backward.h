@@ -40,7 +40,7 @@ struct BackwardShape {
   int leaves_bias;   // Its gradient to a launch of kBias.
   int bias_bytes;    // Of an entry, if it arrives as tiles.
   bool has_ends;
-  int bundle_rows;  // In selected attention. See lists.h.
+  int bundle_rows;           // In selected attention. See lists.h.
   bool doubts_keys = false;  // For the sums, after a forward pass in 8 bits. See row_terms.h.
 
   constexpr int tile_rows() const {

@@ -61,7 +61,7 @@ struct ForwardShape {
   // Without that, each key has a scale, which costs a multiplication for each score.
   constexpr bool shares_key_scale() const { return plain_score && run_keys == tile_keys; }
 
-  // In 8 bits, two matmuls side by side leave the tensor cores so idle that turns only cost.
+  // In 8 bits a warpgroup's own instructions take longest, unless it also waits for P V.
   constexpr bool takes_turns() const { return !eight_bits || values_first; }
 
   // TMA copies pages in pieces, each within one page and one tile.
@@ -72,6 +72,7 @@ struct ForwardShape {
   }
 
   constexpr int producer_registers() const {
+    // A second output leaves the consumers no others.
     if (eight_bits && warpgroups == 2 && !values_first && tile_keys + value_size >= 256) return 24;
     return warpgroups == 3
                ? 32
@@ -87,15 +88,13 @@ struct ForwardShape {
   constexpr bool trades_registers() const {
     return !warps.portable() && consumer_registers() < 256;
   }
-  // Output and scores in fp32, and weights in 16 bits.
+  // Output and scores in fp32, and weights. In 8 bits the softmax needs no room of its own, but the
+  // tile's output may.
   constexpr int spare_registers() const {
-    if (eight_bits) {
-      const int of_tile = (values_first ? 0 : value_size / 2) - 8;
-      return consumer_registers() - kRegistersBesideTiles - (value_size + tile_keys) / 2 -
-             tile_keys / 8 - of_tile;
-    }
-    return consumer_registers() - kRegistersBesideTiles -
-           twins() * ((value_size + tile_keys) / 2 + tile_keys / 4);
+    const int sums = (value_size + tile_keys) / 2,
+              left = consumer_registers() - kRegistersBesideTiles;
+    if (!eight_bits) return left - twins() * (sums + tile_keys / 4);
+    return left + 8 - sums - tile_keys / 8 - (values_first ? 0 : value_size / 2);
   }
   // The query's last columns, which are in registers: all, or as many slabs as fit.
   constexpr int held_columns() const {

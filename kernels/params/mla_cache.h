@@ -36,7 +36,6 @@ FOVEATE_INLINE float decode_e8m0(u8 bits) {
   return bit_cast<float>(u32{bits} << 23 | (bits == 0 || bits == 0xff ? 1U << 22 : 0));
 }
 
-
 // The least power of two that brings a tile into range: FlashMLA's readers round scales to bf16 or
 // to a bare exponent. It stays a normal float, so that a tile of zeros can be divided by it.
 FOVEATE_INLINE float scale_for(float largest) {

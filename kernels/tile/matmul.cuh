@@ -50,7 +50,8 @@ FOVEATE_INLINE void start_times_transposed(Accumulator<kColumns, Sum>& d, const 
   wgmma_fence();
   FOVEATE_UNROLL for (int step = 0; step < kDepth / 16; ++step) {
     if (step < kFirstHeld) {
-      wgmma<Element, false, false>(d.values, a.step(step), right.step(step), accumulate || step > 0);
+      wgmma<Element, false, false>(d.values, a.step(step), right.step(step),
+                                   accumulate || step > 0);
     } else if constexpr (Held::kSteps > 0) {
       wgmma<Element, false, false>(d.values, held.step(step - kFirstHeld), right.step(step),
                                    accumulate || step > 0);

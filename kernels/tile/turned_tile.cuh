@@ -20,7 +20,8 @@ struct alignas(128) TurnedTile {
     }
   };
   FOVEATE_INLINE Operand from_column(int column) const {
-    return {MatrixDescriptor::at(shared_address(groups), kGroupBytes).advanced(column * kGroupKeys)};
+    return {
+        MatrixDescriptor::at(shared_address(groups), kGroupBytes).advanced(column * kGroupKeys)};
   }
 };
 

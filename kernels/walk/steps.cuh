@@ -21,7 +21,7 @@ struct Step {
     kStoredBits = 4,
     kEvaluateMask = 8,
     kStop = 16,
-    kFarRows = 32,  // In the backward pass, the rows' terms have corrections.
+    kFarRows = 32,          // In the backward pass, the rows' terms have corrections.
     kIrregular = kFarRows,  // In 8 bits, the consumers' own mark. See narrowing.h.
     // In selected attention, which stores no bits: what a warp's rows have picked.
     kSomePicked = kStoredBits,

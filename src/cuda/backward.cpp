@@ -64,7 +64,10 @@ class Runner {
                                 backward_.score_factor(),
                                 scratch_[launch_.query_sums],
                                 clears ? static_cast<i64>(launch_.query_sums.count) : 0,
- 0, rows_of(keys_[0]), static_cast<int>(call_.shape.keys), call_.heads_per_key_head()};
+                                0,
+                                rows_of(keys_[0]),
+                                static_cast<int>(call_.shape.keys),
+                                call_.heads_per_key_head()};
     launch_row_terms(queue_, *launch_.sums.module, params);
     if (!backward_.partial_keys.has_sums()) run_pass(launch_.sums, {});
   }

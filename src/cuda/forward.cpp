@@ -45,8 +45,8 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
   const int splits = launch.walk.schedule.splits;
   const Scratch scratch = queue.take(launch.scratch);
   TensorView query = addressable(queue, call.query, family),
-                   key = addressable(queue, call.key, family),
-                   value = addressable(queue, call.value, family);
+             key = addressable(queue, call.key, family),
+             value = addressable(queue, call.value, family);
 
   DualParams params{};
   params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits}, call.ends);

@@ -16,8 +16,7 @@ constexpr int kModulesKept = 1024;
 
 inline std::string instance(std::string_view prelude, const std::string& definitions,
                             std::string_view kernels) {
-  const char* x = std::getenv("FOVEATE_X");  // XXX
-  return concat(x ? x : "", "#include \"kernels/expr/functor.cuh\"\n#include \"", prelude,
+  return concat("#include \"kernels/expr/functor.cuh\"\n#include \"", prelude,
                 "\"\n\nnamespace foveate::instance {\n\n", definitions,
                 "\n}  // namespace foveate::instance\n\n#include \"", kernels, "\"\n");
 }
@@ -25,7 +24,6 @@ inline std::string instance(std::string_view prelude, const std::string& definit
 template <class... Parts>
 std::string key_of(const Target& target, const Parts&... parts) {
   std::string key = target.arch;
-  if (const char* x = std::getenv("FOVEATE_X")) key += x;  // XXX
   append_bytes(key, &target.device);
   (append_bytes(key, &parts), ...);
   return key;

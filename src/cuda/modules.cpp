@@ -162,12 +162,11 @@ std::shared_ptr<const NarrowingModule> narrowing_module(const Target& target, DT
   std::string key = key_of(target, dtype);
   append_fields(key, shape);
   return modules.get(key, [&] {
-    const jit::Binary& binary =
-        jit::compile(instance("kernels/params/narrowing.h",
-                              concat("using Element = ", cuda_type(dtype), ";\n",
-                                     definition_of(shape)),
-                              "kernels/narrowing/kernels.cuh"),
-                     target.arch);
+    const jit::Binary& binary = jit::compile(
+        instance("kernels/params/narrowing.h",
+                 concat("using Element = ", cuda_type(dtype), ";\n", definition_of(shape)),
+                 "kernels/narrowing/kernels.cuh"),
+        target.arch);
     return std::make_shared<NarrowingModule>(
         NarrowingModule{shape, kernel_of(target, binary, "foveate_sample_keys", kSampledKeys * 32),
                         kernel_of(target, binary, "foveate_narrow_keys", shape.tile_threads()),

@@ -41,14 +41,15 @@ NarrowedCall narrow(const Queue& queue, const NarrowingModule& module, const Att
             streams = batches * key_heads, room = room_for(call, shape, batches),
             keys = room + shape.tile_keys, columns = shape.key_columns();
   if (const i64 most = std::max(keys, call.rows()); most > std::numeric_limits<int>::max()) {
-    throw ValueError(concat("this call has ", most,
-                            " queries or keys over all heads but must have fewer than 2^31 in fp8"));
+    throw ValueError(
+        concat("this call has ", most,
+               " queries or keys over all heads but must have fewer than 2^31 in fp8"));
   }
   const Varlen varlen = rows_in_order(call);
   const auto& sizes = call.query.sizes;
-  const i64 rows = 1 + varlen.lse_index(static_cast<int>(sizes[0] - 1),
-                                        static_cast<int>(sizes[1] - 1),
-                                        static_cast<int>(sizes[2] - 1));
+  const i64 rows =
+      1 + varlen.lse_index(static_cast<int>(sizes[0] - 1), static_cast<int>(sizes[1] - 1),
+                           static_cast<int>(sizes[2] - 1));
 
   ScratchLayout layout;
   const auto terms = layout.reserve<QueryTerms>(rows);
@@ -62,27 +63,26 @@ NarrowedCall narrow(const Queue& queue, const NarrowingModule& module, const Att
   const Scratch scratch = queue.take(layout);
 
   const auto count = [](i64 number) { return static_cast<int>(number); };
-  const NarrowingParams narrowing{
-      params.query_rows,
-      params.key_rows,
-      params.value_rows,
-      varlen,
-      params.pages,
-      call.ends.keys,
-      count(call.shape.batches),
-      count(call.shape.heads),
-      count(call.shape.queries),
-      count(call.shape.keys),
-      count(key_heads),
-      count(streams),
-      count(room),
-      call.paged_keys.alarm,
-      {scratch[terms], scratch[places], shared ? 0 : count(key_heads), scratch[value_bytes],
-       scratch[scales]},
-      scratch[query_bytes],
-      scratch[key_bytes],
-      scratch[centres],
-      scratch[value_scales]};
+  const NarrowingParams narrowing{params.query_rows,
+                                  params.key_rows,
+                                  params.value_rows,
+                                  varlen,
+                                  params.pages,
+                                  call.ends.keys,
+                                  count(call.shape.batches),
+                                  count(call.shape.heads),
+                                  count(call.shape.queries),
+                                  count(call.shape.keys),
+                                  count(key_heads),
+                                  count(streams),
+                                  count(room),
+                                  call.paged_keys.alarm,
+                                  {scratch[terms], scratch[places], shared ? 0 : count(key_heads),
+                                   scratch[value_bytes], scratch[scales]},
+                                  scratch[query_bytes],
+                                  scratch[key_bytes],
+                                  scratch[centres],
+                                  scratch[value_scales]};
   constexpr i64 kBlocksPerSm = 8;
   const i64 tiles = room / shape.tile_keys;
   queue.stream.launch(module.sample, streams, &narrowing);

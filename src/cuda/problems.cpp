@@ -45,7 +45,7 @@ BackwardProblem problem_of(const Target& target, const Attention& call, const Ba
   return {backward.problem(call), target, family_of(target, call),
           tma_can_store(backward.d_query) && tma_can_store(backward.d_key) &&
               tma_can_store(backward.d_value),
- family_for_eight_bits(target, call) != nullptr};
+          family_for_eight_bits(target, call) != nullptr};
 }
 
 GatherProblem problem_of(const Target& target, const Gather& call, GatherJob job, bool has_output) {

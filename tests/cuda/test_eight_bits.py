@@ -33,7 +33,9 @@ def test_pages_of_any_size_and_an_e4m3_cache_run_in_eight_bits():
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": None}, {"arch": None}, {"arch": "sm_80"}, {"L": 64}, {"E": 512}], ids=str
+    "options",
+    [{"precision": None}, {"arch": None}, {"arch": "sm_80"}, {"L": 64}, {"E": 512}],
+    ids=str,
 )
 def test_explain_says_where_it_stays_in_16_bits(options):
     report = explain(**options)
@@ -49,12 +51,18 @@ def on_the_gpu(test):
 @pytest.mark.parametrize(("E", "part"), [(E, part) for E in (64, 128, 256) for part in range(2)])
 def test_each_layout(E, part):
     qkv = make_qkv("cuda", 2, 4, 700, 1500, E, Hkv=2)
-    options = {"mask_mod": lambda b, h, q, kv: kv <= q + 800, "enable_gqa": True, "precision": "fp8"}
+    options = {
+        "mask_mod": lambda b, h, q, kv: kv <= q + 800,
+        "enable_gqa": True,
+        "precision": "fp8",
+    }
     exact = attention(*[t.double() for t in qkv], mask_mod=options["mask_mod"])[0]
     configs = foveate.explain(*qkv, **options).configs
     for config in configs[part::23]:
         for splits in ("", ",splits=3"):
-            out = foveate.flex_attention(*qkv, kernel_options={"config": config + splits}, **options)
+            out = foveate.flex_attention(
+                *qkv, kernel_options={"config": config + splits}, **options
+            )
             assert ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.1, config + splits
 
 

@@ -6,7 +6,18 @@ import transformers
 from transformers import AutoModel
 
 import foveate
-from tiny_models import DECODER, DECODERS, GEMMA4, LENGTH, SIZES, assert_agree, attend, batch, pair
+from tiny_models import (
+    DECODER,
+    DECODERS,
+    GEMMA4,
+    LENGTH,
+    SIZES,
+    assert_agree,
+    attend,
+    batch,
+    build,
+    pair,
+)
 
 
 @pytest.fixture
@@ -216,3 +227,14 @@ def test_without_a_mask(options, keeps):
     keep = keeps(torch.arange(9)[:, None] - torch.arange(9))
     expected = (q @ k.mT / 4).masked_fill(~keep, -torch.inf).softmax(-1) @ v
     assert_agree(attend(q, k, v, None, **options), expected.transpose(1, 2))
+
+
+def test_precision_reaches_every_layer(device):
+    model = build("llama", DECODER).to(device, torch.bfloat16)
+    tokens = torch.randint(2, 90, (2, 100), device=device)
+    usual, fp8 = (model(tokens, precision=one).logits.float() for one in (None, "fp8"))
+    q = usual.new_empty(1, 1, 100, 16, dtype=torch.bfloat16)
+    assert torch.equal(usual, fp8) == (foveate.explain(q, q, q, precision="fp8").precision is None)
+    assert (usual - fp8).norm() < 0.1 * usual.norm()
+    with pytest.raises(ValueError, match="precision is 'fp7'"):
+        model(tokens, precision="fp7")

@@ -60,7 +60,16 @@ def block_sparse_attention(
         return keep if mask_mod is None else keep & mask_mod(b, h, q, kv)
 
     return flex_attention(
-        query, key, value, score_mod, None, scale, True, return_lse, mask_mod=kept, precision=precision
+        query,
+        key,
+        value,
+        score_mod,
+        None,
+        scale,
+        True,
+        return_lse,
+        mask_mod=kept,
+        precision=precision,
     )
 
 

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foveate import _core
-from foveate._binding.arguments import check_axes, check_optional, integer, number_or_tensor, precision_of, real
+from foveate._binding.arguments import (
+    check_axes,
+    check_optional,
+    integer,
+    number_or_tensor,
+    precision_of,
+    real,
+)
 from foveate._functions import MaskMod, ScoreMod
 from foveate._functions.record.tape import Tape
 from foveate._machinery.autocast import autocast

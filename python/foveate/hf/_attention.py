@@ -76,6 +76,9 @@ def attend(
         sinks, row_sinks = _sinks(owner, s_aux, sinks, shape)
 
     selection, is_whole = handed_over(module, attention_mask, options, shape)
+    precision = options.get("precision")
+    if selection is not None and precision is not None:
+        raise refusal(owner, "it selects keys, and so runs in 16 bits", "leave `precision` out")
     if selection is not None and attention_mask is None and not is_whole:
         unstated = _unstated_mask(module, is_causal, options.get("sliding_window"), shape)
         is_whole = unstated is None or unstated is masks.causal
@@ -129,6 +132,7 @@ def attend(
     call = checked_call(
         query, key, value, score_mod, block_mask, scaling, True, row_sinks is not None,
         options.get("kernel_options"), mask_mod=mask_mod, sinks=sinks, dropout_p=dropout,
+        precision=precision,
     )  # fmt: skip
     call = seeded(call)
     if row_sinks is None:

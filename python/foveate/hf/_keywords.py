@@ -5,7 +5,14 @@ from typing import Any
 from foveate.hf._code import only_passes_through
 from foveate.hf._refusal import refusal
 
-_OBEYED = {"cu_seq_lens_q", "cu_seq_lens_k", "position_ids", "sliding_window", "kernel_options"}
+_OBEYED = {
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "kernel_options",
+    "position_ids",
+    "precision",
+    "sliding_window",
+}
 _HINTS = {"max_length_q", "max_length_k", "deterministic"}  # For FlashAttention's launches.
 _FOR_OTHER_LAYERS = {
     "cache_position",

@@ -54,8 +54,9 @@ constexpr Layout kForEightBits[] = {{2, 128, 4, kShared},
                                     values_first({2, 128, 3, kShared}),
                                     values_first({2, 128, 2, kShared}),
                                     values_first({2, 64, 3, kShared})};
-constexpr Layout kForFewRowsInEightBits[] = {
-    {1, 64, 3, kShared, 2}, values_first({1, 64, 2, kShared, 2}), values_first({1, 64, 3, kShared})};
+constexpr Layout kForFewRowsInEightBits[] = {{1, 64, 3, kShared, 2},
+                                             values_first({1, 64, 2, kShared, 2}),
+                                             values_first({1, 64, 3, kShared})};
 
 // Tiles of more than kUsualKeys make up for their padding and their unstaged output only over many
 // keys, and only for heads of kUsualHead.
@@ -196,8 +197,8 @@ std::vector<Layout> layouts_by_rule(const ForwardProblem& problem, bool few_rows
 }
 
 std::vector<Layout> all_layouts(const ForwardProblem& problem) {
-  const std::vector<int> widths = problem.eight_bits ? std::vector{192, 128, 96, 64}
-                                                     : std::vector{176, 128, 80, 64, 48, 32};
+  const std::vector<int> widths =
+      problem.eight_bits ? std::vector{192, 128, 96, 64} : std::vector{176, 128, 80, 64, 48, 32};
   std::vector<Layout> layouts;
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
     for (const int keys : widths) {

@@ -63,7 +63,14 @@ def scaled_dot_product_attention(
         pairs = *leading, query.shape[-2], key.shape[-2]
         score_mod, mask_mod = _functions_of(attn_mask, mask_mod, pairs, query)
     out: Tensor = flex_attention(
-        *heads, score_mod, None, scale, True, mask_mod=mask_mod, dropout_p=dropout_p, precision=precision
+        *heads,
+        score_mod,
+        None,
+        scale,
+        True,
+        mask_mod=mask_mod,
+        dropout_p=dropout_p,
+        precision=precision,
     )
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 

@@ -11,7 +11,7 @@ from foveate.hf._batching.steps import Batch, Layer, step_of
 from foveate.hf._keywords import check_keywords
 from foveate.hf._refusal import refusal
 
-_ONLY_IN_GENERATE = ("position_bias", "indices", "block_indices", "kernel_options")
+_ONLY_IN_GENERATE = ("position_bias", "indices", "block_indices", "kernel_options", "precision")
 _FOR_SAMPLING = ("logits_indices", "logits_processor_args")
 _USE_GENERATE = "use `generate`"
 
