@@ -19,6 +19,8 @@ from foveate._functions import MaskMod
 
 _E4M3 = torch.float8_e4m3fn
 _SCALE = 0.25  # Of an e4m3 cache.
+# vLLM gives FlashAttention 3 the first in its full CUDA graphs, and elsewhere lets it choose.
+_MOST_SPLITS = (32, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +150,7 @@ def ours(batch: Batch, inputs: Inputs) -> Contender:
     )  # fmt: skip
 
 
-def _flash_attention_3(batch: Batch, inputs: Inputs) -> Contender:
+def _flash_attention_3(batch: Batch, inputs: Inputs, most_splits: int) -> Contender:
     """vLLM's build. As there, it plans once for all layers, so that is not timed. With an e4m3
     cache it needs e4m3 queries, whose rounding is not timed either."""
     module, query = peers.installed("vllm.vllm_flash_attn"), inputs.query
@@ -158,6 +160,7 @@ def _flash_attention_3(batch: Batch, inputs: Inputs) -> Contender:
         "cu_seqlens_q": inputs.starts,
         "causal": True,
         "window_size": (-1, -1) if batch.window is None else (batch.window - 1, 0),
+        "num_splits": most_splits,
     }
     plan = module.get_scheduler_metadata(
         len(batch.keys), num_heads_q=batch.heads[0], num_heads_kv=batch.heads[1],
@@ -193,21 +196,30 @@ def check(batch: Batch, inputs: Inputs, out: Tensor, peer: bool = False) -> None
         reference.check(workload, (q, k, v), found, peer)
 
 
+def _checked_peer(batch: Batch, inputs: Inputs, expected: Tensor, most_splits: int) -> Contender:
+    call = captured(_flash_attention_3(batch, inputs, most_splits))
+    if not batch.e4m3:
+        check(batch, inputs, call(), peer=True)
+    # Its queries and weights are then in e4m3 too, so only a gross error shows.
+    elif not (error := (call() - expected).float().norm() / expected.float().norm()) <= 0.1:
+        raise reference.WrongResultError(f"wrong result: {error:.0%} away from Foveate's")
+    return call
+
+
 def _measure(batch: Batch, name: str, device: str, rounds: int, with_peers: bool) -> Row:
     inputs = inputs_of(batch, device)
     row = Row(name, "GB/s", batch.cache_bytes() / 1e9, True)
     calls = {FOVEATE: captured(ours(batch, inputs)) if device == "cuda" else ours(batch, inputs)}
-    check(batch, inputs, calls[FOVEATE]())
+    check(batch, inputs, out := calls[FOVEATE]())
     if with_peers and device == "cuda":
         try:
-            call = captured(_flash_attention_3(batch, inputs))
-            out = call()
-            if not batch.e4m3:  # Its queries and weights are then too coarse for the check.
-                check(batch, inputs, out, peer=True)
-            calls[FA3] = call
+            calls |= {f"{FA3}, {n}": _checked_peer(batch, inputs, out, n) for n in _MOST_SPLITS}
         except Exception as error:
             row.failures[FA3] = throughput.reason(error)
-    row.seconds = throughput.time_in_turns(calls, device, rounds)
+    seconds = throughput.time_in_turns(calls, device, rounds, within=1)
+    row.seconds[FOVEATE] = seconds.pop(FOVEATE)
+    if seconds:
+        row.seconds[FA3] = min(seconds.values())
     return row
 
 
