@@ -202,6 +202,16 @@ def test_a_graph_replays_any_batch(multimodal, device):
         )
 
 
+def test_prefill_is_planned_only_as_far_as_the_longest_request(config, device):
+    served = ServedLayer(config, device)
+    for counts, pages in [((2 * PAGE, 3), 2), ((1, 3), 3)]:
+        metadata = served.builder.build(0, served.schedule(counts))
+        assert metadata.block_table.shape == (2, pages)
+        served.check(served.run(metadata), causal)
+    captured = served.builder.build_for_cudagraph_capture(served.schedule((2, 2)))
+    assert captured.block_table.shape == (2, WIDTH)
+
+
 def test_rows_that_pad_a_piecewise_graph(config, device):
     served = ServedLayer(config, device)
     served.check(served.run(served.builder.build(0, served.schedule((9, 2))), tokens=16), causal)

@@ -1,5 +1,6 @@
 """A step's batch. It is vLLM's own tensors, which stay in place, so any batch suits a graph."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,17 +61,20 @@ class FoveateMetadataBuilder(AttentionMetadataBuilder):
     ) -> FoveateMetadata:
         common = common_attn_metadata
         _clear_stale_requests(common)
-        capacity = common.block_table_tensor.shape[1] * self.kv_cache_spec.block_size
+        table, page = common.block_table_tensor, self.kv_cache_spec.block_size
+        capacity = table.shape[1] * page
         if common.max_seq_len > capacity and common.causal:  # As in a warm-up.
             common.seq_lens.clamp_(max=capacity)
+        if common.max_query_len > 1:  # Long requests are planned over the table's whole width.
+            table = table[:, : max(math.ceil(common.max_seq_len / page), 1)]
         return FoveateMetadata(
             common.num_actual_tokens, common.max_query_len, common.query_start_loc,
-            common.seq_lens, common.block_table_tensor, common.slot_mapping, common.causal,
-            common, self._spans,
+            common.seq_lens, table, common.slot_mapping, common.causal, common, self._spans,
         )  # fmt: skip
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> FoveateMetadata:
         metadata = self.build(0, common_attn_metadata)
+        metadata.block_table = common_attn_metadata.block_table_tensor  # A replay may fill it.
         if self.vllm_config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL:
             metadata.max_query_len = metadata.num_actual_tokens  # A replay may be one request.
         return metadata
