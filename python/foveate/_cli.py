@@ -59,6 +59,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         ("portable", "the kernels for other GPUs, against FlashAttention 2"),
         ("selected", "selected attention"),
         ("tuned", "the default configurations against tuned ones"),
+        ("vllm", "a 1B Llama in vLLM, against its default attention back end,"),
     ):
         subject.add_argument(
             f"--{name}",

@@ -33,6 +33,7 @@ from foveate._bench import (
     selected,
     throughput,
     tuned,
+    vllm,
 )
 from foveate._bench.contenders import FOVEATE
 from foveate._bench.workloads import backward_workloads, workloads
@@ -98,6 +99,7 @@ _SUBJECTS = {
     "portable": _Subject("The portable path", portable.workloads, None),
     "selected": _Subject("Selected attention", selected.workloads, None, True),
     "tuned": _Subject("Defaults and tuned", tuned.workloads, None),
+    "vllm": _Subject("A Llama with random weights in vLLM", vllm.workloads, None, True),
 }
 
 

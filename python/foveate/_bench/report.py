@@ -29,6 +29,7 @@ _COLOURS = {
     "without pages": "#8c8c8c",
     "PyTorch": "#e69f00",
     "Triton NSA": "#e69f00",
+    "vLLM's default": "#e69f00",
 }
 
 
