@@ -170,6 +170,7 @@ def test_the_geomean_takes_only_its_rows():
         ("--rounds=0", "at least 1"),
         ("--chart=no/such/folder.png", "folder that exists"),
         ("--chart=chart.txt", "picture"),
+        ("--vllm", "needs a GPU"),
     ],
 )
 def test_bad_arguments(argument, message, capsys):

@@ -7,6 +7,7 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import user_functions
+from foveate._bench import vllm as benchmark
 from foveate.vllm import _layer
 
 NEW_TOKENS = 8
@@ -78,3 +79,15 @@ def test_speculative_decoding(engine, tiny_llama, query_counts):
         engine(speculative_config=draft | {"method": "draft_model"}), random_prompts(5, 20)
     )
     assert [4, 4] in query_counts
+
+
+def test_each_run_of_the_benchmark_reads_its_prompts_again(engine, query_counts, monkeypatch):
+    llm, load = engine(enable_prefix_caching=True), benchmark.Load(3, prompt=5, answer=2, shared=48)
+    monkeypatch.setattr(benchmark, "_engine", lambda backend: llm)
+    monkeypatch.setitem(benchmark.LLAMA_1B, "vocab_size", 99)
+    requests = benchmark.requests_of(load)
+    tokens = sum(len(prompt) + answer - 1 for prompt, answer in requests) - 2 * load.shared
+    for _ in range(2):
+        query_counts.clear()
+        benchmark.serve("CUSTOM", load)
+        assert sum(map(sum, query_counts)) == tokens * llm.model_config.hf_config.num_hidden_layers

@@ -89,7 +89,7 @@ def _engine(backend: str | None) -> Any:
     return llm
 
 
-def _serve(backend: str | None, load: Load) -> float:
+def serve(backend: str | None, load: Load) -> float:
     """The seconds until the last answer, from an empty cache."""
     llm, requests = _engine(backend), requests_of(load)
     from vllm import SamplingParams
@@ -123,7 +123,7 @@ def _measure(
     with_peers: bool,
 ) -> Row:
     load = LOADS[name]
-    jobs = {c: (_serve, _BACKENDS[c], load) for c in (_BACKENDS if with_peers else [FOVEATE])}
+    jobs = {c: (serve, _BACKENDS[c], load) for c in (_BACKENDS if with_peers else [FOVEATE])}
     # Side by side, this starts the engines and compiles their kernels.
     for warm_up in [process_of(contender).submit(*job) for contender, job in jobs.items()]:
         warm_up.result()
