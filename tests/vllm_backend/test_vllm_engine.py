@@ -7,8 +7,8 @@ from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 import user_functions
+from foveate import _core
 from foveate._bench import vllm as benchmark
-from foveate.vllm import _layer
 
 NEW_TOKENS = 8
 
@@ -26,13 +26,13 @@ def engine(tiny_llama):
 @pytest.fixture
 def query_counts(monkeypatch):
     """Of each call's requests."""
-    counts, attend = [], _layer.paged_attention
+    counts, attend = [], _core.attend_paged
 
-    def watched(*arguments, **options):
-        counts.append(options["cu_seqlens_q"].diff().tolist())
-        return attend(*arguments, **options)
+    def watched(context, call, *rest):
+        counts.append(call.cu_seqlens_q.diff().tolist())
+        return attend(context, call, *rest)
 
-    monkeypatch.setattr(_layer, "paged_attention", watched)
+    monkeypatch.setattr(_core, "attend_paged", watched)
     return counts
 
 

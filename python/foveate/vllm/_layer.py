@@ -9,8 +9,9 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from foveate._functions import MaskMod
+from foveate._machinery.calls import record_functions
 from foveate._ops.append import append_to_cache
-from foveate._ops.paged import paged_attention
+from foveate._ops.paged import PagedCall, _attend
 from foveate._ops.varlen.attention import varlen_attention
 from foveate.vllm._functions import band, narrowed, score_function
 from foveate.vllm._metadata import FoveateMetadata
@@ -94,23 +95,31 @@ class FoveateImpl(AttentionImpl):
         if batch is None:  # vLLM is measuring memory.
             return output.zero_()
         query, out = _first(batch.num_actual_tokens, query, output)
-        options: dict[str, Any] = {
-            "score_mod": self._score,
-            "mask_mod": self._mask(batch),
-            "scale": self.scale,
-            "sinks": self._sinks,
-            "cu_seqlens_q": batch.query_start_loc,
-        }
         if self._is_cached:
-            keys, values = self._pages(kv_cache)
-            paged_attention(
-                query, keys, values, batch.block_table, batch.seq_lens, out=out,
-                max_query_len=batch.max_query_len, **options, **self._scales(layer),
-            )  # fmt: skip
-        else:
-            key, value = _first(len(query), key, value)
-            out.copy_(varlen_attention(query, key, value, **options))
+            self._attend_paged(layer, query, kv_cache, batch, out)
+            return output
+        key, value = _first(len(query), key, value)
+        found = varlen_attention(
+            query, key, value, score_mod=self._score, mask_mod=self._mask(batch), scale=self.scale,
+            sinks=self._sinks, cu_seqlens_q=batch.query_start_loc,
+        )  # fmt: skip
+        out.copy_(found)
         return output
+
+    def _attend_paged(
+        self, layer: Any, query: Tensor, kv_cache: Tensor, batch: FoveateMetadata, out: Tensor
+    ) -> None:
+        """The host bounds a small model's steps with prefill, and vLLM's own output needs none of
+        `paged_attention`'s checks for aliases and tracing. The core still checks the tensors."""
+        keys, values = self._pages(kv_cache)
+        score, mask = record_functions(self._score, self._mask(batch), query.device)
+        scales = self._scales(layer)
+        call = PagedCall(
+            query, keys, values, batch.block_table, batch.seq_lens, self._sinks, self.scale,
+            batch.query_start_loc, int(batch.max_query_len), score, mask, with_lse=False,
+            key_scales=scales.get("key_scale"), value_scales=scales.get("value_scale"),
+        )  # fmt: skip
+        _attend.run(call, out)
 
     def _mask(self, batch: FoveateMetadata) -> MaskMod | None:
         if not self._is_cached:
