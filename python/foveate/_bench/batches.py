@@ -34,6 +34,7 @@ class Batch:
     window: int | None = None
     shared_prefix: int = 0  # Keys whose pages all requests share.
     e4m3: bool = False
+    special: bool = False  # A case of its own, outside the geomean.
 
     @property
     def mask_mod(self) -> MaskMod:
@@ -56,7 +57,7 @@ def _lengths(count: int, median: int, most: int, seed: int = 0) -> list[int]:
 
 def batches(device: str) -> dict[str, Batch]:
     """A CPU's have an eighth of the requests."""
-    llama, chat = (32, 8, 128), _lengths(128, 1000, 32768)
+    llama, small, chat = (32, 8, 128), (32, 8, 64), _lengths(128, 1000, 32768)
     suffixes = _lengths(64, 200, 2000)
     full = {
         "decode_1x1k": Batch(llama, [1], [1024]),
@@ -72,6 +73,11 @@ def batches(device: str) -> dict[str, Batch]:
         ),
         "speculative": Batch(llama, [4] * 32, _lengths(32, 3000, 32768)),
         "mixed": Batch(llama, [1] * 96 + [1500, 400, 100], [*chat[:96], 6000, 400, 900]),
+        "small_mixed": Batch(small, [1] * 127 + [700], [*chat[:127], 700], special=True),
+        "small_prefill": Batch(small, [800] * 10, [800] * 10, special=True),
+        "small_shared_prefill": Batch(
+            small, [80] * 100, [8272] * 100, shared_prefix=8192, special=True
+        ),
     }
     if device == "cuda":
         return full
@@ -208,7 +214,7 @@ def _checked_peer(batch: Batch, inputs: Inputs, expected: Tensor, most_splits: i
 
 def _measure(batch: Batch, name: str, device: str, rounds: int, with_peers: bool) -> Row:
     inputs = inputs_of(batch, device)
-    row = Row(name, "GB/s", batch.cache_bytes() / 1e9, True)
+    row = Row(name, "GB/s", batch.cache_bytes() / 1e9, not batch.special)
     calls = {FOVEATE: captured(ours(batch, inputs)) if device == "cuda" else ours(batch, inputs)}
     check(batch, inputs, out := calls[FOVEATE]())
     if with_peers and device == "cuda":

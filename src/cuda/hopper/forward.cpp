@@ -96,7 +96,7 @@ i64 rows_in_turn(const ForwardProblem& problem, int warpgroups, int packed_heads
 
 // The most heads that can share a tall tile. Each has whole strips, and all have the same plan.
 int most_heads(const ForwardProblem& problem, int warpgroups) {
-  if (warpgroups == 1 || !reads_in_place(problem) || problem.bias_bytes > 0 || problem.tangents ||
+  if (warpgroups == 1 || problem.pools() || problem.bias_bytes > 0 || problem.tangents ||
       line_for(problem.grain, problem.shape.queries) > 0) {
     return 1;
   }
@@ -115,7 +115,8 @@ int most_heads(const ForwardProblem& problem, int warpgroups) {
 // With fewer queries, a tile wastes less on a mask's edges and on padding.
 int heads_by_rule(const ForwardProblem& problem, int warpgroups) {
   const int heads = most_heads(problem, warpgroups);
-  if (is_fine(problem.grain.queries)) return heads;
+  // A request ends anywhere in its last tile, which makes every step of that tile partial.
+  if (is_fine(problem.grain.queries) || problem.varlen) return heads;
   if (!problem.is_long()) return 1;
   constexpr i64 kMostQueries = 1 << 17;  // Beyond, the plan's rows would be too many.
   // Square tiles end on the diagonal anyway.
