@@ -36,7 +36,7 @@ struct OutputSums {
   }
   // For two keys in the outputs' place. After a forward pass in 8 bits, every output is too coarse
   // for keys that share this much.
-  FOVEATE_INLINE bool share_much() const { return size > 2 * 2 * distance; }
+  FOVEATE_INLINE bool share_much() const { return size > 2 * distance; }
 };
 
 // Rows with an output vote, since a few are alike by chance wherever they have few keys. A vote

@@ -124,12 +124,13 @@ def test_blocks_of_zeros():
 
 
 @pytest.mark.parametrize("needle", [5, 70_000])
-def test_a_needle_among_128k_keys(needle):
+@pytest.mark.parametrize("config", [None, "128x128-s4-smem-fp8,splits=1"])
+def test_a_needle_among_128k_keys(needle, config):
     """It has 38% of the weight. All values are positive, so that lost bits would add up."""
     q, k = torch.zeros(1, 1, 128, 64, device="cuda"), torch.zeros(1, 1, 2**17, 64, device="cuda")
     q[..., 0], k[0, 0, needle, 0] = 8, 11.3
     q, k, v = (t.bfloat16() for t in (q, k, 1 + torch.rand_like(k)))
-    out, lse = attend(q, k, v, kernel_options={"config": None})
+    out, lse = attend(q, k, v, kernel_options={"config": config})
     exact = attention(q[:, :, :1].double(), k.double(), v.double())
     assert distance(out[:, :, :1].mean(), exact[0].mean()) < 0.005
     assert_near([out[:, :, :1], lse[:, :, :1]], exact)

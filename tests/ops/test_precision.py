@@ -21,7 +21,7 @@ def test_sinks_a_scale_and_the_largest_scores(device):
     torch.testing.assert_close(aux.max_scores.double(), exact, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("offset", [0, 2, 30])
+@pytest.mark.parametrize("offset", [0, 1, 3, 30])
 def test_gradients(device, offset):
     q, k, v = make_qkv(device, 2, 4, 300, E=128, Hkv=2, dtype=torch.float16)
     inputs, d_out = [q, k + offset * torch.randn_like(k[:, :, :1]), v], torch.randn_like(q)
