@@ -20,6 +20,8 @@ DETERMINISTIC = "Foveate, deterministic"
 TUNED = "tuned"
 FLEX = "FlexAttention"
 FA3 = "FlashAttention 3"
+FLASH_MLA = "FlashMLA"
+PYTORCH = "PyTorch"  # Gather and matmul, or matmul and top-k.
 
 Contender = Callable[[], Any]
 

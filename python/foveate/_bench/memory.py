@@ -5,7 +5,7 @@ import torch
 import foveate
 from foveate._bench.blocks import long_documents
 from foveate._bench.contenders import Contender
-from foveate._bench.deepseek import index_inputs
+from foveate._bench.indexers import index_inputs
 from foveate._bench.workloads import Workload
 
 

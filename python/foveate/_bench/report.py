@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from rich import box
 from rich.table import Table
 
-from foveate._bench.contenders import FA3, FLEX, FOVEATE, TUNED
+from foveate._bench.contenders import FA3, FLASH_MLA, FLEX, FOVEATE, TUNED
 from foveate._bench.throughput import Row
 
 FASTEST = "fastest peer"
@@ -21,6 +21,7 @@ _COLOURS = {
     FLEX: "#e69f00",
     FASTEST: "#e69f00",
     FA3: "#e69f00",
+    FLASH_MLA: "#e69f00",
     "cuDNN": "#8c8c8c",
     TUNED: "#8c8c8c",
     "SDPA": "#8c8c8c",
@@ -59,7 +60,7 @@ def table(rows: Sequence[Row], title: str, with_times: bool = False) -> Table:
     for row in rows:
         times = [f"{row.seconds[FOVEATE] * 1e3:.4g}"] if with_times else []
         result.add_row(row.workload, row.unit, *times, *[cell(row, name) for name in names])
-    peer = next((name for name in (TUNED, FA3) if name in names), FLEX)
+    peer = next((name for name in (TUNED, FA3, FLASH_MLA) if name in names), FLEX)
     if speedups := [_speedup(row, peer) for row in rows if row.in_geomean and peer in row.seconds]:
         result.caption = (
             f"In brackets, Foveate's speed over the peer's. Geomean over {peer} on "
