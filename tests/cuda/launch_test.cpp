@@ -258,6 +258,18 @@ TEST_F(Launches, ShortRequestsTakeThreeLaunchesAndLongOnesRunBesideThem) {
   EXPECT_EQ(launched(attend), (Names{"decode", "merge_decode"}));
 }
 
+TEST_F(Launches, EightBitsMakeTheirCopiesFirstAndOnceForKeysThatBatchesShare) {
+  AttentionArguments arguments = attention(4096, 4096);
+  arguments.precision = Precision::kFp8;
+  EXPECT_EQ(forward(arguments), (Names{"sample_keys", "narrow_keys", "narrow_queries", "forward"}));
+  constexpr std::size_t kCopy = std::size_t{2} * 8 * 4096 * 128;
+  EXPECT_NEAR(std::ranges::max(allocations_), 3.1 * kCopy, 0.1 * kCopy);
+  arguments.key = arguments.value = tensor({1, 8, 4096, 128});
+  forward(arguments);
+  EXPECT_NEAR(std::ranges::max(allocations_), 2.1 * kCopy, 0.1 * kCopy);
+  EXPECT_EQ(forward_.narrowed.streams_per_batch, 0);
+}
+
 TEST_F(Launches, DivisorsAreExactUpToTheLongestRequest) {
   for (const u32 size : {1U, 2U, 3U, 7U, 48U, 255U, 4097U, (1U << 30) - 1, 1U << 30}) {
     const u32 last = 0x7fffffff / size * size;

@@ -25,6 +25,22 @@ def test_they_compile(E, mask_mod):
     assert report.spilled_bytes <= 64
 
 
+def test_small_blocks_with_a_score_and_dropout_compile():
+    table = torch.rand(128, 128) < 0.3
+    report = explain(
+        score_mod=lambda s, b, h, q, kv: s.tanh(),
+        mask_mod=lambda b, h, q, kv: table[q // 32, kv // 32],
+        dropout_p=0.1,
+    )
+    assert (report.precision, report.tile) == ("fp8", (64, 32))
+    assert not report.serialized_matmuls
+
+
+def test_the_backward_pass_compiles_and_runs_in_16_bits():
+    report = explain(L=256, E=64, backward=True)
+    assert (report.backend, report.precision) == ("hopper", None)
+
+
 def test_pages_of_any_size_and_an_e4m3_cache_run_in_eight_bits():
     batch = Batch("cpu", [(200, 300)], page=7)
     caches = [cache.to(torch.float8_e4m3fn) for cache in batch.caches]

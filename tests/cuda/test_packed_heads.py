@@ -5,6 +5,8 @@ import torch
 
 import foveate
 from foveate import masks
+from paged_batches import Batch
+from paged_batches import explain as explain_paged
 from reference import check, make_qkv
 
 
@@ -38,6 +40,11 @@ def test_a_last_wave_that_is_nearly_empty_is_avoided():
     tall = explain(1, 48, 48, 320, 20160, 64, chunk)
     assert tall.tile[0] > 64
     assert tall.splits > 1
+
+
+def test_paged_prefill_takes_few_queries_of_several_heads():
+    report = explain_paged(Batch("cpu", [(80, 300)] * 40, H=32, Hkv=8), "sm_90a")
+    assert (report["packed_heads"], report["tile"]) == (4, (32, 128))
 
 
 def on_the_gpu(test):

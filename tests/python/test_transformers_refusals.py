@@ -30,6 +30,12 @@ def test_nor_one_that_a_subclass_of_a_known_module_adds():
         Gated()(torch.zeros(1, 1, 4, 8))
 
 
+def test_precision_beside_a_selection():
+    q, indices = torch.zeros(1, 1, 4, 8), torch.zeros(1, 4, 1, dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match=r"selects keys.*`precision`"):
+        attend(q, q, q, None, indices=indices, precision="fp8")
+
+
 def test_attention_weights():
     with pytest.raises(NotImplementedError, match=r"LlamaAttention.*output_attentions"):
         build("llama", DECODER)(TOKENS, output_attentions=True)
