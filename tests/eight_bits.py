@@ -22,10 +22,8 @@ def assert_near(results, exact):
     torch.testing.assert_close(results[1].double(), exact[1], atol=0.1, rtol=0.01)
 
 
-def check(qkv, score_mod=None, mask_mod=None, config=None, **options):
-    results = attend(
-        *qkv, score_mod, mask_mod=mask_mod, kernel_options={"config": config}, **options
-    )
+def check(qkv, score_mod=None, mask_mod=None, **options):
+    results = attend(*qkv, score_mod, mask_mod=mask_mod, **options)
     assert results[0].dtype == qkv[0].dtype
     assert_near(results, attention(*[t.double() for t in qkv], score_mod, mask_mod, **options))
 

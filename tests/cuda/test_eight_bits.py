@@ -59,11 +59,8 @@ def test_explain_says_where_it_stays_in_16_bits(options):
     assert "matmuls: 16 bits or more" in str(report)
 
 
-def on_the_gpu(test):
-    return pytest.mark.gpu(pytest.mark.hopper(test))
-
-
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("E", "part"), [(E, part) for E in (64, 128, 256) for part in range(2)])
 def test_each_layout(E, part):
     qkv = make_qkv("cuda", 2, 4, 700, 1500, E, Hkv=2)
@@ -82,7 +79,8 @@ def test_each_layout(E, part):
             assert ((out - exact).norm(dim=-1) / exact.norm(dim=-1)).max() < 0.1, config + splits
 
 
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_graph_replays_on_new_inputs():
     qkv, graph = make_qkv("cuda", E=128), torch.cuda.CUDAGraph()
     attend = lambda: foveate.flex_attention(*qkv, mask_mod=masks.causal, precision="fp8")
@@ -95,7 +93,8 @@ def test_a_graph_replays_on_new_inputs():
     assert torch.equal(out, attend())
 
 
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_wide_table_takes_little_scratch_and_too_many_shared_keys_are_refused():
     requests, pages = 128, 8192
     cache = torch.zeros(1, 16, 8, 128, dtype=torch.bfloat16, device="cuda")

@@ -47,11 +47,8 @@ def test_paged_prefill_takes_few_queries_of_several_heads():
     assert (report["packed_heads"], report["tile"]) == (4, (32, 128))
 
 
-def on_the_gpu(test):
-    return pytest.mark.gpu(pytest.mark.hopper(test))
-
-
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("heads", "E", "config"),
     [
@@ -71,7 +68,8 @@ def test_documents_with_a_score_and_sinks(heads, E, config):
         check(qkv, score_mod, mask_mod=mask_mod, sinks=sinks, config=config)
 
 
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("size", "heads"), [(64, 2), (32, 8), (16, 8), (16, 2)])
 def test_small_blocks_for_each_key_head(size, heads):
     qkv = make_qkv("cuda", 2, 3 * heads, 1500, 1500, 128, Hkv=3)
@@ -80,7 +78,8 @@ def test_small_blocks_for_each_key_head(size, heads):
     check(qkv, mask_mod=mask_mod)
 
 
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 def test_packed_heads_drop_the_same_weights():
     qkv, outputs = make_qkv("cuda", 2, 8, 500, 500, 128, Hkv=2), []
     for config in ("128x128-s2-regs-h4", "128x128-s2-regs"):
@@ -90,7 +89,8 @@ def test_packed_heads_drop_the_same_weights():
     torch.testing.assert_close(*outputs, atol=2e-2, rtol=2e-2)
 
 
-@on_the_gpu
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("E", "config"), [(128, "128x128-s2-regs-h4,splits=3"), (64, "192x128-s2-smem,splits=9")]
 )
