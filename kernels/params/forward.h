@@ -39,6 +39,7 @@ struct ForwardShape {
   bool eight_bits = false;
   bool plain_score = false;   // Said only in 8 bits.
   bool values_first = false;  // In 8 bits, whether a step's two matmuls run one after the other.
+  bool trades_weights = false;  // On the portable path. See trades.cuh.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr int tile_queries() const { return tile_rows() / heads; }
@@ -130,7 +131,8 @@ struct ForwardShape {
   }
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
-    return twins() * (warps.resident_bytes(tile_rows(), head_size) +
+    const int for_trades = trades_weights ? tile_rows() * (2 * tile_keys + 32) : 0;
+    return twins() * (for_trades + warps.resident_bytes(tile_rows(), head_size) +
                       portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
                                            warps.padded_bytes(tile_keys, value_size)));
   }

@@ -10,13 +10,16 @@
 #include "kernels/forward/tangents.cuh"
 #include "kernels/portable/steps.cuh"
 #include "kernels/portable/tiles.cuh"
+#include "kernels/portable/trades.cuh"
 #include "kernels/tile/e4m3.cuh"
 
 namespace foveate::instance {
 
 constexpr int kThreads = kShape.threads(), kStrips = kShape.warps.strips;
 constexpr int kStages = kShape.portable_stages();
-constexpr int kSliceColumns = kShape.value_size / kShape.warps.slices;
+constexpr bool kTrades = kShape.trades_weights;
+constexpr int kOutputStrips = kTrades ? 2 : kStrips;
+constexpr int kSliceColumns = kShape.value_size / (kTrades ? 2 : kShape.warps.slices);
 
 using Scores = Accumulator<kShape.tile_keys>;
 using Weights = RegisterTile<Element, kShape.tile_keys>;
@@ -29,6 +32,7 @@ struct Tiles {
     PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
     PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
   } stages[kStages];
+  [[no_unique_address]] Choose<kTrades, Trades<kShape.warps.down, kShape.tile_keys>, Nothing> trades;
 };
 using Storage = Tiles[kShape.twins()];  // The second has the tangents.
 static_assert(sizeof(Storage) == kShape.shared_bytes());
@@ -81,8 +85,9 @@ struct Strip {
       : epilogue{params, index * kWarpRows}, pooling(params, index) {}
 };
 
-// `OnlineSoftmax::update` for all strips behind the same branches. It rescales their output.
-FOVEATE_INLINE void update_softmax(const ForwardParams& params, Strip* strips, Scores* scores,
+// `OnlineSoftmax::update` for all strips behind the same branches. It rescales their output, and
+// returns whether it did.
+FOVEATE_INLINE bool update_softmax(const ForwardParams& params, Strip* strips, Scores* scores,
                                    const Kept* undropped, Weights* weights, Out* out) {
   bool search = kShape.tangents || params.results.max_scores != nullptr;
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) search |= strips[i].softmax.far_from_zero;
@@ -108,15 +113,18 @@ FOVEATE_INLINE void update_softmax(const ForwardParams& params, Strip* strips, S
       strips[i].softmax.sum[row] += added[i][row];
     }
   }
+  return search;
 }
 
-// It is a template, so that the tangents' part is instantiated only if it runs.
+// It is a template, so that the tangents' and the trades' parts are instantiated only if they run.
 template <bool kTangents>
 FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& score,
-                             const Dropout& dropout, Storage& twins, u32 ticket, Strip* strips,
-                             int slice) {
+                             const Dropout& dropout, auto& twins, u32 ticket, Strip* strips,
+                             int warp) {
   static_assert(!kTangents || kStrips == 1);
-  Tiles &storage = twins[0], &of_tangents = twins[kTangents];
+  const int slice = kShape.warps.slices == 1 ? 0 : warp / kShape.warps.down;
+  const int first_column = (kTrades ? warp % 2 : slice) * kSliceColumns;
+  auto &storage = twins[0], &of_tangents = twins[kTangents];
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
   if (kShape.varlen && params.template segment<true>(task.batch).queries == 0) return;
@@ -149,7 +157,7 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
   steps.advance();
   load_next();
 
-  Out out[kStrips] = {};
+  Out out[kOutputStrips] = {};
   Choose<kTangents, Tangents<Element, kShape, kSliceColumns>, NoTangents> tangents;
   if constexpr (kTangents) tangents.clear();
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
@@ -207,16 +215,17 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
       if (slice == 0) strips[i].pooling.note(scores[i], step.columns.starts[0]);
     }
-    Weights weights[kStrips];
-    update_softmax(params, strips, scores, undropped, weights, out);
+    Weights weights[kOutputStrips];
+    const bool searched = update_softmax(params, strips, scores, undropped, weights, out);
+    if constexpr (kTrades) storage.trades.trade_step(warp, strips->softmax, searched, weights, out);
     if constexpr (kTangents) {
       tangents.weigh(strips->softmax, *scores, params.exponent_scale,
                      [&](int row, int slot) { return kShape.drops && !undropped->has(row, slot); });
       tangents.rescale(strips->softmax, *out);
-      add_times(&tangents.out, weights, tangent_tiles.value, slice * kSliceColumns);
-      add_times(&tangents.out, &tangents.weights, tiles.value, slice * kSliceColumns);
+      add_times(&tangents.out, weights, tangent_tiles.value, first_column);
+      add_times(&tangents.out, &tangents.weights, tiles.value, first_column);
     }
-    add_times<kStrips>(out, weights, tiles.value, slice * kSliceColumns);
+    add_times<kOutputStrips>(out, weights, tiles.value, first_column);
   } while (!next.is(Step::kStop));
 
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
@@ -224,12 +233,16 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     strips[i].epilogue.finish_rows(task, strips[i].softmax, normalisers);
     if (slice == 0) strips[i].pooling.finish_task(task, strips[i].softmax);
     out[i].scale_rows(normalisers);
-    strips[i].epilogue.store_output(task, out[i], slice * kSliceColumns);
+    strips[i].epilogue.store_output(task, out[i], first_column);
+    if constexpr (kTrades) {
+      storage.trades.trade_normalisers(warp, normalisers, out[1]);
+      strips[1].epilogue.store_output(task, out[1], first_column);
+    }
     if constexpr (kTangents) {
       float shifts[kThreadRows];
       tangents.finish_rows(params, strips[i].epilogue, task, strips[i].softmax, shifts);
       tangents.store_output(params.tangents, strips[i].epilogue, task, out[i], normalisers, shifts,
-                            slice * kSliceColumns);
+                            first_column);
     }
   }
   await_tiles();
@@ -242,11 +255,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kShape.blocks_per_sm)
   extern __shared__ Storage shared[];
   await_earlier_kernels(kShape.varlen && params.runs_beside);
   const int warp = warp_index(), first_strip = warp % kShape.warps.down * kStrips;
-  const int slice = kShape.warps.slices == 1 ? 0 : warp / kShape.warps.down;
-  static_assert(kStrips <= 2);
-  Strip strips[] = {{params, first_strip}, {params, first_strip + kStrips - 1}};
+  static_assert(kOutputStrips <= 2);
+  Strip strips[] = {{params, first_strip}, {params, first_strip ^ (kOutputStrips - 1)}};
   for (u32 ticket = blockIdx.x; ticket < params.walk.schedule.tasks; ticket += gridDim.x) {
-    run_task<kShape.tangents>(params, mask, score, dropout, shared[0], ticket, strips, slice);
+    run_task<kShape.tangents>(params, mask, score, dropout, shared[0], ticket, strips, warp);
   }
 }
 

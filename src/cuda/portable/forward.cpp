@@ -28,6 +28,17 @@ bool fits(const ForwardShape& shape, const Target& target) {
          tiles + kRegistersBesideTiles * warps.element_bytes <= kMostRegisters;
 }
 
+// Narrower values leave a warp the registers for two strips of its own.
+ForwardShape trading_if_room(const ForwardShape& shape, const Target& target) {
+  constexpr int kWidestForTwoStrips = 128, kColumnsOfTwoSteps = 32;
+  const WarpGrid& warps = shape.warps;
+  ForwardShape trading = shape;
+  trading.trades_weights = warps.element_bytes == 2 && warps.strips * warps.slices == 1 &&
+                           !shape.tangents && shape.value_size > kWidestForTwoStrips &&
+                           shape.value_size % kColumnsOfTwoSteps == 0;
+  return if_room(trading, shape, target);
+}
+
 std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
                                          std::span<const Layout> layouts) {
   std::vector<ForwardShape> shapes;
@@ -39,6 +50,7 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     shape.tile_keys = layout.tile_keys;
     if (layout.stages > 1) shape.stages = layout.stages;
     shape = copying_if_room(completed(shape, problem), problem.target);
+    shape = trading_if_room(shape, problem.target);
     shape.blocks_per_sm = blocks_that_fit(shape, problem.target);
     if (fits(shape, problem.target)) shapes.push_back(shape);
   }

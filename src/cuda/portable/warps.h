@@ -30,14 +30,20 @@ int blocks_that_fit(const Shape& shape, const Target& target) {
   return std::max(1, std::min(kMostThreads / shape.threads(), by_memory));
 }
 
-// In fp32, it copies the tiles that a task keeps, unless that leaves room for fewer blocks.
+// The larger of two shapes, unless that leaves room for fewer blocks.
+template <class Shape>
+Shape if_room(const Shape& larger, const Shape& shape, const Target& target) {
+  const bool has_room = block_fits(larger, target) &&
+                        blocks_that_fit(larger, target) == blocks_that_fit(shape, target);
+  return has_room ? larger : shape;
+}
+
+// In fp32, it copies the tiles that a task keeps.
 template <class Shape>
 Shape copying_if_room(const Shape& shape, const Target& target) {
   Shape copying = shape;
   copying.warps.copies_floats = int{shape.warps.element_bytes == 4};
-  const bool has_room = block_fits(copying, target) &&
-                        blocks_that_fit(copying, target) == blocks_that_fit(shape, target);
-  return has_room ? copying : shape;
+  return if_room(copying, shape, target);
 }
 
 }  // namespace foveate::cuda::portable
