@@ -75,6 +75,7 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
   };
   const auto store_output = [&](const Task& of, const Ending& ending) {
     if constexpr (kShape.stages_output()) {
+      if (!epilogue.owns_strip(of)) return epilogue.store_output(of, out);
       const auto [batch, head, query] = epilogue.start(of);
       storage.out.store_warp_rows(epilogue.first_row, out, params.out, {query, head, batch});
     } else {

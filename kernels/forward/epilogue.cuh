@@ -73,6 +73,15 @@ struct Epilogue {
     return {batch, head, static_cast<int>(static_cast<u32>(query) + row_in_warp(row))};
   }
 
+  // The last rows of a cut tile belong to the next.
+  FOVEATE_INLINE bool owns(const Task& task, RowPosition at) const {
+    return kShape.is_cut ? at.query - task.first_query < task.queries : places().is_real(at);
+  }
+  // Whether all 16 rows may be sent, as far as the tensor has them.
+  FOVEATE_INLINE bool owns_strip(const Task& task) const {
+    return !kShape.is_cut || first_row + kWarpRows <= task.queries;
+  }
+
   template <class Functor>
   FOVEATE_INLINE auto on_rows(const Functor& functor, const Task& task) const {
     return OnRows<Functor, kShape.is_low()>::at(functor,
@@ -84,7 +93,7 @@ struct Epilogue {
   FOVEATE_INLINE void finish_rows(const Task& task, const OnlineSoftmax& softmax,
                                   float (&factors)[kThreadRows]) const {
     const RowPosition at = position(task, row_to_finish());
-    foveate::finish_rows(params.results, softmax, places().result_row(at), places().is_real(at),
+    foveate::finish_rows(params.results, softmax, places().result_row(at), owns(task, at),
                          task.split, splits(), factors);
   }
 
@@ -100,7 +109,7 @@ struct Epilogue {
     const Results& results = params.results;
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
       const RowPosition at = position(task, row);
-      if (!places().is_real(at)) continue;
+      if (!owns(task, at)) continue;
       const auto store = [&](auto* to) {
         out.template store_row < kShape.aligned_output,
             kWidth<kShape.value_size ? kWidth : 16>(row, to + first_column,

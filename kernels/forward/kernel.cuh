@@ -42,8 +42,11 @@ FOVEATE_INLINE void schedule_steps(const ForwardParams& params, const auto& mask
   } else {
     int begun = 0;
     run_scheduler<kOwn.walk()>(params.walk, queue, [&](const Task& task) {
-      // Unused segments are skipped, but the consumers need one task.
-      if (kOwn.varlen) return begun++ == 0 || params.segment<true>(task.batch).queries > 0;
+      // Tiles without queries are skipped, but the consumers need one task.
+      const bool is_first = begun++ == 0;
+      if (kOwn.varlen)
+        return is_first || task.first_query < params.segment<true>(task.batch).queries;
+      if (kOwn.is_cut && task.queries == 0) return is_first;
       if (elected()) {
         Storage::QueryTile::prefetch(params.query, {0, task.first_head, task.batch},
                                      runs_of_rows<kOwn.order()>(task.first_query));

@@ -37,13 +37,14 @@ struct ForwardShape {
   bool tangents = false;  // Each tile and each accumulator then has a twin. See tangents.h.
   // It then reads the copies of narrowing.h, and its head size is a multiple of 32.
   bool eight_bits = false;
-  bool plain_score = false;   // Said only in 8 bits.
-  bool values_first = false;  // In 8 bits, whether a step's two matmuls run one after the other.
+  bool plain_score = false;     // Said only in 8 bits.
+  bool values_first = false;    // In 8 bits, whether a step's two matmuls run one after the other.
   bool trades_weights = false;  // On the portable path. See trades.cuh.
+  bool is_cut = false;          // Whether its tiles start where documents do. See CutTile.
 
   constexpr int tile_rows() const { return warps.rows() + warpgroups * kWarpgroupRows; }
   constexpr int tile_queries() const { return tile_rows() / heads; }
-  constexpr RowOrder order() const { return {tile_queries(), line}; }
+  constexpr RowOrder order() const { return {tile_queries(), line, is_cut}; }
   constexpr int threads() const {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
   }
@@ -54,7 +55,8 @@ struct ForwardShape {
   constexpr bool may_pack() const { return is_low() || heads > 1; }
   constexpr bool may_split() const { return is_low() || splits; }
   constexpr WalkShape walk() const {
-    return {tile_queries(), tile_keys, run_keys, may_pack(), may_split(), false, false, cluster};
+    WalkShape walk{tile_queries(), tile_keys, run_keys, may_pack(), may_split(), false, false};
+    return walk.cluster = cluster, walk.is_cut = is_cut, walk;
   }
 
   // Of the queries and keys. Two bytes count as one.

@@ -11,18 +11,27 @@ struct alignas(8) TileWord {
 };
 constexpr int kTilesPerWord = 32;
 
+// The queries of a tile that the planner has cut out, so that documents start with a tile. It cuts
+// each stretch of the usual tiles by itself, and what it leaves unused has no queries.
+struct alignas(8) CutTile {
+  static constexpr int kTilesInStretch = 32, kInStretch = 44, kMostQueries = 192;
+  int first, count;
+};
+
 // Which queries the rows of the tiles are. They are consecutive, unless the queries form a grid.
 // Then a tile is a patch, one strip from each of several lines, whose windows overlap far more.
 struct RowOrder {
   static constexpr int kStrip = 16;
   int tile_rows;
   int line;  // A multiple of kStrip that divides the number of queries, or 0.
+  bool is_cut = false;
 
   constexpr int strips() const { return tile_rows / kStrip; }
   constexpr int run_rows() const { return line == 0 ? tile_rows : kStrip; }
   constexpr int count_tiles(int queries) const {
-    return line == 0 ? ceil_div(queries, tile_rows)
-                     : ceil_div(queries / line, strips()) * (line / kStrip);
+    if (line > 0) return ceil_div(queries / line, strips()) * (line / kStrip);
+    const int tiles = ceil_div(queries, tile_rows);
+    return is_cut ? ceil_div(tiles * CutTile::kInStretch, CutTile::kTilesInStretch) : tiles;
   }
   // Rows are numbered through all tiles.
   FOVEATE_INLINE constexpr u32 query_of(u32 row) const {
@@ -33,13 +42,23 @@ struct RowOrder {
   }
 };
 
+// Those of one tile.
+struct TileQueries {
+  int first, count, line;
+
+  FOVEATE_INLINE int at(u32 row) const {
+    constexpr int kStrip = RowOrder::kStrip;
+    return static_cast<int>(first + (line == 0 ? row : row / kStrip * line + row % kStrip));
+  }
+};
+
 // How a mask is cut into tiles. A slice is one (batch, head); an axis of size 1 is shared.
 struct Tiling {
   int batches, heads;
   int queries, keys;
   int tile_queries, tile_keys;
   int query_tiles, key_tiles;
-  int line = 0;  // See RowOrder.
+  int line = 0, is_cut = 0;  // See RowOrder.
 
   FOVEATE_INLINE int words_per_row() const { return ceil_div(key_tiles, kTilesPerWord); }
   FOVEATE_INLINE i64 slices() const { return i64{batches} * heads; }
@@ -50,6 +69,10 @@ struct Tiling {
   FOVEATE_INLINE i64 first_row(int batch, int head) const {
     return slice(batch, head) * query_tiles;
   }
+  FOVEATE_INLINE int stretches() const {
+    return is_cut != 0 ? ceil_div(query_tiles, CutTile::kInStretch) : 0;
+  }
+  // These two are for tiles that are not cut.
   FOVEATE_INLINE int query_of(u32 query_tile, u32 row) const {
     return static_cast<int>(RowOrder{tile_queries, line}.query_of(query_tile * tile_queries + row));
   }
@@ -89,6 +112,14 @@ struct Plan {
   int* order = nullptr;       // [slice][rank]: query tiles, most work first. Null if any will do.
   SmallPlan small{};          // If there are no words.
   int* kept_tiles = nullptr;  // [slice][query tile], beside the words.
+  CutTile* cuts = nullptr;    // The same, if the tiles are cut.
+
+  // Of a row, numbered through all slices.
+  FOVEATE_INLINE TileQueries queries_of(u32 row) const {
+    if (cuts != nullptr) return {cuts[row].first, cuts[row].count, 0};
+    const int tile = static_cast<int>(row % tiling.query_tiles);
+    return {tiling.query_of(tile, 0), tiling.queries_in(tile), tiling.line};
+  }
 
   FOVEATE_INLINE int ranked(i64 first_row, int rank) const {
     return order == nullptr ? tiling.query_tiles - 1 - rank : order[first_row + rank];

@@ -8,7 +8,7 @@ namespace foveate {
 
 struct PlannerParams {
   Plan plan;
-  void* row_bounds;     // [slice][query tile]
+  void* row_bounds;     // [slice][query tile]. Not for cut tiles.
   void* column_bounds;  // [slice][key tile]
   void* word_bounds;    // [slice][word]: the hull of its tiles' bounds. Null for short rows.
   MatchTables matches;
@@ -19,6 +19,7 @@ struct PlannerParams {
   int ordering_blocks, blocks_per_row;  // How `foveate_refine` shares out its two jobs.
   const u32* needed = nullptr;          // If given, nobody reads the plan where this holds 0.
   bool upwards = false;                 // The order of the kernel's steps.
+  bool has_diagonal = false;            // Whether cut tiles' keys end with their queries.
 
   FOVEATE_INLINE bool is_needed() const { return needed == nullptr || *needed != 0; }
 };

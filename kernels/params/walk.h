@@ -55,6 +55,7 @@ struct WalkShape {
   int cluster = 1;
   bool one_tile = false;  // A task's steps are the same tile of its members.
   bool in_order = false;  // The last tiles of rows come first, and each one's steps go upwards.
+  bool is_cut = false;    // See CutTile.
 };
 
 struct alignas(64) TensorMap {

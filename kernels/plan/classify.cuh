@@ -2,6 +2,7 @@
 // the tiles of undecided words by theirs, and undecided tiles pair by pair.
 #pragma once
 
+#include "kernels/plan/cuts.cuh"
 #include "kernels/plan/matches.cuh"
 #include "kernels/plan/table_scan.cuh"
 
@@ -11,25 +12,35 @@ using RowBounds = Mask::Row<Interval>;
 using ColumnBounds = Mask::Column<Interval>;
 constexpr int kWarps = kPlannerThreads / kWarpSize;
 
-// One warp to each tile of queries and each tile of keys.
+FOVEATE_INLINE RowBounds bound_queries(const Mask& mask, Slice at, TileQueries queries) {
+  return bound_hoisted<RowBounds>(
+      queries.count, [&](int i) { return mask.row(at.batch, at.head, queries.at(i)); });
+}
+
+FOVEATE_INLINE bool is_cut(const PlannerParams& params) {
+  return Mask::kMatches > 0 && params.plan.cuts != nullptr;
+}
+
+// One warp to each tile of queries and each tile of keys. Tiles that are to be cut are not known
+// yet: the first blocks cut them instead.
 extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     foveate_bound(const __grid_constant__ PlannerParams params, const __grid_constant__ Mask mask) {
   await_earlier_kernels();
   if (!params.is_needed()) return;
   const Tiling& tiling = params.plan.tiling;
-  const u32 per_slice = tiling.query_tiles + tiling.key_tiles;
-  const u32 item = warp_in_grid(), slice = item / per_slice;
+  const u32 cutting_blocks = tiling.slices() * tiling.stretches();
+  if (is_cut(params) && blockIdx.x < cutting_blocks) return cut_stretch(params, mask, blockIdx.x);
+  const int query_tiles = is_cut(params) ? 0 : tiling.query_tiles;
+  const u32 per_slice = query_tiles + tiling.key_tiles;
+  const u32 item = warp_in_grid() - cutting_blocks * kWarps, slice = item / per_slice;
   if (slice >= tiling.slices()) return;
   const Slice at(tiling, slice);
-  if (int tile = item % per_slice; tile < tiling.query_tiles) {
-    const auto bounds = bound_hoisted<RowBounds>(tiling.queries_in(tile), [&](int i) {
-      return mask.row(at.batch, at.head, tiling.query_of(tile, i));
-    });
-    if (lane_index() == 0) {
-      static_cast<RowBounds*>(params.row_bounds)[slice * tiling.query_tiles + tile] = bounds;
-    }
+  if (int tile = item % per_slice; tile < query_tiles) {
+    const u32 row = slice * query_tiles + tile;
+    const RowBounds bounds = bound_queries(mask, at, params.plan.queries_of(row));
+    if (lane_index() == 0) static_cast<RowBounds*>(params.row_bounds)[row] = bounds;
   } else {
-    tile -= tiling.query_tiles;
+    tile -= query_tiles;
     const auto bounds = bound_hoisted<ColumnBounds>(tiling.keys_in(tile), [&](int i) {
       return mask.column(at.batch, at.head, Key<1>{tile * tiling.tile_keys + i, 0});
     });
@@ -56,11 +67,9 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
 
 // The range of the mask over one tile, found by a warp that stops once it has seen both values.
 FOVEATE_INLINE Interval<bool> evaluate_tile(const Mask& mask, const Tiling& tiling, Slice at,
-                                            int query_tile, int key_tile) {
-  const int queries = tiling.queries_in(query_tile), keys = tiling.keys_in(key_tile);
-  const auto row = [&](int i) {
-    return mask.row(at.batch, at.head, tiling.query_of(query_tile, i));
-  };
+                                            TileQueries rows, int key_tile) {
+  const int queries = rows.count, keys = tiling.keys_in(key_tile);
+  const auto row = [&](int i) { return mask.row(at.batch, at.head, rows.at(i)); };
   const auto column = [&](int i) {
     return mask.column(at.batch, at.head, Key<1>{key_tile * tiling.tile_keys + i, 0});
   };
@@ -89,6 +98,8 @@ FOVEATE_INLINE Interval<bool> evaluate_tile(const Mask& mask, const Tiling& tili
 
 // What is known of a row of tiles.
 struct TileRow {
+  Slice at;
+  TileQueries queries;
   RowBounds bounds;
   const Reach* reaches;
 
@@ -106,15 +117,13 @@ struct TileRow {
   FOVEATE_INLINE Interval<bool> look_at(const PlannerParams& params, const Functor& mask,
                                         const ColumnBounds& columns, int key_tile) const {
     const Tiling& tiling = params.plan.tiling;
-    const Slice at(tiling, blockIdx.x / tiling.query_tiles);
-    const int query_tile = blockIdx.x % tiling.query_tiles;
     Interval<bool> range;
-    if (can_recall(params) && recall_tile(params, at, query_tile, key_tile, range)) return range;
+    if (can_recall(params) && recall_tile(params, at, queries, key_tile, range)) return range;
     if constexpr (ReadsPairs<Functor>) {
-      range = mask.bound(bounds, columns, 0, scan_table(mask, tiling, at, query_tile, key_tile));
+      range = mask.bound(bounds, columns, 0, scan_table(mask, tiling, at, queries, key_tile));
       if (range.point()) return range;
     }
-    return evaluate_tile(mask, tiling, at, query_tile, key_tile);
+    return evaluate_tile(mask, tiling, at, queries, key_tile);
   }
 };
 
@@ -146,6 +155,12 @@ FOVEATE_INLINE Interval<bool> classify_tiles(const PlannerParams& params, const 
   return range.point() ? range : ranges[place];
 }
 
+FOVEATE_INLINE void clear_row(const Plan& plan, u32 row) {
+  const u32 words = plan.tiling.words_per_row();
+  for (u32 i = threadIdx.x; i < words; i += kPlannerThreads) plan.words[i64{row} * words + i] = {};
+  if (threadIdx.x == 0) plan.kept_tiles[row] = 0;
+}
+
 // One block to each row of tiles. A thread bounds a word, and a warp takes each that is undecided.
 extern "C" __global__ void __launch_bounds__(kPlannerThreads)
     foveate_classify(const __grid_constant__ PlannerParams params,
@@ -158,8 +173,14 @@ extern "C" __global__ void __launch_bounds__(kPlannerThreads)
   if (!params.is_needed()) return;
   const Tiling& tiling = params.plan.tiling;
   const u32 row = blockIdx.x, words = tiling.words_per_row();
-  const TileRow known{static_cast<const RowBounds*>(params.row_bounds)[row], reaches};
-  if (uses_matches(params)) find_reaches(params, mask, reaches);
+  const Slice at(tiling, row / tiling.query_tiles);
+  const TileQueries queries = params.plan.queries_of(row);
+  if (is_cut(params) && queries.count == 0) return clear_row(params.plan, row);
+  const TileRow known{at, queries,
+                      is_cut(params) ? bound_queries(mask, at, queries)
+                                     : static_cast<const RowBounds*>(params.row_bounds)[row],
+                      reaches};
+  if (uses_matches(params)) find_reaches(params, mask, queries, reaches);
   const auto* word_bounds = static_cast<const ColumnBounds*>(params.word_bounds);
   int kept = 0;
   const auto write = [&](u32 index, TileWord word) {

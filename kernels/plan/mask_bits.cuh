@@ -70,15 +70,15 @@ FOVEATE_INLINE bool recall_square(const PlannerParams& params, Slice at, u32 fir
 }
 
 // The same for the range over a whole tile, which a warp finds together.
-FOVEATE_INLINE bool recall_tile(const PlannerParams& params, Slice at, int query_tile, int key_tile,
-                                Interval<bool>& range) {
+FOVEATE_INLINE bool recall_tile(const PlannerParams& params, Slice at, TileQueries queries,
+                                int key_tile, Interval<bool>& range) {
   const Tiling& tiling = params.plan.tiling;
   range = {true, false};
-  for (int down = 0; down < tiling.queries_in(query_tile); down += kSquare) {
+  for (int down = 0; down < queries.count; down += kSquare) {
     for (int across = 0; across < tiling.keys_in(key_tile); across += kSquare) {
       u32 rows[kThreadRows];
-      if (!recall_square(params, at, tiling.query_of(query_tile, down),
-                         key_tile * tiling.tile_keys + across, rows)) {
+      if (!recall_square(params, at, queries.at(down), key_tile * tiling.tile_keys + across,
+                         rows)) {
         return false;
       }
       range.low &= __all_sync(kAllLanes, (rows[0] & rows[1]) == lowest_bits(kSquareSlots)) != 0;

@@ -35,14 +35,15 @@ FOVEATE_INLINE void enter_labels(const PlannerParams& params, const Mask& mask, 
 }
 
 // The whole block finds each term's reach for its row of tiles. `reaches` is in shared memory.
-FOVEATE_INLINE void find_reaches(const PlannerParams& params, const Mask& mask, Reach* reaches) {
+FOVEATE_INLINE void find_reaches(const PlannerParams& params, const Mask& mask, TileQueries queries,
+                                 Reach* reaches) {
   const Tiling& tiling = params.plan.tiling;
-  const u32 slice = blockIdx.x / tiling.query_tiles, tile = blockIdx.x % tiling.query_tiles;
+  const u32 slice = blockIdx.x / tiling.query_tiles;
   const Slice at(tiling, slice);
   if (threadIdx.x < kMostMatches) reaches[threadIdx.x] = {};
   __syncthreads();
-  for (u32 i = threadIdx.x; i < tiling.queries_in(tile); i += kPlannerThreads) {
-    const auto row = mask.row(at.batch, at.head, tiling.query_of(tile, i));
+  for (u32 i = threadIdx.x; i < queries.count; i += kPlannerThreads) {
+    const auto row = mask.row(at.batch, at.head, queries.at(i));
     FOVEATE_UNROLL for (int term = 0; term < Mask::kMatches; ++term) {
       reaches[term].include(params.matches.find(slice, term, Mask::label(row, term)),
                             raise_atomically);

@@ -19,7 +19,9 @@ FOVEATE_INLINE void order_rows(const PlannerParams& params) {
   if (mine < count) work[mine] = kept[first_tile + mine];
   __syncthreads();
   if (mine >= count) return;
-  int rank = kept[0] > kept[tiles - 1] ? first_tile : tiles - first_tile - count;
+  // A stretch's last cuts are mostly unused.
+  const int last = tiles - 1 - (is_cut(params) ? (tiles - 1) % CutTile::kInStretch : 0);
+  int rank = kept[0] > kept[last] ? first_tile : tiles - first_tile - count;
   for (int other = 0; other < count; ++other) {
     rank += work[other] > work[mine] || (work[other] == work[mine] && other > mine);
   }
@@ -32,7 +34,7 @@ FOVEATE_INLINE void store_step(const PlannerParams& params, const Mask& mask, u3
   const Tiling& tiling = params.plan.tiling;
   const Slice at(tiling, row / tiling.query_tiles);
   for (int warp = threadIdx.x / kWarpSize; warp * 16 < tiling.tile_queries; warp += kWarps) {
-    const u32 first_query = tiling.query_of(row % tiling.query_tiles, warp * 16);
+    const u32 first_query = params.plan.queries_of(row).at(warp * 16);
     const auto upper = mask.row(at.batch, at.head, first_query + row_in_warp(0));
     const auto lower = mask.row(at.batch, at.head, first_query + row_in_warp(1));
     uint2 bits{};

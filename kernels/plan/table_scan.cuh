@@ -67,13 +67,13 @@ struct TableBox {
 // It is of both values where the tile is no box of the table.
 template <ReadsPairs Functor>
 FOVEATE_INLINE Interval<bool> scan_table(const Functor& mask, const Tiling& tiling, Slice at,
-                                         int query_tile, int key_tile) {
+                                         TileQueries rows, int key_tile) {
   constexpr int kLeading = Functor::kLeadingAxes;
   constexpr bool kAlongKeys = Functor::kAlongKeys;
   const Word *tensor = mask.words + Functor::kPairWord, *strides = tensor + 1 + kLeading;
   const PairSlice slice = mask.slice(at.batch, at.head);
-  const int first_query = query_tile * tiling.tile_queries, first_key = key_tile * tiling.tile_keys;
-  const int queries = tiling.queries_in(query_tile), keys = tiling.keys_in(key_tile);
+  const int first_query = rows.first, first_key = key_tile * tiling.tile_keys;
+  const int queries = rows.count, keys = tiling.keys_in(key_tile);
   const int first_line = kAlongKeys ? first_query : first_key, lines = kAlongKeys ? queries : keys;
   const int first_entry = kAlongKeys ? first_key : first_query,
             entries = kAlongKeys ? keys : queries;

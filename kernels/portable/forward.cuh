@@ -32,7 +32,8 @@ struct Tiles {
     PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
     PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
   } stages[kStages];
-  [[no_unique_address]] Choose<kTrades, Trades<kShape.warps.down, kShape.tile_keys>, Nothing> trades;
+  [[no_unique_address]] Choose<kTrades, Trades<kShape.warps.down, kShape.tile_keys>, Nothing>
+      trades;
 };
 using Storage = Tiles[kShape.twins()];  // The second has the tangents.
 static_assert(sizeof(Storage) == kShape.shared_bytes());
@@ -127,7 +128,8 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
   auto &storage = twins[0], &of_tangents = twins[kTangents];
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
-  if (kShape.varlen && params.template segment<true>(task.batch).queries == 0) return;
+  if (kShape.varlen && task.first_query >= params.template segment<true>(task.batch).queries)
+    return;
   const RowPlaces<kShape> places{params};
   const auto load_query = [&](Tiles& to, const StridedRows& from) {
     to.query.load<kThreads>(from.columns, [&](int row) -> SourceRow {

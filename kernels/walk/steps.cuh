@@ -10,7 +10,10 @@ struct alignas(16) Task {
   static constexpr int kWhole = -1;
   int batch, first_head;
   int first_query;  // The number of its first row, which a RowOrder may turn into another query.
-  int split;        // From a task list: kWhole, or which part of the launch takes its sums.
+  union {
+    int split;    // From a task list: kWhole, or which part of the launch takes its sums.
+    int queries;  // Of a cut tile, which is never split.
+  };
 };
 
 struct Step {

@@ -37,6 +37,12 @@ class TaskWalk {
       const Place place = schedule.place(ticket / kShape.cluster, schedule.query_tiles, 1);
       const int tile = place.rank * kShape.cluster + ticket % kShape.cluster;
       task_ = {place.batch, place.first_head, tile * kShape.tile_queries, 0};
+    } else if constexpr (kShape.is_cut) {
+      const Place place = schedule.place(ticket, schedule.query_tiles, 1);
+      cut_tile_ = walk.tile_at(place);
+      const CutTile cut =
+          walk.plan.cuts[walk.plan.tiling.first_row(place.batch, place.first_head) + cut_tile_];
+      task_ = {place.batch, place.first_head, cut.first, {.queries = cut.count}};
     } else {
       const u32 splits = kShape.may_split ? schedule.splits : 1;
       const Place place = schedule.place(ticket / splits, schedule.query_tiles, heads_per_stream);
@@ -104,7 +110,7 @@ class TaskWalk {
   }
 
   FOVEATE_INLINE int query_tile() const {
-    return static_cast<u32>(task_.first_query) / kShape.tile_queries;
+    return kShape.is_cut ? cut_tile_ : static_cast<u32>(task_.first_query) / kShape.tile_queries;
   }
   FOVEATE_INLINE int packed_heads() const {
     return kShape.may_pack ? walk_.schedule.packed_heads : 1;
@@ -114,7 +120,7 @@ class TaskWalk {
   Task task_;
   KeptTiles tiles_;
   int first_ = Step::kFirstOfTask;
-  int slot_, members_left_, listed_splits_, others_to_pass_;
+  int slot_, members_left_, listed_splits_, others_to_pass_, cut_tile_;
 };
 
 }  // namespace foveate

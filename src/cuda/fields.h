@@ -52,7 +52,8 @@ FOVEATE_FIELDS(ForwardShape,
   FIELD(warps, .mark = "-w"), FIELD(cluster, .mark = "-c", .implied = 1), FIELD(bias_bytes),
   FIELD(has_ends), FIELD(heads, .mark = "-h", .implied = 1), FIELD(splits),
   FIELD(bundle_rows), FIELD(inverted), FIELD(tangents), FIELD(eight_bits, .mark = "-fp8"),
-  FIELD(plain_score), FIELD(values_first, .mark = "-vfirst"), FIELD(trades_weights))
+  FIELD(plain_score), FIELD(values_first, .mark = "-vfirst"), FIELD(trades_weights),
+  FIELD(is_cut, .mark = "-cut"))
 FOVEATE_FIELDS(NarrowingShape,
   FIELD(head_size), FIELD(value_size), FIELD(tile_keys), FIELD(shares_key_scale), FIELD(paged),
   FIELD(e4m3_keys))

@@ -34,7 +34,7 @@ Schedule schedule_for(const ForwardProblem& problem, const ForwardShape& shape,
 }
 
 bool can_split(const ForwardProblem& problem, const ForwardShape& shape) {
-  return problem.may_split() && shape.cluster == 1;
+  return problem.may_split() && shape.cluster == 1 && !shape.is_cut;
 }
 
 std::vector<ForwardShape> shapes_to_try(const ForwardProblem& problem, const tune::Config& config) {
@@ -43,9 +43,9 @@ std::vector<ForwardShape> shapes_to_try(const ForwardProblem& problem, const tun
                                          ? problem.family->forward.by_rule(problem, few_rows)
                                          : std::vector{shape_named(problem, config.kernel)};
   if (config.splits > 1 && !can_split(problem, shapes.front())) {
-    throw ValueError(
-        concat("splits is ", config.splits,
-               " but must be 1 in a cluster, in forward mode, and for SeerAttention's targets"));
+    throw ValueError(concat("splits is ", config.splits,
+                            " but must be 1 in a cluster, for cut tiles, in forward mode, and for "
+                            "SeerAttention's targets"));
   }
   for (ForwardShape& shape : shapes) {
     shape.splits = !shape.is_low() && can_split(problem, shape);
@@ -75,11 +75,19 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
     tiles = static_cast<int>(ceil_div<i64>(schedule.tasks, workers));
   }
   ScratchLayout& scratch = launch.scratch;
-  launch.walk =
-      lay_out_walk({problem.programs, problem.shape, schedule, shape.order(), shape.tile_keys,
-                    shape.run_keys, workers, tiles, problem.has_mask_bits,
-                    shape.has_ends && !shape.warps.portable(), problem.band},
-                   scratch);
+  launch.walk = lay_out_walk({.programs = problem.programs,
+                              .shape = problem.shape,
+                              .schedule = schedule,
+                              .rows = shape.order(),
+                              .tile_keys = shape.tile_keys,
+                              .run_keys = shape.run_keys,
+                              .workers = workers,
+                              .tiles_per_block = tiles,
+                              .has_mask_bits = problem.has_mask_bits,
+                              .ends_maps = shape.has_ends && !shape.warps.portable(),
+                              .band = problem.band,
+                              .has_diagonal = !problem.grain.loose_ends},
+                             scratch);
   launch.splits = reserve_splits(scratch, problem.rows(), schedule.splits, problem.value_size);
   if (problem.may_hide_pages) {
     launch.seen_pages =

@@ -11,8 +11,8 @@
 
 namespace foveate::cuda {
 
-Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed, bool upwards)
-    : tiling_(tiling), transposed_(transposed), upwards_(upwards) {
+Planner::Planner(const Program& mask, const Tiling& tiling, PlanUse use)
+    : tiling_(tiling), use_(use) {
   const i64 columns = tiling.slices() * tiling.key_tiles;
   if (tiling.rows() + columns > std::numeric_limits<int>::max()) {
     throw ValueError(concat("the mask has ", tiling.rows() + columns,
@@ -26,7 +26,9 @@ Planner::Planner(const Program& mask, const Tiling& tiling, bool transposed, boo
   };
   reserve(word_count(tiling) * sizeof(TileWord));
   kept_tiles_at_ = reserve(tiling.rows() * sizeof(int));
-  row_bounds_at_ = reserve(tiling.rows() * bounds_bytes(mask.stages.row));
+  const i64 cuts = tiling.is_cut * tiling.rows();
+  cuts_at_ = reserve(cuts * sizeof(CutTile));
+  row_bounds_at_ = reserve((tiling.rows() - cuts) * bounds_bytes(mask.stages.row));
   column_bounds_at_ = reserve(columns * bounds_bytes(mask.stages.column));
   word_bounds_at_ =
       reserve(tiling.slices() * tiling.words_per_row() * bounds_bytes(mask.stages.column));
@@ -47,7 +49,8 @@ Plan Planner::plan_in(std::byte* memory, StoredBits stored) const {
           reinterpret_cast<TileWord*>(memory),
           reinterpret_cast<int*>(order),
           {},
-          reinterpret_cast<int*>(memory + kept_tiles_at_)};
+          reinterpret_cast<int*>(memory + kept_tiles_at_),
+          tiling_.is_cut != 0 ? reinterpret_cast<CutTile*>(memory + cuts_at_) : nullptr};
 }
 
 PlannerParams Planner::params_in(std::byte* memory, const PlannerInputs& inputs) const {
@@ -59,13 +62,14 @@ PlannerParams Planner::params_in(std::byte* memory, const PlannerInputs& inputs)
           coarsens_ ? memory + word_bounds_at_ : nullptr,
           matches,
           inputs.bits,
-          transposed_,
+          use_.transposed,
           {},
           1,
           0,
           0,
           inputs.needed,
-          upwards_};
+          use_.upwards,
+          use_.has_diagonal};
 }
 
 void Planner::build(const Queue& queue, const PlannerInputs& inputs, std::byte* memory) const {
@@ -86,11 +90,14 @@ void Planner::classify(const Queue& queue, const BoundFunction& mask,
                        const PlannerParams& params) const {
   constexpr i64 kWarps = kPlannerThreads / 32;
   const auto module = planner_module(queue.target, *mask.program);
-  const i64 lines = tiling_.rows() + tiling_.slices() * tiling_.key_tiles;
+  const i64 lines =
+      (tiling_.is_cut != 0 ? 0 : tiling_.rows()) + tiling_.slices() * tiling_.key_tiles;
   if (matches_.terms > 0) {
     queue.stream.zero(params.matches.entries, matches_.count(tiling_) * sizeof(MatchTables::Entry));
   }
-  queue.stream.launch(module->bound, ceil_div(lines, kWarps), &params, mask.words.data());
+  queue.stream.launch(module->bound,
+                      tiling_.slices() * tiling_.stretches() + ceil_div(lines, kWarps), &params,
+                      mask.words.data());
   if (params.word_bounds != nullptr) {
     queue.stream.launch(module->coarsen,
                         ceil_div(tiling_.slices() * tiling_.words_per_row(), kWarps), &params);

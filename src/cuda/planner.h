@@ -14,12 +14,15 @@ struct PlannerInputs {
   const u32* needed = nullptr;  // See PlannerParams.
 };
 
+// What a plan follows from, beside its mask and its tiling. See PlannerParams.
+struct PlanUse {
+  bool transposed = false, upwards = false, has_diagonal = false;
+};
+
 // The layout of a plan's memory, which serves every mask that has one program.
 class Planner {
  public:
-  // With `transposed`, the keys of the mask's bits are the plan's rows. With `upwards`, the
-  // kernel starts a row at its first tile.
-  Planner(const Program& mask, const Tiling& tiling, bool transposed = false, bool upwards = false);
+  Planner(const Program& mask, const Tiling& tiling, PlanUse use = {});
 
   // For the plan and what it takes to build it.
   std::size_t bytes() const { return bytes_; }
@@ -46,10 +49,11 @@ class Planner {
   void classify(const Queue& queue, const BoundFunction& mask, const PlannerParams& params) const;
 
   Tiling tiling_;
-  bool transposed_, upwards_, coarsens_;
+  PlanUse use_;
+  bool coarsens_;
   MatchTables matches_;
-  std::size_t kept_tiles_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_, matches_at_,
-      bytes_ = 0;
+  std::size_t kept_tiles_at_, cuts_at_, row_bounds_at_, column_bounds_at_, word_bounds_at_,
+      matches_at_, bytes_ = 0;
 };
 
 }  // namespace foveate::cuda

@@ -46,7 +46,8 @@ ForwardShape completed(ForwardShape shape, const ForwardProblem& problem) {
     shape.run_keys = run_for(problem.grain, shape.tile_keys,
                              shape.line > 0 || shape.heads > 1 ? kMostRunsOfPatch : kMostRuns);
     // Few queries meet few keys, so it pays to start near the first, unless that takes many copies.
-    if (shape.heads > 1 && problem.grain.two_ends && shape.head_size <= shape.tile_keys) {
+    if (shape.is_cut ||
+        (shape.heads > 1 && problem.grain.two_ends && shape.head_size <= shape.tile_keys)) {
       shape.run_keys = run_for(kShortestRun, shape.tile_keys);
     }
   }

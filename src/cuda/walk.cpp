@@ -40,8 +40,9 @@ int count_slots(const WalkRequest& request, const Planner& planner, const WalkLa
 
 void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& layout,
                   ScratchLayout& scratch) {
-  const Planner& planner = layout.planner.emplace(*request.programs.mask.program, layout.tiling,
-                                                  request.transposed, request.in_order);
+  const Planner& planner =
+      layout.planner.emplace(*request.programs.mask.program, layout.tiling,
+                             PlanUse{request.transposed, request.in_order, request.has_diagonal});
   const auto stream_keeps = [&](std::size_t bytes) {
     return !request.programs.mask_may_change && bytes <= StreamMemory::kLargestPlan;
   };
@@ -121,7 +122,7 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
   layout.in_order = request.in_order;
   layout.draws_tickets = request.in_order || (several_waves && request.tiles_per_block == 0);
   const bool brief =
-      !several_waves && !request.has_mask_bits &&
+      !several_waves && !request.has_mask_bits && !request.rows.is_cut &&
       ceil_div(tiling.key_tiles, layout.runs_per_step * schedule.splits) < kStepsWorthPlanning;
   if (request.programs.masked && !request.unplanned && tiling.key_tiles > 0) {
     // Low tiles mostly decode, with other numbers in the mask at every step.

@@ -25,9 +25,10 @@ struct WalkRequest {
   bool has_mask_bits, ends_maps;
   std::optional<i64> band;
   bool transposed = false;
-  bool unrefined = false;  // Whether the kernel would gain nothing from stored bits or an order.
-  bool unplanned = false;  // Whether it must take every step.
-  bool in_order = false;   // See WalkShape.
+  bool unrefined = false;     // Whether the kernel would gain nothing from stored bits or an order.
+  bool unplanned = false;     // Whether it must take every step.
+  bool in_order = false;      // See WalkShape.
+  bool has_diagonal = false;  // See PlannerParams.
 };
 
 // A launch's share that is about its walk.

@@ -47,7 +47,8 @@ Tiling shared_tiling(Dependence varies, MaskShape shape, RowOrder rows, int tile
   if ((varies & kOnBatch) == 0) shape.batches = 1;
   if ((varies & kOnHead) == 0) shape.heads = 1;
   Tiling tiling = make_tiling(shape, rows.tile_rows, tile_keys);
-  tiling.line = rows.line, tiling.query_tiles = rows.count_tiles(tiling.queries);
+  tiling.line = rows.line, tiling.is_cut = int{rows.is_cut};
+  tiling.query_tiles = rows.count_tiles(tiling.queries);
   return tiling;
 }
 

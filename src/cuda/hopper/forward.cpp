@@ -3,6 +3,7 @@
 #include "src/cuda/fine_tiles.h"
 #include "src/cuda/hopper/family.h"
 #include "src/cuda/shapes.h"
+#include "src/expr/matches.h"
 
 namespace foveate::cuda::hopper {
 namespace {
@@ -11,7 +12,7 @@ struct Layout {
   int warpgroups, tile_keys, stages;
   bool query_in_registers;
   int blocks_per_sm = 1, cluster = 1, heads = 1;
-  bool values_first = false;
+  bool values_first = false, is_cut = false;
 };
 constexpr bool kRegisters = true, kShared = false;
 
@@ -49,6 +50,7 @@ constexpr Layout kForFewRows[] = {{1, 64, 2, kRegisters, 2},
                                   {1, 64, 2, kShared},
                                   {1, 32, 2, kShared}};
 
+constexpr Layout cut(Layout layout) { return layout.is_cut = true, layout; }
 constexpr Layout values_first(Layout layout) { return layout.values_first = true, layout; }
 constexpr Layout kForEightBits[] = {{2, 128, 4, kShared},
                                     values_first({2, 128, 3, kShared}),
@@ -148,6 +150,13 @@ bool packs_tightly(const ForwardProblem& problem) {
   return problem.masked() && heads_by_rule(problem, 3) >= 3;
 }
 
+// Whether the mask has documents, for tiles to start at. A costly one's bits lie on the grid.
+bool can_cut(const ForwardProblem& problem) {
+  return problem.masked() && problem.grain.two_ends && reads_in_place(problem) &&
+         !problem.has_mask_bits && !problem.tangents && !problem.eight_bits &&
+         !matches_of(*problem.programs.mask.program).empty();
+}
+
 std::span<const Layout> preferences_in_eight_bits(const ForwardProblem& problem, bool few_rows) {
   // On a grid, a low tile's many short copies cost more than its finer rows save.
   const bool on_grid = problem.grain.key_line > 0;
@@ -200,6 +209,7 @@ std::vector<Layout> layouts_by_rule(const ForwardProblem& problem, bool few_rows
 std::vector<Layout> all_layouts(const ForwardProblem& problem) {
   const std::vector<int> widths =
       problem.eight_bits ? std::vector{192, 128, 96, 64} : std::vector{176, 128, 80, 64, 48, 32};
+  const bool cuts = can_cut(problem);
   std::vector<Layout> layouts;
   for (const auto& [warpgroups, blocks] : {std::pair{3, 1}, {2, 1}, {1, 1}, {1, 2}}) {
     for (const int keys : widths) {
@@ -208,6 +218,9 @@ std::vector<Layout> all_layouts(const ForwardProblem& problem) {
           layouts.push_back({warpgroups, keys, stages, in_registers, blocks});
           if (warpgroups > 1 && keys > kFewKeys && !problem.eight_bits) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 2});
+          }
+          if (cuts && warpgroups > 1 && keys % kFewKeys == 0) {
+            layouts.push_back(cut({warpgroups, keys, stages, in_registers}));
           }
           if (const int heads = most_heads(problem, warpgroups); heads > 1) {
             layouts.push_back({warpgroups, keys, stages, in_registers, blocks, 1, heads});
@@ -244,6 +257,7 @@ std::vector<ForwardShape> those_that_fit(const ForwardProblem& problem,
     }
     ForwardShape shape{};
     shape.heads = layout.heads, shape.values_first = layout.values_first;
+    shape.is_cut = layout.is_cut;
     shape.warpgroups = layout.warpgroups, shape.tile_keys = layout.tile_keys;
     shape.stages = layout.stages, shape.query_in_registers = layout.query_in_registers;
     shape.blocks_per_sm = layout.blocks_per_sm, shape.cluster = layout.cluster;
