@@ -9,6 +9,7 @@
 
 #include "foveate/faults.h"
 #include "python/calls.h"
+#include "src/plan/step_plans.h"
 
 namespace foveate {
 namespace {
@@ -21,10 +22,18 @@ float* floats(nb::handle tensor) {
 
 TensorView own(nb::handle out) { return describe_own(out, "out"_name).view; }
 
+// In memory on the device of a tensor.
+struct HeldStepPlans {
+  nb::object like;
+  nb::list held{};
+  StepPlans plans{Scratch{like, held}};
+};
+
 // `outputs` are the output and lse.
 void attend_paged(const nb::tuple& context, nb::handle call, const nb::tuple& outputs,
-                  bool deterministic) {
-  const Context borrowed = context_from(context);
+                  bool deterministic, HeldStepPlans* step) {
+  Context borrowed = context_from(context);
+  if (step != nullptr) borrowed.step = &step->plans;
   CallReader reader;
   const PagedArguments inputs = reader.paged(call, deterministic);
   const AttentionResults results{own(outputs[0]), floats(outputs[1])};
@@ -222,7 +231,9 @@ void define(nb::module_& module) {
   module.def("attend", attend);
   module.def("attend_directly", attend_directly);
   module.def("attend_dual", attend_dual);
-  module.def("attend_paged", attend_paged);
+  nb::class_<HeldStepPlans>(module, "StepPlans").def(nb::init<nb::object>());
+  module.def("attend_paged", attend_paged, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none());
   module.def(
       "explain_paged", [](const nb::tuple& context, nb::handle call, const std::string& arch) {
         return fields_of(explain(context_from(context), CallReader().paged(call, false), arch));

@@ -15,6 +15,7 @@ namespace foveate {
 namespace tune {
 struct Steering;
 }
+class StepPlans;
 
 struct Context {
   int device = kCpu;
@@ -28,6 +29,7 @@ struct Context {
   // If it is set, work on the CPU calls it on the calling thread, between tasks and at most ten
   // times a second. What it throws ends the call, with the results unfinished.
   std::function<void()> poll{};
+  StepPlans* step = nullptr;  // Private to the back end for vLLM.
 };
 
 struct Stats {

@@ -5,8 +5,7 @@
 namespace foveate::cuda {
 namespace {
 
-DecodeParams params_of(const Queue& queue, const DecodeLaunch& launch, const Decode& call) {
-  const Scratch scratch = queue.take(launch.scratch);
+DecodeParams params_of(const DecodeLaunch& launch, const Scratch& scratch, const Decode& call) {
   DecodeParams params = launch.params;
   params.launch = call.launch, params.pages = call.paged_keys.pages, params.varlen = call.varlen;
   params.query = rows_of(call.query), params.key = rows_of(call.key);
@@ -22,8 +21,7 @@ DecodeParams params_of(const Queue& queue, const DecodeLaunch& launch, const Dec
                     .value_scale = call.paged_keys.value_scale};
   params.exponent_scale = call.score.factor * kLog2E;
   params.mask_by_head = (call.mask.varies & kOnHead) != 0;
-  params.plans = scratch[launch.plans], params.cuts = scratch[launch.cuts];
-  params.members = scratch[launch.members], params.lists = scratch[launch.lists];
+  params.cuts = scratch[launch.cuts];
   return params;
 }
 
@@ -35,14 +33,11 @@ class CudaDecode final : public PreparedDecode {
         launch_(prepare(queue.context, problem_of(queue.target, call))) {}
 
   void start() override {
-    params_ = params_of(queue_, *launch_, call_);
-    const DecodeModule& module = *launch_->module;
-    const Word* mask = call_.mask.words.data();
-    if (params_.plans != nullptr) {
-      queue_.stream.launch(module.plan, call_.launch.requests.count, &params_, mask);
-    }
-    queue_.stream.launch(module.decode, i64{params_.shares} * params_.streams, &params_, mask,
-                         call_.score.words.data());
+    const Scratch scratch = queue_.take(launch_->scratch);
+    params_ = params_of(*launch_, scratch, call_);
+    if (launch_->planned.bytes() > 0) add_plan(scratch[launch_->own_plan]);
+    queue_.stream.launch(launch_->module->decode, i64{params_.shares} * params_.streams, &params_,
+                         call_.mask.words.data(), call_.score.words.data());
   }
 
   void finish() override {
@@ -55,6 +50,27 @@ class CudaDecode final : public PreparedDecode {
   }
 
  private:
+  // It lies in `room`, or else with the step's plans.
+  void add_plan(std::byte* room) {
+    const auto point_at = [&](std::byte* memory) {
+      const Scratch planned(memory);
+      params_.plans = planned[launch_->plans], params_.members = planned[launch_->members];
+      params_.lists = planned[launch_->lists];
+    };
+    const auto plan = [&](std::byte* memory) {
+      point_at(memory);
+      queue_.stream.launch(launch_->module->plan, call_.launch.requests.count, &params_,
+                           call_.mask.words.data());
+    };
+    StepPlans* step = call_.paged_keys.step;
+    if (step == nullptr) return plan(room);
+    const SegmentParams& launch = call_.launch;
+    const std::string key =
+        call_.mask.key_with(launch.requests, params_.pages, launch.longest_short, launch.heads,
+                            params_.packed_heads, params_.shares_prefixes, params_.leaves_room);
+    point_at(step->plan<std::byte>(key, launch_->planned.bytes(), plan));
+  }
+
   const Queue& queue_;
   const Decode& call_;
   std::shared_ptr<const DecodeLaunch> launch_;

@@ -19,6 +19,7 @@ struct DecodeProblem {
   int capacity, page_size;
   bool e4m3_keys, batch_invariant;
   bool leaves_room;  // For the long requests, which run at the same time.
+  bool in_step;      // See StepPlans.
 
   bool operator==(const DecodeProblem&) const = default;
 
@@ -46,11 +47,13 @@ struct DecodeLaunch : tune::Choice {
   std::shared_ptr<const DecodeModule> module;
   DecodeParams params{};  // As far as the problem decides them.
   i64 merging_warps = 0;
-  ScratchLayout scratch;
+  ScratchLayout planned;  // What the planner writes, if there is one.
   Room<RequestPlan> plans;
-  Room<Cuts> cuts;
   Room<int> members;
   Room<ListedTile> lists;
+  ScratchLayout scratch;
+  Room<std::byte> own_plan;  // For those, unless a step holds them.
+  Room<Cuts> cuts;
   Room<float> statistics, sums;
 };
 

@@ -157,7 +157,8 @@ DecodeProblem problem_of(const Target& target, const Decode& call) {
           .e4m3_keys = call.key.dtype == DType::kFloat8E4M3,
           .batch_invariant = call.batch_invariant,
           // Before Hopper, a stream's kernels cannot overlap.
-          .leaves_room = call.beside_long && !target.arch.starts_with("sm_8")};
+          .leaves_room = call.beside_long && !target.arch.starts_with("sm_8"),
+          .in_step = call.paged_keys.step != nullptr};
 }
 
 bool decodes(const Target& target, const Decode& call) {
@@ -202,13 +203,14 @@ DecodeLaunch make_launch(const DecodeProblem& problem, const tune::Config& confi
                            problem.capacity >= kLeastSharedKeys && 2 * fewest_rows <= kDecodeRows;
   launch.merging_warps = lay_out_merge(problem, params);
 
-  ScratchLayout& scratch = launch.scratch;
+  ScratchLayout &planned = launch.planned, &scratch = launch.scratch;
   const i64 parts = lay_out_parts(problem, params);
-  launch.plans = scratch.reserve<RequestPlan>(plans ? problem.requests : 0);
-  launch.cuts = scratch.reserve<Cuts>(problem.requests);
+  launch.plans = planned.reserve<RequestPlan>(plans ? problem.requests : 0);
   launch.members =
-      scratch.reserve<int>(params.shares_prefixes ? i64{problem.requests} * kDecodeRows : 0);
-  launch.lists = scratch.reserve<ListedTile>(plans ? tiles : 0);
+      planned.reserve<int>(params.shares_prefixes ? i64{problem.requests} * kDecodeRows : 0);
+  launch.lists = planned.reserve<ListedTile>(plans ? tiles : 0);
+  launch.own_plan = scratch.reserve<std::byte>(problem.in_step ? 0 : planned.bytes());
+  launch.cuts = scratch.reserve<Cuts>(problem.requests);
   launch.statistics = scratch.reserve<float>(2 * parts);
   launch.sums = scratch.reserve<float>(parts * problem.value_size);
   return launch;

@@ -7,21 +7,30 @@
 namespace foveate::cuda {
 namespace {
 
-// Copies the table to `seen`, with -1 for the pages that the mask hides.
-Pages screen_pages(const Queue& queue, const Attention& call, const Plan& plan, int* seen) {
+// A copy of the table, with -1 for the pages that the mask hides. It lies in `room`, or else with
+// the step's plans.
+Pages screen_pages(const Queue& queue, const Attention& call, const Plan& plan, int* room) {
   const PagedKeys& keys = call.paged_keys;
   const i64 width = call.shape.keys / call.page_size();
-  const ScreenParams params{plan,
-                            call.varlen.value_or(Varlen{}).segments,
-                            static_cast<int>(call.shape.batches),
-                            keys.pages,
-                            seen,
-                            width,
-                            keys.alarm};
-  queue.stream.launch(*screen_kernel(queue.target, *call.mask.program),
-                      call.shape.batches * ceil_div<i64>(width, kScreenThreads), &params,
-                      call.mask.words.data());
-  return {seen, {width, 1}, keys.pages.size, keys.pages.count};
+  const auto screen = [&](int* seen) {
+    const ScreenParams params{plan,
+                              call.varlen.value_or(Varlen{}).segments,
+                              static_cast<int>(call.shape.batches),
+                              keys.pages,
+                              seen,
+                              width,
+                              keys.alarm};
+    queue.stream.launch(*screen_kernel(queue.target, *call.mask.program),
+                        call.shape.batches * ceil_div<i64>(width, kScreenThreads), &params,
+                        call.mask.words.data());
+  };
+  if (keys.step == nullptr) {
+    screen(room);
+  } else {
+    room = keys.step->plan<int>(call.mask.key_with(keys.pages, call.shape),
+                                call.query.sizes[0] * width, screen);
+  }
+  return {room, {width, 1}, keys.pages.size, keys.pages.count};
 }
 
 void add_tangents(const Queue& queue, const ForwardLaunch& launch, const Tangents& given,
@@ -49,12 +58,13 @@ void run(const Queue& queue, const ForwardLaunch& launch, const Attention& call)
              value = addressable(queue, call.value, family);
 
   DualParams params{};
-  params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits}, call.ends);
+  params.walk = ready_walk(queue, launch.walk, scratch, {call.mask, call.mask_bits}, call.ends,
+                           call.paged_keys.step);
   params.query_rows = rows_of(query), params.key_rows = rows_of(key);
   params.exponent_scale = call.score.factor * kLog2E;
   params.varlen = call.varlen.value_or(Varlen{}), params.pages = call.paged_keys.pages;
-  if (int* seen = scratch[launch.seen_pages]) {
-    params.pages = screen_pages(queue, call, params.walk.plan, seen);
+  if (call.paged_keys.may_be_hidden && call.shape.keys > 0) {
+    params.pages = screen_pages(queue, call, params.walk.plan, scratch[launch.seen_pages]);
   }
   if (call.pools()) {
     queue.stream.zero(call.results.block_maxima, call.count_blocks() * sizeof(float));

@@ -86,10 +86,11 @@ ForwardLaunch make_launch(const ForwardProblem& problem, const tune::Config& con
                               .has_mask_bits = problem.has_mask_bits,
                               .ends_maps = shape.has_ends && !shape.warps.portable(),
                               .band = problem.band,
-                              .has_diagonal = !problem.grain.loose_ends},
+                              .has_diagonal = !problem.grain.loose_ends,
+                              .in_step = problem.in_step},
                              scratch);
   launch.splits = reserve_splits(scratch, problem.rows(), schedule.splits, problem.value_size);
-  if (problem.may_hide_pages) {
+  if (problem.may_hide_pages && !problem.in_step) {
     launch.seen_pages =
         scratch.reserve<int>(problem.requests * (problem.shape.keys / problem.page_size));
   }

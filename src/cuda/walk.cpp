@@ -43,10 +43,11 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
   const Planner& planner =
       layout.planner.emplace(*request.programs.mask.program, layout.tiling,
                              PlanUse{request.transposed, request.in_order, request.has_diagonal});
-  const auto stream_keeps = [&](std::size_t bytes) {
-    return !request.programs.mask_may_change && bytes <= StreamMemory::kLargestPlan;
+  const auto is_kept = [&](std::size_t bytes) {
+    return request.in_step ||
+           (!request.programs.mask_may_change && bytes <= StreamMemory::kLargestPlan);
   };
-  if (!stream_keeps(planner.bytes())) layout.plan = scratch.reserve<std::byte>(planner.bytes());
+  if (!is_kept(planner.bytes())) layout.plan = scratch.reserve<std::byte>(planner.bytes());
   // A low tile's heads may differ in their masks, and do not lie as stored bits do.
   const bool has_whole_strips = request.schedule.packed_queries == request.rows.tile_rows;
   layout.refines =
@@ -54,14 +55,14 @@ void lay_out_plan(const WalkRequest& request, bool several_waves, WalkLayout& la
   if (!layout.refines) return;
   layout.stored_slots = count_slots(request, planner, layout);
   const i64 words = planner.words_to_refine(layout.stored_slots);
-  if (!stream_keeps(planner.bytes() + words * sizeof(u32))) {
+  if (!is_kept(planner.bytes() + words * sizeof(u32))) {
     layout.refinement = scratch.reserve<u32>(words);
   }
 }
 
-// Builds and refines the plan, as far as the stream does not have it already.
+// Builds and refines the plan, as far as the stream or the step does not have it already.
 void add_plan(const Queue& queue, const WalkLayout& layout, const Planner& planner,
-              const Scratch& scratch, PlannerInputs inputs, Walk& walk) {
+              const Scratch& scratch, PlannerInputs inputs, StepPlans* step, Walk& walk) {
   std::byte* memory = scratch[layout.plan];
   u32* own_refinement = scratch[layout.refinement];
   const bool refined_behind = layout.refines && own_refinement == nullptr;
@@ -76,11 +77,14 @@ void add_plan(const Queue& queue, const WalkLayout& layout, const Planner& plann
     planner.build(queue, inputs, room);
     if (refined_behind) planner.refine(queue, inputs, room, stored_in(room), layout.runs_per_step);
   };
-  if (StreamMemory* shared = memory == nullptr ? queue.stream_memory() : nullptr) {
+  const auto key = [&] {
+    return inputs.mask.key_with(layout.tiling, layout.in_order, bytes, layout.runs_per_step);
+  };
+  if (step != nullptr) {
+    memory = step->plan<std::byte>(key(), bytes, fill);
+  } else if (StreamMemory* shared = memory == nullptr ? queue.stream_memory() : nullptr) {
     inputs.needed = nullptr;  // Later calls may need it.
-    memory = shared->plan(
-        inputs.mask.key_with(layout.tiling, layout.in_order, bytes, layout.runs_per_step), bytes,
-        fill);
+    memory = shared->plan(key(), bytes, fill);
   } else {
     if (memory == nullptr) memory = queue.allocate<std::byte>(bytes);
     fill(memory);
@@ -141,7 +145,7 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch) {
 }
 
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                const PlannerInputs& inputs, Ends ends) {
+                const PlannerInputs& inputs, Ends ends, StepPlans* step) {
   Walk walk{layout.schedule,
             {layout.tiling, nullptr, nullptr, {.partial = inputs.mask.always_true ? 0 : ~u64{0}}},
             {},
@@ -151,7 +155,7 @@ Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scr
             scratch[layout.ended_maps]};
   if (layout.draws_tickets) walk.tickets = queue.tickets();
   if (layout.plans_on_host) walk.plan.small = small_plan(inputs.mask, layout.tiling);
-  if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, walk);
+  if (layout.planner) add_plan(queue, layout, *layout.planner, scratch, inputs, step, walk);
   if (layout.in_order) walk.plan.order = nullptr;
   if (walk.pieces != nullptr) {
     const BalanceParams params{walk, workers_per_stream(layout.schedule, layout.workers),

@@ -29,6 +29,7 @@ struct WalkRequest {
   bool unplanned = false;     // Whether it must take every step.
   bool in_order = false;      // See WalkShape.
   bool has_diagonal = false;  // See PlannerParams.
+  bool in_step = false;       // Whether StepPlans will hold the plan.
 };
 
 // A launch's share that is about its walk.
@@ -42,7 +43,7 @@ struct WalkLayout {
   std::optional<Planner> planner;  // If the mask is worth planning on the device.
   bool refines = false;
   int stored_slots = 0;
-  Room<std::byte> plan;  // Each of these two is empty if the stream is to keep it.
+  Room<std::byte> plan;  // Each of these two is empty if the stream or a step is to keep it.
   Room<u32> refinement;
   Room<Piece> pieces;
   Room<TensorMap> ended_maps;
@@ -51,6 +52,6 @@ WalkLayout lay_out_walk(const WalkRequest& request, ScratchLayout& scratch);
 
 // Launch its kernel before the next walk is made: their plans may share the stream's memory.
 Walk ready_walk(const Queue& queue, const WalkLayout& layout, const Scratch& scratch,
-                const PlannerInputs& inputs, Ends ends);
+                const PlannerInputs& inputs, Ends ends, StepPlans* step = nullptr);
 
 }  // namespace foveate::cuda

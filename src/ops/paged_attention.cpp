@@ -51,11 +51,12 @@ struct ScaledCall : PagedArguments {
     }
   }
 
-  PagedKeys keys(Alarm alarm) const {
+  PagedKeys keys(Alarm alarm, StepPlans* step) const {
     return {pages_of(*this),
             mask_mod.has_value(),
             alarm,
-            {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])}};
+            {cache_scales.values, static_cast<u32>(query.sizes[1] / key_cache.sizes[2])},
+            step};
   }
 };
 
@@ -67,7 +68,7 @@ Varlen varlen_of(const SegmentParams& launch, i64 heads) {
 
 // None, unless the launch is of short requests that have keys.
 std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& launch,
-                                const TensorView& out, Alarm alarm, bool beside_long) {
+                                const TensorView& out, const PagedKeys& keys, bool beside_long) {
   const Requests& requests = launch.requests;
   if (!launch.of_short || requests.count == 0 || requests.capacity == 0) return std::nullopt;
   const i64 heads = paged.query.sizes[1];
@@ -85,7 +86,7 @@ std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& la
                 by_page(paged.value_cache),
                 launch,
                 varlen_of(launch, heads),
-                paged.keys(alarm),
+                keys,
                 sinks_of(paged.sinks),
                 paged.deterministic,
                 beside_long,
@@ -93,14 +94,29 @@ std::optional<Decode> decode_of(const ScaledCall& paged, const SegmentParams& la
                 bound(paged.score_mod, plain_score(), Role::kScore)};
 }
 
+void write_segments(const Context& context, Backend& backend, SegmentParams& launch,
+                    StepPlans* step) {
+  const auto write = [&](Segment* memory) {
+    launch.segments = memory;
+    backend.write_segments(launch);
+  };
+  const i64 count = launch.count() + 1;
+  if (step == nullptr)
+    return write(static_cast<Segment*>(context.allocate(count * sizeof(Segment))));
+  std::string key = "segments";
+  append_bytes(key, &launch.requests), append_bytes(key, &launch.pages);
+  append_bytes(key, &launch.longest_short);
+  launch.segments = step->plan<Segment>(key, count, write);
+}
+
 // Calls `use(call)` for the launch as a call of the ordinary loop.
 template <class Use>
 auto with_call(const Context& context, const ScaledCall& paged, const SegmentParams& launch,
-               const AttentionResults& results, Alarm alarm, Use use,
+               const AttentionResults& results, const PagedKeys& keys, Use use,
                std::function<void()> start_beside = {}) {
   const Requests& requests = launch.requests;
   const i64 heads = paged.query.sizes[1];
-  const Segments segments{varlen_of(launch, heads), paged.keys(alarm), paged.deterministic,
+  const Segments segments{varlen_of(launch, heads), keys, paged.deterministic,
                           real_pairs_of(launch, context.device), std::move(start_beside)};
   AttentionArguments arguments{by_request(paged.query, requests.count),
                                by_page(paged.key_cache),
@@ -140,19 +156,23 @@ void paged_attention(const Context& context, const PagedArguments& arguments, co
   }
   SegmentParams& first = launches.front();
   first.alarm = faults.alarm(), first.scales = scaled.cache_scales;
+  // Two layers' masks may read other values at one address.
+  const bool reads_tensors = arguments.mask_mod && !arguments.mask_mod->tensors.empty();
+  StepPlans* const step = reads_tensors ? nullptr : context.step;
   const auto with_segments = [&](SegmentParams& launch, auto use,
                                  std::function<void()> beside = {}) {
-    launch.segments =
-        static_cast<Segment*>(context.allocate((launch.count() + 1) * sizeof(Segment)));
-    backend->write_segments(launch);
+    // The first launch also checks the layer's own scales, and clears its padding.
+    StepPlans* const sharing = &launch == &first ? nullptr : step;
+    write_segments(context, *backend, launch, sharing);
     faults.raise();
     if (requests.count == 0) return;
-    with_call(context, scaled, launch, {rows, lse}, faults.alarm(), use, std::move(beside));
+    with_call(context, scaled, launch, {rows, lse}, scaled.keys(faults.alarm(), sharing), use,
+              std::move(beside));
   };
   const auto attend = [&](const BoundCall& call) { call.attend(*backend); };
 
   const std::optional<Decode> decode =
-      decode_of(scaled, first, rows, faults.alarm(), launches.size() > 1);
+      decode_of(scaled, first, rows, scaled.keys(faults.alarm(), step), launches.size() > 1);
   const auto decoding = decode ? backend->prepare_decode(*decode) : nullptr;
   if (!decode || decoding == nullptr) {
     if (!arguments.mask_mod) first.pages = pages_of(arguments);
@@ -183,10 +203,11 @@ Explanation explain(const Context& context, const PagedArguments& arguments,
   const TensorView out = dense_view(nullptr, arguments.query.dtype, context.device,
                                     {1, 1, 1, arguments.value_cache.sizes[3]});
   const SegmentParams launch = launches_of(arguments, requests).back();
-  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, {}, false)) {
+  const PagedKeys keys = scaled.keys({}, nullptr);
+  if (const std::optional<Decode> decode = decode_of(scaled, launch, out, keys, false)) {
     if (const auto decoding = backend->prepare_decode(*decode)) return decoding->describe();
   }
-  return with_call(context, scaled, launch, {out}, {},
+  return with_call(context, scaled, launch, {out}, keys,
                    [&](const BoundCall& call) { return call.describe(*backend); });
 }
 

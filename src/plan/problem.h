@@ -54,6 +54,7 @@ struct AttentionProblem {
   bool varlen, plain_score, has_mask_bits, has_ends, may_hide_pages, batch_invariant;
   bool e4m3_keys;  // And values.
   bool tangents;
+  bool in_step;  // See StepPlans.
   std::string config;
 
   bool operator==(const AttentionProblem&) const = default;

@@ -50,6 +50,7 @@ AttentionProblem Attention::problem() const {
           .batch_invariant = batch_invariant,
           .e4m3_keys = has_e4m3_keys(),
           .tangents = tangents != nullptr,
+          .in_step = paged_keys.step != nullptr,
           .config = config};
 }
 

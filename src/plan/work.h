@@ -8,6 +8,7 @@
 #include "kernels/params/mask_bits.h"
 #include "src/expr/bind.h"
 #include "src/plan/problem.h"
+#include "src/plan/step_plans.h"
 
 namespace foveate {
 
@@ -28,7 +29,8 @@ struct PagedKeys {
   // If the mask may hide some, they are checked where it is evaluated, and not with the requests.
   bool may_be_hidden;
   Alarm alarm;
-  ValueScale value_scale{};  // The keys' is part of the score function.
+  ValueScale value_scale{};   // The keys' is part of the score function.
+  StepPlans* step = nullptr;  // If other layers may share the call's plans.
 };
 
 // What forward mode adds to a call. Its score is then plain, or comes with derivatives.

@@ -13,6 +13,7 @@
 #include "kernels/params/forward.h"
 #include "src/common/text.h"
 #include "src/cuda/stream_memory.h"
+#include "src/plan/step_plans.h"
 #include "src/tune/choice.h"
 #include "src/tune/table.h"
 #include "tests/mock/mock.h"
@@ -256,6 +257,35 @@ TEST_F(Launches, ShortRequestsTakeThreeLaunchesAndLongOnesRunBesideThem) {
   EXPECT_EQ(launched(attend), (Names{"plan_decode", "decode", "merge_decode"}));
   arguments.block_table = tensor({20, 4}, DType::kInt32);
   EXPECT_EQ(launched(attend), (Names{"decode", "merge_decode"}));
+}
+
+TEST_F(Launches, TheLayersOfAStepShareThePlansOfMasksWithoutTensors) {
+  const TensorView cache = tensor({99, 16, 8, 64}), ends = tensor({20}, DType::kInt32);
+  PagedArguments arguments{tensor({3000, 32, 64}), cache, cache, tensor({20, 400}, DType::kInt32),
+                           tensor({20}, DType::kInt32)};
+  arguments.cu_seqlens_q = tensor({21}, DType::kInt32);
+  const auto layer = [&](const Function& mask) {
+    arguments.mask_mod = mask, arguments.key_cache.data = address();
+    return launched([&] { paged_attention(context_, arguments, arguments.query); });
+  };
+  const auto window = [](int width) {
+    return record_mask([&](Expr, Expr, Expr q, Expr kv) { return q >= kv && q - kv < width; });
+  };
+  const Names alone = layer(window(99)), later{"decode", "forward", "merge_decode"};
+  StepPlans step([&](std::size_t /*bytes*/) { return address(); });
+  context_.step = &step;
+  EXPECT_EQ(layer(window(99)), alone);
+  const ForwardParams first = forward_;
+  EXPECT_EQ(layer(window(500)), Names(alone.begin() + 1, alone.end()));  // It has the segments.
+  EXPECT_NE(forward_.pages.table, first.pages.table);
+  EXPECT_EQ(layer(window(99)), later);
+  EXPECT_EQ(forward_.pages.table, first.pages.table);
+  EXPECT_EQ(forward_.walk.plan.words, first.walk.plan.words);
+  EXPECT_EQ(forward_.key.opaque[0], reinterpret_cast<u64>(arguments.key_cache.data));
+  const Function reads =
+      record_mask([&](Expr b, Expr, Expr, Expr kv) { return kv < Expr(ends)[b]; });
+  layer(reads);
+  EXPECT_EQ(layer(reads), alone);
 }
 
 TEST_F(Launches, EightBitsMakeTheirCopiesFirstAndOnceForKeysThatBatchesShare) {

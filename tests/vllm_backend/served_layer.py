@@ -73,12 +73,17 @@ class ServedLayer:
             slot_mapping=self.slots[:tokens], causal=causal,
         )  # fmt: skip
 
-    def run(self, metadata, tokens=None):
-        """The query, key and value are slices of one projection."""
+    def run(self, metadata, tokens=None, after=()):
+        """The query, key and value are slices of one projection. The layers `after` which it runs
+        get the same, and the same batch."""
         rows = self.rows[: tokens or metadata.num_actual_tokens].flatten(1)
         parts = rows.split([HEADS * SIZE, KEY_HEADS * SIZE, KEY_HEADS * SIZE], 1)
         slots = {NAME: metadata.slot_mapping}
         with set_forward_context({NAME: metadata}, self.config, slot_mapping=slots):
+            for earlier in after:
+                rows = [part.unflatten(1, (-1, SIZE)) for part in parts]
+                out = torch.empty_like(rows[0])
+                earlier.layer.impl.forward(self.layer, *rows, self.layer.kv_cache, metadata, out)
             return self.layer(*parts).view(-1, HEADS, SIZE)
 
     def step(self, counts, **options):

@@ -202,6 +202,17 @@ def test_a_graph_replays_any_batch(multimodal, device):
         )
 
 
+def test_layers_share_plans_within_one_pass_alone(config, device):
+    served, twin = ServedLayer(config, device), ServedLayer(config, device)
+    local = ServedLayer(config, device, per_layer_sliding_window=20)
+    metadata = served.builder.build_for_cudagraph_capture(served.schedule((70, 1, 40, 1)))
+    # As a drafter may, these change the batch under its metadata, and start at another layer.
+    for after, counts in [((local, twin), (1, 69, 2, 40)), ((twin, local), (3, 3, 36, 70))]:
+        served.check(served.run(metadata, after=after), causal)
+        served.schedule(counts)
+    served.check(served.run(metadata), causal)
+
+
 def test_prefill_is_planned_only_as_far_as_the_longest_request(config, device):
     served = ServedLayer(config, device)
     for counts, pages in [((2 * PAGE, 3), 2), ((1, 3), 3)]:

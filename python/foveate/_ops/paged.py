@@ -151,10 +151,12 @@ class _Attend(Operator[PagedCall, _Results]):
     )
     batched = "query", "block_table", "seq_lens"
 
-    def run(self, call: PagedCall, out: Tensor | None = None) -> _Results:
+    def run(
+        self, call: PagedCall, out: Tensor | None = None, step: _core.StepPlans | None = None
+    ) -> _Results:
         out = _empty_output(call.query, call.value_cache) if out is None else out
         lse = _empty_lse(call.query) if call.with_lse else None
-        rest = call, (out, lse), torch.are_deterministic_algorithms_enabled()
+        rest = call, (out, lse), torch.are_deterministic_algorithms_enabled(), step
         launch(lambda context: _core.attend_paged(context, *rest), out, (out, lse))
         return out, lse
 

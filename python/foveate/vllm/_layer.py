@@ -119,7 +119,7 @@ class FoveateImpl(AttentionImpl):
             batch.query_start_loc, int(batch.max_query_len), score, mask, with_lse=False,
             key_scales=scales.get("key_scale"), value_scales=scales.get("value_scale"),
         )  # fmt: skip
-        _attend.run(call, out)
+        _attend.run(call, out, batch.plans_for(self))
 
     def _mask(self, batch: FoveateMetadata) -> MaskMod | None:
         if not self._is_cached:

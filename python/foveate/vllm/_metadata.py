@@ -1,18 +1,29 @@
 """A step's batch. It is vLLM's own tensors, which stay in place, so any batch suits a graph."""
 
 import math
+import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec
 
+from foveate._core import StepPlans
 from foveate.vllm._options import user_functions
 from foveate.vllm._spans import Ranges, Spans
+
+
+class _Pass(NamedTuple):
+    """One run of the model's layers on a batch."""
+
+    context: weakref.ref[Any]  # It holds the batch.
+    first_layer: object
+    plans: StepPlans
 
 
 @dataclass
@@ -29,6 +40,15 @@ class FoveateMetadata:
     common: Any
     spans: Spans | None
     ranges: Ranges | None = None
+    latest_pass: _Pass | None = None
+
+    def plans_for(self, layer: object) -> StepPlans:
+        """They last for one pass: vLLM may change a batch for the next, or capture that one."""
+        context, latest = get_forward_context(), self.latest_pass
+        if latest is None or latest.context() is not context or latest.first_layer is layer:
+            latest = _Pass(weakref.ref(context), layer, StepPlans(self.seq_lens))
+            self.latest_pass = latest
+        return latest.plans
 
     @property
     def mm_prefix_range(self) -> Ranges | None:
