@@ -73,19 +73,19 @@ std::shared_ptr<const DecodeModule> decode_module(const DecodeProblem& problem,
     };
     // Each has only what it needs in its source, so that other calls find it compiled.
     const Program& mask = *problem.mask.program;
-    const std::string element = concat("using Element = ", cuda_type(problem.dtype), ";\n");
     auto plan =
         in_background(instance("kernels/plan/bounds.cuh",
                                emit_functor(mask, "Mask", false) + emit_range(mask, "mask_range"),
                                "kernels/decode/plan.cuh"));
-    auto merge = in_background(
-        instance("kernels/params/decode.h",
-                 concat(element, "constexpr int kValueSize = ", problem.value_size, ";\n"),
-                 "kernels/decode/merge.cuh"));
+    auto merge = in_background(instance(
+        "kernels/params/decode.h",
+        concat(element(problem.dtype), "constexpr int kValueSize = ", problem.value_size, ";\n"),
+        "kernels/decode/merge.cuh"));
     const std::string source =
         instance("kernels/params/decode.h",
-                 concat(element, definition_of(shape), "\n", emit_functor(mask, "Mask", false),
-                        "\n", emit_functor(*problem.score.program, "Score", false)),
+                 concat(element(problem.dtype), definition_of(shape), "\n",
+                        emit_functor(mask, "Mask", false), "\n",
+                        emit_functor(*problem.score.program, "Score", false)),
                  "kernels/decode/kernel.cuh");
     const jit::Binary& binary = jit::compile(source, target.arch, config.compiler_flags());
     return std::make_shared<DecodeModule>(DecodeModule{

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "foveate/error.h"
+#include "src/codegen/functor.h"
 #include "src/common/text.h"
 #include "src/cuda/fields.h"
 #include "src/cuda/modules.h"
@@ -13,6 +14,11 @@
 namespace foveate::cuda {
 
 constexpr int kModulesKept = 1024;
+
+inline std::string element(const std::string& type) {
+  return concat("using Element = ", type, ";\n");
+}
+inline std::string element(DType dtype) { return element(cuda_type(dtype)); }
 
 inline std::string instance(std::string_view prelude, const std::string& definitions,
                             std::string_view kernels) {

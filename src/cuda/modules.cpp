@@ -9,6 +9,7 @@
 #include "src/common/lru_cache.h"
 #include "src/cuda/family.h"
 #include "src/cuda/instances.h"
+#include "src/cuda/narrowing.h"
 
 namespace foveate::cuda {
 namespace {
@@ -25,11 +26,16 @@ std::string screen_source(const Program& mask) {
                   "kernels/plan/screen.cuh");
 }
 
+std::string narrowing_source(DType dtype, const NarrowingShape& shape) {
+  return instance("kernels/params/narrowing.h", element(dtype) + definition_of(shape),
+                  "kernels/narrowing/kernels.cuh");
+}
+
 template <class Shape>
 std::string definitions_of(const Shape& shape, const Programs& programs, DType dtype) {
   const Program* dropout = programs.dropout.program;
   return concat(
-      "using Element = ", cuda_type(dtype), ";\n", definition_of(shape), "\n",
+      element(dtype), definition_of(shape), "\n",
       shape.selects() ? "using Mask = Lists;\n"
                       : emit_functor(*programs.mask.program, "Mask", false),
       "\n", emit_functor(*programs.score.program, "Score", false, dtype == DType::kFloat32), "\n",
@@ -162,11 +168,7 @@ std::shared_ptr<const NarrowingModule> narrowing_module(const Target& target, DT
   std::string key = key_of(target, dtype);
   append_fields(key, shape);
   return modules.get(key, [&] {
-    const jit::Binary& binary = jit::compile(
-        instance("kernels/params/narrowing.h",
-                 concat("using Element = ", cuda_type(dtype), ";\n", definition_of(shape)),
-                 "kernels/narrowing/kernels.cuh"),
-        target.arch);
+    const jit::Binary& binary = jit::compile(narrowing_source(dtype, shape), target.arch);
     return std::make_shared<NarrowingModule>(
         NarrowingModule{shape, kernel_of(target, binary, "foveate_sample_keys", kSampledKeys * 32),
                         kernel_of(target, binary, "foveate_narrow_keys", shape.tile_threads()),
@@ -190,6 +192,10 @@ std::shared_ptr<const ForwardModule> forward_module(const ForwardProblem& proble
       others.push_back(in_background(planner_source(mask)));
     }
     if (problem.may_hide_pages) others.push_back(in_background(screen_source(mask)));
+    if (problem.eight_bits && !shapes.empty()) {
+      others.push_back(
+          in_background(narrowing_source(problem.dtype, narrowing_for(problem, shapes.front()))));
+    }
     others.push_back(in_background(kUtilitySource));
     auto module = build_forward(problem, shapes, config);
     for (std::future<void>& other : others) other.get();

@@ -36,8 +36,6 @@ SparseModule module_for(const Target& target, const std::string& key, Entry entr
   });
 }
 
-std::string element(const std::string& type) { return concat("using Element = ", type, ";\n"); }
-
 }  // namespace
 
 SparseModule gather_module(const Target& target, const Family& family, DType dtype,
@@ -46,7 +44,7 @@ SparseModule gather_module(const Target& target, const Family& family, DType dty
       target, module_key<GatherShape>(target, family, dtype, {&shape, 1}, config),
       {"foveate_gather", shape.threads(), shape.shared_bytes(), true, shape.trades_registers()},
       config, [&] {
-        return instance("kernels/params/gather.h", element(cuda_type(dtype)) + definition_of(shape),
+        return instance("kernels/params/gather.h", element(dtype) + definition_of(shape),
                         family.gather.header());
       });
 }
@@ -89,7 +87,7 @@ SparseModule unite_module(const Target& target) {
 SparseModule quantize_module(const Target& target, DType dtype) {
   return module_for(target, key_of(target, dtype), {"foveate_quantize", kQuantizeThreads, 0}, {},
                     [&] {
-                      return instance("kernels/params/mla_cache.h", element(cuda_type(dtype)),
+                      return instance("kernels/params/mla_cache.h", element(dtype),
                                       "kernels/gather/quantize.cuh");
                     });
 }
@@ -97,7 +95,7 @@ SparseModule quantize_module(const Target& target, DType dtype) {
 SparseModule merge_module(const Target& target, DType dtype) {
   return module_for(target, key_of(target, dtype),
                     {"foveate_merge_states", MergeParams::kThreads, 0}, {}, [&] {
-                      return instance("kernels/params/merge.h", element(cuda_type(dtype)),
+                      return instance("kernels/params/merge.h", element(dtype),
                                       "kernels/utility/merge_states.cuh");
                     });
 }
@@ -106,10 +104,9 @@ SparseModule append_module(const Target& target, DType dtype, bool quantizes) {
   return module_for(target, key_of(target, dtype, quantizes),
                     {"foveate_append", AppendParams::kThreads, 0}, {}, [&] {
                       const char* stored = quantizes ? "Float8E4M3" : "Element";
-                      return instance(
-                          "kernels/params/append.h",
-                          concat(element(cuda_type(dtype)), "using Stored = ", stored, ";\n"),
-                          "kernels/utility/append.cuh");
+                      return instance("kernels/params/append.h",
+                                      concat(element(dtype), "using Stored = ", stored, ";\n"),
+                                      "kernels/utility/append.cuh");
                     });
 }
 

@@ -9,10 +9,9 @@ namespace foveate::cuda::bundled {
 std::shared_ptr<const InversionModule> inversion_module(const Target& target, DType dtype) {
   static auto& modules = *new LruCache<InversionModule>(kModulesKept);
   return modules.get(key_of(target, dtype), [&] {
-    const jit::Binary& binary = jit::compile(
-        instance("kernels/params/lists.h", concat("using Element = ", cuda_type(dtype), ";\n"),
-                 "kernels/selected/inversion_kernels.cuh"),
-        target.arch);
+    const jit::Binary& binary = jit::compile(instance("kernels/params/lists.h", element(dtype),
+                                                      "kernels/selected/inversion_kernels.cuh"),
+                                             target.arch);
     return std::make_shared<InversionModule>(
         InversionModule{kernel_of(target, binary, "foveate_invert", kInversionThreads),
                         kernel_of(target, binary, "foveate_judge", kJudgeThreads),
