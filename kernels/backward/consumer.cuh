@@ -17,6 +17,9 @@ struct BackwardConsumer {
   using Tile = Accumulator<kColumns>;
   using Storage = BackwardStorage<Element, kShape, Score>;
   using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
+  static constexpr int kCopiedProducts = lesser(kShape.copied_columns, kShape.head_size);
+  static constexpr int kCopiedValues =
+      lesser(kShape.copied_columns - kCopiedProducts, kShape.value_size);
 
   const BackwardParams& params;
   Rows rows;
@@ -37,9 +40,16 @@ struct BackwardConsumer {
       auto step = storage.await_step(at);
       if (step.is(Step::kStop)) return await_tma_stores();
       storage.kept_ring.await(kept_at);
+      HeldColumns<Element, kCopiedProducts> products;
+      HeldColumns<Element, kCopiedValues> values;
+      if constexpr (kCopiedProducts > 0)
+        storage.row_products[kept_at.stage].read_warp_rows(rows.first_row, products);
+      if constexpr (kCopiedValues > 0)
+        storage.row_values[kept_at.stage].read_warp_rows(rows.first_row, values);
       Tile scores, d_weights;
       turns.take();
-      start_scores(scores, kept_at.stage, at), start_d_weights(d_weights, kept_at.stage, at);
+      start_scores(scores, kept_at.stage, at, products),
+          start_d_weights(d_weights, kept_at.stage, at, values);
       turns.pass();
       OwnTerms row_terms[kThreadRows] = {};
       if constexpr (!kShape.by_key()) rows.load_terms(storage.tasks[at.stage], row_terms);
@@ -79,14 +89,15 @@ struct BackwardConsumer {
 
         // Each new tile needs the registers that a gradient's operand leaves.
         if constexpr (kMakesAll)
-          await_matmul<1>(d_value), start_scores(scores, kept_at.stage, ahead);
+          await_matmul<1>(d_value), start_scores(scores, kept_at.stage, ahead, products);
         if constexpr (!kMakesAll) step = storage.await_step(ahead);
         await_matmul<kMakesAll ? 1 : 0>(d_products);
         d_value.pin();
         if constexpr (!kMakesAll)
-          storage.release_columns(at), turns.take(), start_scores(scores, kept_at.stage, ahead);
+          storage.release_columns(at), turns.take(),
+              start_scores(scores, kept_at.stage, ahead, products);
         turns.pass();
-        start_d_weights(d_weights, kept_at.stage, ahead);
+        start_d_weights(d_weights, kept_at.stage, ahead, values);
         if constexpr (kMakesAll) storage.release_columns(at), query_sums.hand_on();
         at = ahead;
       }
@@ -174,18 +185,22 @@ struct BackwardConsumer {
   }
 
   // These two clear first, which costs nothing and tells ptxas that the old values are dead.
-  FOVEATE_INLINE void start_scores(Tile& scores, u32 row_stage, Stage at) const {
+  template <class Held = NoColumns>
+  FOVEATE_INLINE void start_scores(Tile& scores, u32 row_stage, Stage at,
+                                   const Held& held = {}) const {
     scores.clear();
     start_times_transposed(scores,
                            storage.row_products[row_stage].by_columns(warp / 4 * kWarpgroupRows),
-                           storage.column_products[at.stage]);
+                           storage.column_products[at.stage], held);
   }
-  FOVEATE_INLINE void start_d_weights(Tile& d_weights, u32 row_stage, Stage at) const {
+  template <class Held = NoColumns>
+  FOVEATE_INLINE void start_d_weights(Tile& d_weights, u32 row_stage, Stage at,
+                                      const Held& held = {}) const {
     d_weights.clear();
     if constexpr (kShape.needs_d_scores()) {
       start_times_transposed(d_weights,
                              storage.row_values[row_stage].by_columns(warp / 4 * kWarpgroupRows),
-                             storage.column_values[at.stage]);
+                             storage.column_values[at.stage], held);
     }
   }
 

@@ -12,7 +12,13 @@ namespace foveate {
 
 template <class Element, BackwardShape kShape, class Mask, class Score, class Dropout, bool kFirst>
 struct PairedConsumer {
-  static constexpr int kColumns = kShape.tile_columns, kHeld = kShape.held_columns();
+  static constexpr int kColumns = kShape.tile_columns;
+  // The first has no tile of the weights' gradients.
+  static constexpr int kCopied = kShape.copied_columns == 0 ? 0
+                                 : kFirst
+                                     ? lesser(kShape.copied_columns + kColumns, kShape.head_size)
+                                     : lesser(kShape.copied_columns, kShape.value_size);
+  static constexpr int kHeld = kShape.is_wide() ? kShape.held_columns() : kCopied;
   static constexpr bool kOfQuery = kShape.pass == Pass::kQuery;
   static constexpr bool kOfValue = kShape.by_key() && kFirst;
   static constexpr int kWidth = kShape.sums_rows() ? 16
@@ -44,10 +50,15 @@ struct PairedConsumer {
       const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
       const Task& task = storage.tasks[at.stage];
       if (first) {
-        if constexpr (kHeld > 0) load_held(task, held);
+        if constexpr (kShape.is_wide()) load_held(task, held);
         if constexpr (kOfQuery) rows.load_terms(task, row_terms);
         if constexpr (kShape.sums_rows()) sums = rows.begin_sums(task);
         storage.kept_ring.await(kept_at);
+        if constexpr (kCopied > 0 && kFirst) {
+          storage.row_products[kept_at.stage].read_warp_rows(rows.first_row, held);
+        } else if constexpr (kCopied > 0) {
+          storage.row_values[kept_at.stage].read_warp_rows(rows.first_row, held);
+        }
       }
 
       Tile scores, d_weights;
@@ -117,7 +128,7 @@ struct PairedConsumer {
   }
 
   // Shared memory has no room for them on their way.
-  FOVEATE_INLINE void load_held(const Task& task, RegisterTile<Element, kHeld>& held) const {
+  FOVEATE_INLINE void load_held(const Task& task, auto& held) const {
     const StridedRows& from = params.row_inputs[kFirst ? 0 : 1];
     const int first_column = kShape.head_size - kHeld + column_in_tile(0);
     FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {

@@ -16,7 +16,9 @@ class DenseSource {
 
   // Keys past an end reach only masked scores.
   FOVEATE_INLINE explicit DenseSource(const ForwardParams& params)
-      : values_(params.value, params.walk.real_keys<kShape.has_ends>(), params.walk, 0) {}
+      : values_(params.value, params.walk.real_keys<kShape.has_ends>(), params.walk, 0),
+        whole_values_(params.whole_value, params.walk.real_keys<kShape.has_ends>(), params.walk,
+                      2) {}
 
   FOVEATE_INLINE void begin_task(const ForwardParams& params, int batch, int key_head) {
     if (batch != at_.batch || key_head != at_.head) times_met_ = 0;
@@ -35,6 +37,10 @@ class DenseSource {
     if constexpr (kShape.cluster > 1) {
       tile.template load_together<kShape.cluster>(map, {keys_.starts[0], at_.head, at_.batch}, done,
                                                   rank_in_cluster() + kOfValues);
+    } else if (kShape.joins_runs() && keys_.are_consecutive()) {
+      const Coordinates first{keys_.starts[0], at_.head, at_.batch};
+      tile.load(kOfValues ? whole_values_.map() : params.whole_key,
+                kOfValues ? values_.place(first) : first, done);
     } else {
       tile.load(map, kOfValues ? values_.place(at_) : at_, done, keys_);
     }
@@ -42,6 +48,7 @@ class DenseSource {
 
  protected:
   EndedMap<kShape.has_ends> values_;
+  EndedMap<kShape.has_ends && kShape.joins_runs()> whole_values_;
   Coordinates at_{};
   TileColumns keys_{};
   int times_met_ = 0;

@@ -29,6 +29,9 @@ FOVEATE_INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memo
 FOVEATE_INLINE void prefetch_line(const void* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
+FOVEATE_INLINE void prefetch_for_block(const void* at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
 
 // These three are for data that this multiprocessor will not meet again.
 FOVEATE_INLINE uint4 load_once(const void* from) {

@@ -42,6 +42,9 @@ struct BackwardShape {
   bool has_ends;
   int bundle_rows;           // In selected attention. See lists.h.
   bool doubts_keys = false;  // For the sums, after a forward pass in 8 bits. See row_terms.h.
+  // How many of its rows' last columns a warpgroup copies to its spare registers. A narrow tile's
+  // matmuls would otherwise wait for shared memory. The query's or key's come first.
+  int copied_columns = 0;
 
   constexpr int tile_rows() const {
     return warps.portable() ? warps.rows() : (paired ? 1 : warpgroups) * kWarpgroupRows;

@@ -67,6 +67,12 @@ struct ForwardShape {
   // In 8 bits a warpgroup's own instructions take longest, unless it also waits for P V.
   constexpr bool takes_turns() const { return !eight_bits || values_first; }
 
+  // Each copy that the loader starts slows the consumer's warp beside it. So where a step's runs
+  // are consecutive, they go as one.
+  constexpr bool joins_runs() const {
+    return run_keys < tile_keys && line == 0 && !tangents && !eight_bits && !selects();
+  }
+
   // TMA copies pages in pieces, each within one page and one tile.
   constexpr int piece_rows() const {
     int rows = kLeastPieceRows;
@@ -150,7 +156,13 @@ constexpr int kPooledAtOnce = 32;
 
 struct ForwardParams {
   TensorMap query, key, value, out, bias;
-  TensorMap least_values, value_row;             // For the end of a paged request.
+  // The first of each is for the end of a paged request, the second for consecutive runs.
+  union {
+    TensorMap least_values, whole_key;
+  };
+  union {
+    TensorMap value_row, whole_value;
+  };
   StridedRows query_rows, key_rows, value_rows;  // The portable path has these in their place.
   Walk walk;
   Results results;

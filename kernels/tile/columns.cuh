@@ -36,6 +36,14 @@ struct Columns {
     return start + column % kRunColumns;
   }
 
+  FOVEATE_INLINE bool are_consecutive() const {
+    bool all = true;
+    FOVEATE_UNROLL for (int run = 1; run < kRuns; ++run) {
+      all &= starts[run] - starts[0] == run * kRunColumns;
+    }
+    return all;
+  }
+
   // A bit for each of the thread's slots that holds a key.
   FOVEATE_INLINE SlotBits<kColumns> real_slots(int keys) const {
     SlotBits<kColumns> bits = 0;

@@ -22,6 +22,17 @@ class KeptTiles {
   // The plan's tiles are runs, and a step takes the next `runs` that are kept.
   template <class ReadWord>
   FOVEATE_INLINE Runs next(ReadWord read_word, int runs, int run_keys, int keys) {
+    if (runs > 1 && find_word(read_word)) {
+      // Most steps take neighbours, and each instruction here slows a consumer's warp.
+      const int bit = highest_bit(word_.kept) + 1 - runs;
+      const u32 taken = lowest_bits(runs) << max(bit, 0);
+      if ((word_.kept & taken) == taken) {
+        const int first = (index_ * kTilesPerWord + bit) * run_keys;
+        word_.kept ^= taken;
+        return {first + lane_index() % runs * run_keys, true, (word_.full & taken) != taken,
+                keys - first < runs * run_keys};
+      }
+    }
     Runs step{keys};
     int gathered = 0;
 #pragma unroll 1

@@ -40,8 +40,11 @@ class TaskWalk {
     } else if constexpr (kShape.is_cut) {
       const Place place = schedule.place(ticket, schedule.query_tiles, 1);
       cut_tile_ = walk.tile_at(place);
-      const CutTile cut =
-          walk.plan.cuts[walk.plan.tiling.first_row(place.batch, place.first_head) + cut_tile_];
+      const i64 row = walk.plan.tiling.first_row(place.batch, place.first_head) + cut_tile_;
+      // Short tasks wait for this warp's trips to memory, so these go together.
+      const int words = walk.plan.tiling.words_per_row();
+      prefetch_for_block(walk.plan.words + row * words + min(4 * lane_index(), words - 1));
+      const CutTile cut = walk.plan.cuts[row];
       task_ = {place.batch, place.first_head, cut.first, {.queries = cut.count}};
     } else {
       const u32 splits = kShape.may_split ? schedule.splits : 1;

@@ -64,7 +64,7 @@ FOVEATE_FIELDS(BackwardShape,
   FIELD(plain_score), FIELD(drops), FIELD(exact_sums), FIELD(aligned_output),
   FIELD(owns_queries), FIELD(relays, .mark = "-relay"), FIELD(in_order),
   FIELD(leaves_bias), FIELD(bias_bytes), FIELD(has_ends), FIELD(bundle_rows),
-  FIELD(doubts_keys))
+  FIELD(doubts_keys), FIELD(copied_columns))
 FOVEATE_FIELDS(DecodeShape,
   FIELD(head_size), FIELD(value_size), FIELD(e4m3_keys), FIELD(stages, .mark = "-s"),
   FIELD(blocks_per_sm, .mark = "-b", .implied = 1))

@@ -10,6 +10,7 @@
 #include "src/cuda/family.h"
 #include "src/cuda/instances.h"
 #include "src/cuda/narrowing.h"
+#include "src/cuda/shapes.h"
 
 namespace foveate::cuda {
 namespace {
@@ -103,12 +104,26 @@ std::shared_ptr<const ForwardModule> build_forward(const ForwardProblem& problem
   return module;
 }
 
+// Copies of the rows are worth no spill in the loop. The producer's warps have a few anyway.
+const jit::Binary& compile_backward(const BackwardProblem& problem,
+                                    const std::vector<BackwardShape>& shapes,
+                                    const tune::Config& config, BackwardModule& best) {
+  constexpr int kSpillOfProducer = 16;
+  constexpr const char* kKernel = "foveate_backward";
+  if (const BackwardShape copying = with_copies(shapes.at(0)); copying.copied_columns > 0) {
+    const jit::Binary& binary = compile_best(problem, std::vector{copying}, config, kKernel, best);
+    if (best.resources.spilled_bytes <= kSpillOfProducer && !best.resources.serialized_matmuls)
+      return binary;
+  }
+  return compile_best(problem, shapes, config, kKernel, best);
+}
+
 std::shared_ptr<const BackwardModule> build_backward(const BackwardProblem& problem,
                                                      const std::vector<BackwardShape>& shapes,
                                                      const tune::Config& config) {
   auto module = std::make_shared<BackwardModule>();
   const Target& target = problem.target;
-  const jit::Binary& binary = compile_best(problem, shapes, config, "foveate_backward", *module);
+  const jit::Binary& binary = compile_backward(problem, shapes, config, *module);
   if (problem.family->backward.trades_registers()) {
     check_registers(module->resources, module->shape.threads(), module->shape.blocks_per_sm());
   }

@@ -79,6 +79,19 @@ BackwardShape completed(BackwardShape shape, const BackwardProblem& problem) {
   return shape;
 }
 
+BackwardShape with_copies(BackwardShape shape) {
+  if (shape.warps.portable() || shape.is_wide() || shape.selects() || !shape.makes_rows() ||
+      shape.pass == Pass::kAll || shape.pass == Pass::kValue || shape.tile_columns > kSlabColumns) {
+    return shape;
+  }
+  // A warpgroup of a pair has one gradient to address.
+  const int beside =
+      registers_beside_tiles(shape) / (shape.paired && shape.plain_score != 0 ? 2 : 1);
+  const int spare = shape.consumer_registers() - shape.tile_registers() - beside;
+  shape.copied_columns = 4 * std::max(spare, 0) / kSlabColumns * kSlabColumns;
+  return shape;
+}
+
 std::string name_of(const ForwardShape& shape) {
   return tile_name(shape.tile_rows(), shape.tile_keys) + marks_of(shape);
 }

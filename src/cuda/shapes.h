@@ -36,6 +36,9 @@ inline int registers_beside_tiles(const BackwardShape& shape) {
   return (shape.plain_score != 0 || shape.by_key() ? 1 : 2) * kRegistersBesideTiles;
 }
 
+// With as many `copied_columns` as its registers seem to have room for.
+BackwardShape with_copies(BackwardShape shape);
+
 // Whether the mask changes within a tall tile's rows, and patches do not make up for that.
 bool has_fine_rows(const BackwardProblem& problem, Pass pass);
 

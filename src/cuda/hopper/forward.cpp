@@ -150,11 +150,15 @@ bool packs_tightly(const ForwardProblem& problem) {
   return problem.masked() && heads_by_rule(problem, 3) >= 3;
 }
 
-// Whether the mask has documents, for tiles to start at. A costly one's bits lie on the grid.
-bool can_cut(const ForwardProblem& problem) {
-  return problem.masked() && problem.grain.two_ends && reads_in_place(problem) &&
-         !problem.has_mask_bits && !problem.tangents && !problem.eight_bits &&
+bool has_documents(const ForwardProblem& problem) {
+  return problem.masked() && problem.grain.two_ends &&
          !matches_of(*problem.programs.mask.program).empty();
+}
+
+// A costly mask's bits lie on the grid.
+bool can_cut(const ForwardProblem& problem) {
+  return has_documents(problem) && reads_in_place(problem) && !problem.has_mask_bits &&
+         !problem.tangents && !problem.eight_bits;
 }
 
 std::span<const Layout> preferences_in_eight_bits(const ForwardProblem& problem, bool few_rows) {
@@ -190,6 +194,11 @@ std::span<const Layout> preferences(const ForwardProblem& problem, bool few_rows
       packs_tightly(problem)) {
     return kForNarrowBands;
   }
+  // The pages' many copies are then shared by more rows.
+  if (narrow && problem.varlen && packs_tightly(problem)) return kForLongQueries;
+  // Square tiles end on the diagonal, which is much of a document's work.
+  const bool has_causal_documents = has_documents(problem) && !problem.grain.loose_ends;
+  if (narrow && has_causal_documents && !packs_tightly(problem)) return kForNarrowHeads;
   if (!suits_tallest_tile(problem)) return narrow ? kForNarrowHeads : kForWideHeads;
   const bool middling = !narrow && std::max(problem.head_size, problem.value_size) <= kMiddlingHead;
   if (middling && shares_all_tiles(problem)) return kForMiddlingHeads;
@@ -301,6 +310,10 @@ class Forwards final : public ForwardKernels {
     if (shape.page_size > 0) {
       params.least_values = tensor_map(value, kLeastPieceRows);
       params.value_row = tensor_map(value, 1);
+    }
+    if (shape.joins_runs()) {
+      params.whole_key = tensor_map(tensors.key, shape.tile_keys);
+      params.whole_value = tensor_map(value, shape.tile_keys);
     }
     if (shape.bias_bytes > 0) {
       params.bias = bias_map(tensors.bias, shape.tile_rows(), shape.tile_keys);
