@@ -145,6 +145,8 @@ struct ForwardShape {
                                            warps.padded_bytes(tile_keys, value_size)));
   }
   constexpr int portable_stages() const { return greater(stages, 1); }
+  // On the portable path, whether half of the warps are half a step behind the others.
+  constexpr bool lags() const { return stages == 2 && warps.threads() == 256; }
 };
 
 struct PoolingParams {

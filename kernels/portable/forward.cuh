@@ -2,7 +2,9 @@
 // Mask, Score and Dropout in namespace `instance`, and then includes this file.
 //
 // All warps load and compute. With one stage, a step's values arrive during its Q K^T, and the next
-// keys during its P V. With two, both arrive a step early, and a step has one barrier.
+// keys during its P V. With two, both arrive a step early, and a step has one barrier. A block that
+// has its multiprocessor to itself keeps two, and half of its warps lag by one: their softmax and P
+// V then run beside the others' Q K^T, which mostly waits for shared memory.
 #pragma once
 
 #include "kernels/forward/combine.cuh"
@@ -17,7 +19,7 @@ namespace foveate::instance {
 
 constexpr int kThreads = kShape.threads(), kStrips = kShape.warps.strips;
 constexpr int kStages = kShape.portable_stages();
-constexpr bool kTrades = kShape.trades_weights;
+constexpr bool kLags = kShape.lags(), kTrades = kShape.trades_weights;
 constexpr int kOutputStrips = kTrades ? 2 : kStrips;
 constexpr int kSliceColumns = kShape.value_size / (kTrades ? 2 : kShape.warps.slices);
 
@@ -149,15 +151,15 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     }
   };
   // After the last step this loads zeros, which costs less than a branch in every step.
-  const auto load_next = [&] {
+  const auto load_next_keys = [&] {
     source.load(storage.stages[stage].key, params.key_rows, next.columns);
     if constexpr (kTangents) {
       source.load(of_tangents.stages[stage].key, params.tangents.key_rows, next.columns);
     }
-    if constexpr (kStages > 1) load_values(next.columns);
   };
   steps.advance();
-  load_next();
+  load_next_keys();
+  if constexpr (kStages > 1) load_values(next.columns);
 
   Out out[kOutputStrips] = {};
   Choose<kTangents, Tangents<Element, kShape, kSliceColumns>, NoTangents> tangents;
@@ -167,6 +169,8 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     strips[i].pooling.begin_task(next.columns.starts[0]);
     strips[i].score_rows = strips[i].epilogue.on_rows(score, task);
   }
+  const bool lags = warp >= 4;  // A multiprocessor deals the warps out to its four quarters.
+  if (kLags && lags) await_tiles();
   do {
     const auto step = next;
     steps.advance();
@@ -191,6 +195,7 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     stage = (stage + 1) % kStages;
     await_tiles();
     if constexpr (kStages == 1) load_values(step.columns);
+    if constexpr (kLags) load_next_keys();
     Scores scores[kStrips];
     const int first_row = strips[0].epilogue.first_row;
     times_transposed<kShape.head_size, kStrips>(scores, storage.query, first_row, tiles.key);
@@ -200,8 +205,9 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
       add_times_transposed<kShape.head_size>(&tangents.scores, of_tangents.query, first_row,
                                              tiles.key);
     }
-    if constexpr (kStages == 1) await_tiles();
-    load_next();
+    if constexpr (kStages == 1 || kLags) await_tiles();
+    if constexpr (!kLags) load_next_keys();
+    if constexpr (kStages > 1) load_values(next.columns);
 
     FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
       if constexpr (kShape.drops) evaluate(dropout, i, undropped[i]);
@@ -229,6 +235,7 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     }
     add_times<kOutputStrips>(out, weights, tiles.value, first_column);
   } while (!next.is(Step::kStop));
+  if (kLags && !lags) await_tiles();
 
   FOVEATE_UNROLL for (int i = 0; i < kStrips; ++i) {
     float normalisers[kThreadRows];

@@ -42,9 +42,18 @@ def test_a_last_wave_that_is_nearly_empty_is_avoided():
     assert tall.splits > 1
 
 
-def test_paged_prefill_takes_few_queries_of_several_heads():
-    report = explain_paged(Batch("cpu", [(80, 300)] * 40, H=32, Hkv=8), "sm_90a")
-    assert (report["packed_heads"], report["tile"]) == (4, (32, 128))
+@pytest.mark.parametrize(("E", "queries"), [(64, 48), (128, 32)])
+def test_paged_prefill_takes_few_queries_of_several_heads(E, queries):
+    report = explain_paged(Batch("cpu", [(80, 300)] * 40, H=32, Hkv=8, E=E), "sm_90a")
+    assert (report["packed_heads"], report["tile"]) == (4, (queries, 128))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("heads", [9, 12, 18])
+def test_paged_prefill_in_tiles_that_do_not_divide_a_segment(heads):
+    sizes = [(700, 1500), (1, 90), (49, 49), (97, 3000), (129, 200)] * 3
+    Batch("cuda", sizes, H=heads, Hkv=3).check(mask_mod=masks.sliding_window(1000))
 
 
 @pytest.mark.gpu

@@ -49,6 +49,7 @@ def test_the_widest_heads_fit_the_smallest_cards(dtype):
         ("sm_80", 128, "128x64-w4", "dqkv-128x64-w8-s1-pair"),
         ("sm_80", 256, "128x64-w8", "dqkv-64x64-w8-s1-pair"),
         ("sm_100", 128, "128x64-s2-w4", "dqkv-128x64-w8-s2-pair"),
+        ("sm_100", 256, "128x64-s2-w8", "dqkv-64x64-w8-s2-pair"),
     ],
 )
 def test_the_rules_follow_shared_memory(arch, E, forward, backward):
@@ -169,6 +170,19 @@ def test_dtypes_and_head_sizes(forced, dtype, E, Ev):
     qkv = make_qkv("cuda", 2, 24, 300, 270, E, Hkv=6, Ev=Ev, dtype=dtype)
     check(qkv, mask_mod=ragged_rows, max_scores=True)
     check_gradients(qkv, mask_mod=ragged_rows)
+
+
+@gpu
+@pytest.mark.parametrize("E", [160, 256])
+def test_warps_that_trade_weights_follow_each_others_maximum(monkeypatch, E):
+    """Early keys come last, and outweigh all before them in every other strip."""
+    monkeypatch.setenv("FOVEATE_PORTABLE", "1")
+    qkv = make_qkv("cuda", 2, 4, 300, 700, E, Hkv=2)
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs 227 KiB of shared memory")
+    score_mod = lambda score, b, h, q, kv: score - 0.5 * (q // 16 % 2) * kv
+    check(qkv, score_mod, ragged_rows, config="128x64-s2-w8")
+    check(qkv, score_mod, config="128x64-s2-w8")
 
 
 @gpu

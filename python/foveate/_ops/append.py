@@ -14,7 +14,7 @@ from foveate._machinery.operator import Operator
 from foveate._machinery.vmap import Samples
 
 
-class _Call(NamedTuple):
+class AppendCall(NamedTuple):
     key: Tensor
     value: Tensor
     key_cache: Tensor
@@ -63,10 +63,10 @@ def append_to_cache(
         *number_or_tensor(key_scale, "key_scale"),
         *number_or_tensor(value_scale, "value_scale"),
     )
-    _append(_Call(key, value, key_cache, value_cache, slots, *scales))
+    _append(AppendCall(key, value, key_cache, value_cache, slots, *scales))
 
 
-class _Append(Operator[_Call, None]):
+class _Append(Operator[AppendCall, None]):
     schema = (
         "append_to_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
         "Tensor slots, float? key_scale, Tensor? key_scales, float? value_scale, "
@@ -74,18 +74,18 @@ class _Append(Operator[_Call, None]):
     )
     differentiable = 0
 
-    def run(self, call: _Call) -> None:
+    def run(self, call: AppendCall) -> None:
         for name, cache in (("key_cache", call.key_cache), ("value_cache", call.value_cache)):
             if not is_writable(cache):
                 raise ValueError(f"{name} is a lazy view but must hold its own values")
         _core.append_to_cache(context_of(call.key_cache), call)
         torch.autograd.graph.increment_version((call.key_cache, call.value_cache))
 
-    def empty(self, call: _Call) -> None:
+    def empty(self, call: AppendCall) -> None:
         return None
 
-    def folded(self, call: _Call, samples: Samples) -> Any:
+    def folded(self, call: AppendCall, samples: Samples) -> Any:
         raise NotImplementedError("append_to_cache cannot be mapped: pass all tokens at once")
 
 
-_append = _Append(_Call)
+_append = _Append(AppendCall)

@@ -1,4 +1,8 @@
-"""One layer's attention, and its writes to the cache."""
+"""One layer's attention, and its writes to the cache.
+
+The host bounds a small model's steps, and vLLM's own tensors need none of the public functions'
+checks for aliases and tracing. So both go straight to the core, which still checks the rest.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +12,11 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
+from foveate import _core
+from foveate._binding.tensors import context_of
 from foveate._functions import MaskMod
 from foveate._machinery.calls import record_functions
-from foveate._ops.append import append_to_cache
+from foveate._ops.append import AppendCall
 from foveate._ops.paged import PagedCall, _attend
 from foveate._ops.varlen.attention import varlen_attention
 from foveate.vllm._functions import band, narrowed, score_function
@@ -74,8 +80,11 @@ class FoveateImpl(AttentionImpl):
     ) -> None:
         if not self._is_cached or not kv_cache.numel():  # There is none while memory is measured.
             return
-        key, value, slots = _first(min(len(key), len(slot_mapping)), key, value, slot_mapping)
-        append_to_cache(key, value, *self._pages(kv_cache), slots, **self._scales(layer))
+        tokens = min(key.shape[0], slot_mapping.shape[0])
+        key, value, slots = _first(tokens, key, value, slot_mapping)
+        of_keys, of_values = self._scales(layer)
+        call = AppendCall(key, value, *self._pages(kv_cache), slots, None, of_keys, None, of_values)
+        _core.append_to_cache(context_of(kv_cache), call)
 
     def forward(
         self,
@@ -109,15 +118,13 @@ class FoveateImpl(AttentionImpl):
     def _attend_paged(
         self, layer: Any, query: Tensor, kv_cache: Tensor, batch: FoveateMetadata, out: Tensor
     ) -> None:
-        """The host bounds a small model's steps with prefill, and vLLM's own output needs none of
-        `paged_attention`'s checks for aliases and tracing. The core still checks the tensors."""
         keys, values = self._pages(kv_cache)
         score, mask = record_functions(self._score, self._mask(batch), query.device)
-        scales = self._scales(layer)
+        of_keys, of_values = self._scales(layer)
         call = PagedCall(
             query, keys, values, batch.block_table, batch.seq_lens, self._sinks, self.scale,
             batch.query_start_loc, int(batch.max_query_len), score, mask, with_lse=False,
-            key_scales=scales.get("key_scale"), value_scales=scales.get("value_scale"),
+            key_scales=of_keys, value_scales=of_values,
         )  # fmt: skip
         _attend.run(call, out, batch.plans_for(self))
 
@@ -137,10 +144,10 @@ class FoveateImpl(AttentionImpl):
         keys, values = kv_cache.unbind(1)
         return keys, values
 
-    def _scales(self, layer: Any) -> dict[str, Any]:
+    def _scales(self, layer: Any) -> tuple[Tensor | None, Tensor | None]:
         if self.kv_cache_dtype not in E4M3_NAMES:
-            return {}
-        return {"key_scale": layer._k_scale, "value_scale": layer._v_scale}
+            return None, None
+        return layer._k_scale, layer._v_scale
 
 
 def _first(count: int, *tensors: Tensor) -> list[Tensor]:

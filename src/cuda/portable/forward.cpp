@@ -14,7 +14,8 @@ constexpr Layout kForManyRows[] = {{4, 2, 64}, {8, 1, 64}, {4, 1, 64},
                                    {4, 1, 32}, {2, 1, 32}, {2, 1, 16}};
 constexpr auto kForFewRows = std::span(kForManyRows).subspan(2);
 constexpr Layout kForTangents[] = {{8, 1, 32}, {4, 1, 32}, {4, 1, 16}, {2, 1, 16}};
-constexpr Layout kDeep[] = {{4, 2, 64, 2}};  // The first, with a second stage.
+// The first two, with a second stage.
+constexpr Layout kDeep[] = {{4, 2, 64, 2}}, kLagging[] = {{8, 1, 64, 2}};
 // Narrower tiles spend most of a step at its barriers.
 constexpr int kFewKeys = 32;
 
@@ -28,13 +29,15 @@ bool fits(const ForwardShape& shape, const Target& target) {
          tiles + kRegistersBesideTiles * warps.element_bytes <= kMostRegisters;
 }
 
-// Narrower values leave a warp the registers for two strips of its own.
+// Narrower values leave a warp the registers for two strips of its own. Unless half of the warps
+// lag, the wait for the other warp costs more than the loads that it saves.
 ForwardShape trading_if_room(const ForwardShape& shape, const Target& target) {
   constexpr int kWidestForTwoStrips = 128, kColumnsOfTwoSteps = 32;
   const WarpGrid& warps = shape.warps;
   ForwardShape trading = shape;
-  trading.trades_weights = warps.element_bytes == 2 && warps.strips * warps.slices == 1 &&
-                           !shape.tangents && shape.value_size > kWidestForTwoStrips &&
+  trading.trades_weights = shape.lags() && warps.element_bytes == 2 &&
+                           warps.strips * warps.slices == 1 && !shape.tangents &&
+                           shape.value_size > kWidestForTwoStrips &&
                            shape.value_size % kColumnsOfTwoSteps == 0;
   return if_room(trading, shape, target);
 }
@@ -79,6 +82,9 @@ class Forwards final : public ForwardKernels {
     if (!deep.empty() && deep.front().blocks_per_sm == shapes.front().blocks_per_sm) {
       shapes.front() = deep.front();
     }
+    const std::vector<ForwardShape> lagging = those_that_fit(problem, kLagging);
+    if (!lagging.empty() && lagging.front().trades_weights)
+      shapes.insert(shapes.begin(), lagging.front());
     return shapes;
   }
 
