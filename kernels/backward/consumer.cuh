@@ -40,16 +40,12 @@ struct BackwardConsumer {
       auto step = storage.await_step(at);
       if (step.is(Step::kStop)) return await_tma_stores();
       storage.kept_ring.await(kept_at);
-      HeldColumns<Element, kCopiedProducts> products;
-      HeldColumns<Element, kCopiedValues> values;
-      if constexpr (kCopiedProducts > 0)
-        storage.row_products[kept_at.stage].read_warp_rows(rows.first_row, products);
-      if constexpr (kCopiedValues > 0)
-        storage.row_values[kept_at.stage].read_warp_rows(rows.first_row, values);
+      const auto products = copy_of<kCopiedProducts>(storage.row_products, kept_at.stage);
+      const auto values = copy_of<kCopiedValues>(storage.row_values, kept_at.stage);
       Tile scores, d_weights;
       turns.take();
-      start_scores(scores, kept_at.stage, at, products),
-          start_d_weights(d_weights, kept_at.stage, at, values);
+      start_scores(scores, kept_at.stage, at, products);
+      start_d_weights(d_weights, kept_at.stage, at, values);
       turns.pass();
       OwnTerms row_terms[kThreadRows] = {};
       if constexpr (!kShape.by_key()) rows.load_terms(storage.tasks[at.stage], row_terms);
@@ -93,9 +89,10 @@ struct BackwardConsumer {
         if constexpr (!kMakesAll) step = storage.await_step(ahead);
         await_matmul<kMakesAll ? 1 : 0>(d_products);
         d_value.pin();
-        if constexpr (!kMakesAll)
-          storage.release_columns(at), turns.take(),
-              start_scores(scores, kept_at.stage, ahead, products);
+        if constexpr (!kMakesAll) {
+          storage.release_columns(at), turns.take();
+          start_scores(scores, kept_at.stage, ahead, products);
+        }
         turns.pass();
         start_d_weights(d_weights, kept_at.stage, ahead, values);
         if constexpr (kMakesAll) storage.release_columns(at), query_sums.hand_on();
@@ -182,6 +179,14 @@ struct BackwardConsumer {
 
   FOVEATE_INLINE auto bias_at(Stage at) const {
     return storage.bias.strip(kShape.sums_bias() ? 0 : at.stage, rows.first_row);
+  }
+
+  // The last columns of the warp's rows.
+  template <int kWidth>
+  FOVEATE_INLINE auto copy_of(const auto& tiles, u32 stage) const {
+    HeldColumns<Element, kWidth> copy;
+    if constexpr (kWidth > 0) tiles[stage].read_warp_rows(rows.first_row, copy);
+    return copy;
   }
 
   // These two clear first, which costs nothing and tells ptxas that the old values are dead.

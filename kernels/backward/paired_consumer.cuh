@@ -13,11 +13,10 @@ namespace foveate {
 template <class Element, BackwardShape kShape, class Mask, class Score, class Dropout, bool kFirst>
 struct PairedConsumer {
   static constexpr int kColumns = kShape.tile_columns;
-  // The first has no tile of the weights' gradients.
-  static constexpr int kCopied = kShape.copied_columns == 0 ? 0
-                                 : kFirst
-                                     ? lesser(kShape.copied_columns + kColumns, kShape.head_size)
-                                     : lesser(kShape.copied_columns, kShape.value_size);
+  // The first can copy more, since it has no tile of the weights' gradients.
+  static constexpr int kRoom =
+      kShape.copied_columns + (kFirst && kShape.copied_columns > 0 ? kColumns : 0);
+  static constexpr int kCopied = lesser(kRoom, kFirst ? kShape.head_size : kShape.value_size);
   static constexpr int kHeld = kShape.is_wide() ? kShape.held_columns() : kCopied;
   static constexpr bool kOfQuery = kShape.pass == Pass::kQuery;
   static constexpr bool kOfValue = kShape.by_key() && kFirst;

@@ -2,9 +2,9 @@
 // Mask, Score and Dropout in namespace `instance`, and then includes this file.
 //
 // All warps load and compute. With one stage, a step's values arrive during its Q K^T, and the next
-// keys during its P V. With two, both arrive a step early, and a step has one barrier. A block that
-// has its multiprocessor to itself keeps two, and half of its warps lag by one: their softmax and P
-// V then run beside the others' Q K^T, which mostly waits for shared memory.
+// keys during its P V. With two, both arrive a step early, and a step has one barrier. But a block
+// of eight warps keeps both barriers, and half of its warps lag by one. Their softmax and P V then
+// run beside the others' Q K^T, which mostly waits for shared memory.
 #pragma once
 
 #include "kernels/forward/combine.cuh"
@@ -130,8 +130,9 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
   auto &storage = twins[0], &of_tangents = twins[kTangents];
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
-  if (kShape.varlen && task.first_query >= params.template segment<true>(task.batch).queries)
+  if (kShape.varlen && task.first_query >= params.template segment<true>(task.batch).queries) {
     return;
+  }
   const RowPlaces<kShape> places{params};
   const auto load_query = [&](Tiles& to, const StridedRows& from) {
     to.query.load<kThreads>(from.columns, [&](int row) -> SourceRow {

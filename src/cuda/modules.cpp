@@ -112,8 +112,8 @@ const jit::Binary& compile_backward(const BackwardProblem& problem,
   constexpr const char* kKernel = "foveate_backward";
   if (const BackwardShape copying = with_copies(shapes.at(0)); copying.copied_columns > 0) {
     const jit::Binary& binary = compile_best(problem, std::vector{copying}, config, kKernel, best);
-    if (best.resources.spilled_bytes <= kSpillOfProducer && !best.resources.serialized_matmuls)
-      return binary;
+    const jit::Resources& used = best.resources;
+    if (used.spilled_bytes <= kSpillOfProducer && !used.serialized_matmuls) return binary;
   }
   return compile_best(problem, shapes, config, kKernel, best);
 }

@@ -101,8 +101,9 @@ void write_segments(const Context& context, Backend& backend, SegmentParams& lau
     backend.write_segments(launch);
   };
   const i64 count = launch.count() + 1;
-  if (step == nullptr)
+  if (step == nullptr) {
     return write(static_cast<Segment*>(context.allocate(count * sizeof(Segment))));
+  }
   std::string key = "segments";
   append_bytes(key, &launch.requests), append_bytes(key, &launch.pages);
   append_bytes(key, &launch.longest_short);

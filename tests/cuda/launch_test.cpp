@@ -204,6 +204,17 @@ TEST_F(Launches, TheBackwardRouteFollowsTheMasksNumbers) {
   EXPECT_EQ(passes(3000, true), 2);
 }
 
+TEST_F(Launches, CopiesOfTheRowsAreGivenUpIfTheySpill) {
+  AttentionArguments arguments = attention(512, 512);
+  arguments.query = arguments.key = arguments.value = tensor({1, 2, 512, 256});
+  mock::device().spilled_bytes = [](const std::string& binary) {
+    return binary.find("copied_columns = 0") == std::string::npos ? 64 : 0;
+  };
+  const Explanation found = explain(context_, arguments, {}, true);
+  EXPECT_EQ(found.config, "dkv-64x64-s2-pair + dq-128x48-s2");
+  EXPECT_EQ(found.spilled_bytes, 0);
+}
+
 TEST_F(Launches, ARelayNeedsNoLaunchAfterIt) {
   const Names relayed = backward(window(4096, 3000)), added = backward(attention(4096, 4096));
   EXPECT_EQ(std::ranges::count(relayed, "begin_relay"), 1);

@@ -1,5 +1,7 @@
 """Every kernel compiles, and compiles well. None of this needs a GPU."""
 
+import re
+
 import pytest
 import torch
 
@@ -111,6 +113,16 @@ def test_head_sizes(E, L):
     # Narrow heads take the tallest tile, where packing them saves a wave.
     assert report.packed_heads == (4 if L == 1 or E <= 96 else 1)
     assert (report.splits > 1) == (L == 1)
+
+
+def test_narrow_backward_tiles_copy_their_rows_if_a_function_leaves_room():
+    def copies(*score_mod):
+        report = explain(1, 2, 2, 900, 900, 256, *score_mod, backward=True)
+        assert not report.serialized_matmuls
+        return re.findall(r"copied_columns = (\d+)", report.source)[:2]
+
+    assert copies() == ["128", "128"]
+    assert copies(foveate.scores.soft_cap(30))[1] == "0"
 
 
 def test_the_widest_heads_take_pairs_of_warpgroups():

@@ -28,6 +28,11 @@ def test_only_a_mask_with_documents_can_be_cut():
     assert not can_cut(masks.sliding_window(300))
 
 
+def test_causal_documents_of_narrow_heads_take_square_tiles():
+    ids = torch.zeros(1, 65536, dtype=torch.int32)
+    assert [explain(same(ids, causal), 65536).tile[0] for causal in (False, True)] == [192, 128]
+
+
 def test_cut_tiles_are_not_split():
     options = {"config": CONFIGS[64] + ",splits=2"}
     with pytest.raises(ValueError, match="for cut tiles"):

@@ -83,8 +83,9 @@ class Forwards final : public ForwardKernels {
       shapes.front() = deep.front();
     }
     const std::vector<ForwardShape> lagging = those_that_fit(problem, kLagging);
-    if (!lagging.empty() && lagging.front().trades_weights)
+    if (!lagging.empty() && lagging.front().trades_weights) {
       shapes.insert(shapes.begin(), lagging.front());
+    }
     return shapes;
   }
 
