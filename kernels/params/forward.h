@@ -140,9 +140,9 @@ struct ForwardShape {
   constexpr int shared_bytes() const {
     if (!warps.portable()) return bytes_with(query_stages());
     const int for_trades = trades_weights ? tile_rows() * (2 * tile_keys + 32) : 0;
-    return twins() * (for_trades + warps.resident_bytes(tile_rows(), head_size) +
-                      portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
-                                           warps.padded_bytes(tile_keys, value_size)));
+    return for_trades + twins() * (warps.resident_bytes(tile_rows(), head_size) +
+                                   portable_stages() * (warps.padded_bytes(tile_keys, head_size) +
+                                                        warps.padded_bytes(tile_keys, value_size)));
   }
   constexpr int portable_stages() const { return greater(stages, 1); }
   // On the portable path, whether half of the warps are half a step behind the others.

@@ -34,10 +34,12 @@ struct Tiles {
     PaddedTile<Element, kShape.tile_keys, kShape.head_size> key;
     PaddedTile<Element, kShape.tile_keys, kShape.value_size> value;
   } stages[kStages];
+};
+struct Storage {
+  Tiles twins[kShape.twins()];  // The second has the tangents.
   [[no_unique_address]] Choose<kTrades, Trades<kShape.warps.down, kShape.tile_keys>, Nothing>
       trades;
 };
-using Storage = Tiles[kShape.twins()];  // The second has the tangents.
 static_assert(sizeof(Storage) == kShape.shared_bytes());
 
 // Where one head's keys or values lie.
@@ -122,12 +124,12 @@ FOVEATE_INLINE bool update_softmax(const ForwardParams& params, Strip* strips, S
 // It is a template, so that the tangents' and the trades' parts are instantiated only if they run.
 template <bool kTangents>
 FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& score,
-                             const Dropout& dropout, auto& twins, u32 ticket, Strip* strips,
+                             const Dropout& dropout, auto& shared, u32 ticket, Strip* strips,
                              int warp) {
   static_assert(!kTangents || kStrips == 1);
   const int slice = kShape.warps.slices == 1 ? 0 : warp / kShape.warps.down;
   const int first_column = (kTrades ? warp % 2 : slice) * kSliceColumns;
-  auto &storage = twins[0], &of_tangents = twins[kTangents];
+  Tiles &storage = shared.twins[0], &of_tangents = shared.twins[kTangents];
   Steps<kShape.walk()> steps(params.walk, ticket);
   const Task task = steps.task();
   if (kShape.varlen && task.first_query >= params.template segment<true>(task.batch).queries) {
@@ -226,7 +228,7 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     }
     Weights weights[kOutputStrips];
     const bool searched = update_softmax(params, strips, scores, undropped, weights, out);
-    if constexpr (kTrades) storage.trades.trade_step(warp, strips->softmax, searched, weights, out);
+    if constexpr (kTrades) shared.trades.trade_step(warp, strips->softmax, searched, weights, out);
     if constexpr (kTangents) {
       tangents.weigh(strips->softmax, *scores, params.exponent_scale,
                      [&](int row, int slot) { return kShape.drops && !undropped->has(row, slot); });
@@ -245,7 +247,7 @@ FOVEATE_INLINE void run_task(const auto& params, const Mask& mask, const Score& 
     out[i].scale_rows(normalisers);
     strips[i].epilogue.store_output(task, out[i], first_column);
     if constexpr (kTrades) {
-      storage.trades.trade_normalisers(warp, normalisers, out[1]);
+      shared.trades.trade_normalisers(warp, normalisers, out[1]);
       strips[1].epilogue.store_output(task, out[1], first_column);
     }
     if constexpr (kTangents) {
