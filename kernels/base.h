@@ -69,6 +69,17 @@ FOVEATE_INLINE constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
 
+// The last of `count` numbers from 0 for which `holds` is true. It is true of 0, and turns once.
+template <class Holds>
+FOVEATE_INLINE int last_where(int count, Holds holds) {
+  int last = 0;
+  for (int end = count; end - last > 1;) {
+    const int middle = last + (end - last) / 2;
+    (holds(middle) ? last : end) = middle;
+  }
+  return last;
+}
+
 FOVEATE_INLINE int count_bits(u32 bits) {
 #ifdef __CUDACC_RTC__
   return __popc(bits);

@@ -117,7 +117,7 @@ def in_modes(run, both):
 
 def check_gradients(
     inputs, make_score=None, mask_mod=None, *,
-    block_mask=None, last_is_sinks=False, both_modes=False, **options,
+    block_mask=None, last_is_sinks=False, both_modes=False, config=None, **options,
 ):  # fmt: skip
     """Through both the output and lse. Inputs past the first three go to `make_score`."""
 
@@ -133,7 +133,8 @@ def check_gradients(
         return torch.autograd.grad((out, lse), tensors, (d_out, d_lse), materialize_grads=True)
 
     mask = {"mask_mod": mask_mod} if block_mask is None else {"block_mask": block_mask}
-    attend = partial(foveate.flex_attention, enable_gqa=True, return_lse=True, **mask)
+    pinned = {"kernel_options": {"config": config}} if config else {}
+    attend = partial(foveate.flex_attention, enable_gqa=True, return_lse=True, **mask, **pinned)
     reference = partial(attention, mask_mod=mask_mod)
     exact, plain = run(reference, [t.double() for t in inputs]), run(reference, inputs)
     for ours in in_modes(lambda: run(attend, inputs), both_modes):

@@ -17,6 +17,11 @@ struct BackwardConsumer {
   using Tile = Accumulator<kColumns>;
   using Storage = BackwardStorage<Element, kShape, Score>;
   using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
+  using Rounded = RegisterTile<Element, kColumns>;
+  // The rounded weights then need registers beside both tiles.
+  static constexpr bool kHoldsSlopes =
+      !Rows::kWeighsFirst && !Rows::kHasShares && Score::kUnroll && kShape.needs_d_scores() &&
+      kShape.spare_registers() >= (kShape.makes_d_value() ? kColumns / 4 : 0);
   static constexpr int kCopiedProducts = lesser(kShape.copied_columns, kShape.head_size);
   static constexpr int kCopiedValues =
       lesser(kShape.copied_columns - kCopiedProducts, kShape.value_size);
@@ -52,10 +57,9 @@ struct BackwardConsumer {
 
       for (;;) {
         const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
-        weigh(step, at, row_terms, scores, d_weights, shares);
+        const Rounded weights = weigh(step, at, row_terms, scores, d_weights, shares);
         if (!kMakesAll && last) storage.kept_ring.release_for_warp(kept_at);
-        RegisterTile<Element, kColumns> weights, d_scores;
-        if constexpr (kShape.makes_d_value()) weights.round_from(scores);
+        Rounded d_scores;
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
         if constexpr (kShape.relays && !kShape.publishes_early()) settle();
         Cursor<kShape.stages> ahead = at;
@@ -80,6 +84,9 @@ struct BackwardConsumer {
           query_sums.end_step(patch, d_scores, last);
         } else {
           turns.pass();
+        }
+        if constexpr (kShape.stores_scores()) {
+          rows.store_scores(storage.tasks[at.stage], step.columns, d_scores);
         }
         if (last) break;
 
@@ -209,15 +216,21 @@ struct BackwardConsumer {
     }
   }
 
-  // Masks while the step's two matmuls run, and then turns them into weights and their gradients.
-  FOVEATE_INLINE void weigh(const auto& step, Stage at, const OwnTerms (&row_terms)[kThreadRows],
-                            Tile& scores, Tile& d_weights, typename Rows::Shares& shares) const {
+  // Masks while the step's two matmuls run, and does what it can before the second has ended. It
+  // returns the weights, and leaves the scores' gradients in `d_weights`.
+  FOVEATE_INLINE Rounded weigh(const auto& step, Stage at, const OwnTerms (&row_terms)[kThreadRows],
+                               Tile& scores, Tile& d_weights, typename Rows::Shares& shares) const {
     const Task& task = storage.tasks[at.stage];
     const auto pairs = rows.pairs_of(task, step, row_terms, storage.column_terms[at.stage]);
     const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
-    if constexpr (Rows::kWeighsFirst) {
+    Rounded weights;
+    if constexpr (Rows::kWeighsFirst || kHoldsSlopes) {
       await_matmul<kShape.needs_d_scores() ? 1 : 0>(scores);
-      pairs.weigh(scores, score_rows, bias_at(at));
+      if constexpr (kHoldsSlopes) {
+        pairs.weigh_with_slopes(scores, weights, score_rows, bias_at(at));
+      } else {
+        pairs.weigh(scores, score_rows, bias_at(at));
+      }
       if constexpr (kShape.needs_d_scores()) storage.keep_order(at, scores);
       await_matmul<0>(d_weights);
       pairs.differentiate(scores, d_weights);
@@ -226,6 +239,8 @@ struct BackwardConsumer {
       d_weights.pin();
       pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares, bias_at(at));
     }
+    if constexpr (!kHoldsSlopes) weights.round_from(scores);
+    return weights;
   }
 
   template <bool kOfValue, int kWidth>

@@ -5,12 +5,14 @@
 #include "kernels/backward/consumer.cuh"
 #include "kernels/backward/helpers.cuh"
 #include "kernels/backward/paired_consumer.cuh"
+#include "kernels/backward/query_from_scores.cuh"
 #include "kernels/selected/schedulers.cuh"
 
 namespace foveate::instance {
 
 using Storage = BackwardStorage<Element, kShape, Score>;
 static_assert(sizeof(Storage) <= kShape.shared_bytes());
+extern __shared__ Storage shared[];
 
 // These are templates, so that only what runs is instantiated.
 template <BackwardShape kOwn>
@@ -79,7 +81,6 @@ extern "C" __global__ void __launch_bounds__(kShape.threads(), kShape.blocks_per
     foveate_backward(const __grid_constant__ BackwardParams params,
                      const __grid_constant__ Mask mask, const __grid_constant__ Score score,
                      const __grid_constant__ Dropout dropout) {
-  extern __shared__ Storage shared[];
   Storage& storage = shared[0];
   storage.init();
   await_earlier_kernels();
@@ -104,6 +105,21 @@ extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
     foveate_begin_relay(const __grid_constant__ BackwardParams params) {
   await_earlier_kernels();
   if constexpr (kShape.relays) Relay<Element, kShape>::begin(params);
+}
+
+template <BackwardShape kOwn>
+FOVEATE_INLINE void make_query_from_scores(const FromScoresParams& params) {
+  if constexpr (kOwn.stores_scores()) {
+    reinterpret_cast<
+        QueryFromScores<Element, kOwn.head_size, kOwn.run_columns, kOwn.aligned_output != 0>*>(
+        shared)
+        ->run(params);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(FromScoresShape::kThreads, 1)
+    foveate_query_from_scores(const __grid_constant__ FromScoresParams params) {
+  make_query_from_scores<kShape>(params);
 }
 
 }  // namespace foveate::instance

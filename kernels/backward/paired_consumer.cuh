@@ -95,7 +95,13 @@ struct PairedConsumer {
         } else {
           pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares);
         }
-        add_to(gradient, kOfValue ? scores : d_weights, at.stage, !first);
+        RegisterTile<Element, kColumns> factors;
+        factors.round_from(kOfValue ? scores : d_weights);
+        start_adding(gradient, factors, at.stage, !first);
+        if constexpr (kShape.stores_scores() && !kOfValue) {
+          rows.store_scores(task, step.columns, factors);
+        }
+        await_matmul<0>(gradient);
       }
       const Task done = task;
       storage.release_columns(at);
@@ -111,10 +117,9 @@ struct PairedConsumer {
   }
 
  private:
-  FOVEATE_INLINE void add_to(Accumulator<kWidth>& gradient, const Tile& factors, u32 stage,
-                             bool accumulate) const {
-    RegisterTile<Element, kColumns> rounded;
-    rounded.round_from(factors);
+  FOVEATE_INLINE void start_adding(Accumulator<kWidth>& gradient,
+                                   const RegisterTile<Element, kColumns>& rounded, u32 stage,
+                                   bool accumulate) const {
     const int slab = kShape.launches() > 1 ? params.first_slab : kFirstColumn / kSlabColumns;
     if constexpr (kOfValue) {
       start_matmul<Element, kColumns, true>(gradient, rounded,
@@ -123,7 +128,6 @@ struct PairedConsumer {
       start_matmul<Element, kColumns, true>(
           gradient, rounded, storage.column_products[stage].by_rows(slab), accumulate);
     }
-    await_matmul<0>(gradient);
   }
 
   // Shared memory has no room for them on their way.

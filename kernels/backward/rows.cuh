@@ -64,6 +64,26 @@ struct BackwardRows {
       if constexpr (kShape.makes_d_value()) scale_far_rows(weights);
     }
 
+    // In the place of `weigh`, for a score with a slope. It leaves the weights times their slopes
+    // in `scores`.
+    template <class Bias>
+    FOVEATE_INLINE void weigh_with_slopes(Tile& scores, RegisterTile<Element, kColumns>& rounded,
+                                          const OnRows<Score>& on, const Bias& bias) const {
+      Tile weights;
+      const auto visit = [&](float& value, float& weight, int row, int slot, auto derived) {
+        weight = approximate(op::Exp{}, derived.score - lse(row, slot));
+        value = weight == 0 ? 0 : weight * derived.slope;  // The slope of -inf may be NaN.
+        if (kShape.drops && !undropped.has(row, slot)) weight = 0;
+      };
+      visit_scores(scores, weights, self.score, on, columns, bias, visit);
+      rounded.round_from(weights);
+      if (!partial) return;
+      scores.for_each([&](float& value, int row, int slot) {
+        if (!kept.has(row, slot)) value = 0, rounded.clear(row, slot);
+      });
+      if constexpr (kShape.makes_d_value()) scale_far_rows(rounded);
+    }
+
     template <class Bias = NoBias>
     FOVEATE_INLINE void weigh_and_differentiate(Tile& scores, Tile& d_weights,
                                                 const OnRows<Score>& on, Shares& shares,
@@ -101,7 +121,7 @@ struct BackwardRows {
       sums.add_gradients(weights, d_weights);
     }
 
-    FOVEATE_INLINE void scale_far_rows(Tile& tile) const {
+    FOVEATE_INLINE void scale_far_rows(auto& tile) const {
       if (!kShape.plain_score && far) {
         correct(tile, [](float value, float factor) { return value * factor; });
       }
@@ -109,12 +129,15 @@ struct BackwardRows {
 
     // Far rows are rare, so their corrections stay in global memory.
     template <class Combine>
-    FOVEATE_INLINE void correct(Tile& tile, Combine combine) const {
+    FOVEATE_INLINE void correct(auto& tile, Combine combine) const {
       const float* corrections = self.params.terms.corrections + terms_at(self.params, task, 0);
       tile.for_each([&](float& value, int row, int slot) {
-        const auto key = columns.key(slot);
-        value = combine(value,
-                        corrections[kShape.by_key() ? key.index() : self.padded_query(task, row)]);
+        // Offsets from a run's start are constants, and need no registers.
+        constexpr int kRunSlots = TileColumns::kRunSlots;
+        const u32 first = kShape.by_key() ? columns.key(slot - slot % kRunSlots).index()
+                                          : self.padded_query(task, row);
+        const int offset = kShape.by_key() ? slot % kRunSlots / 2 * 8 + slot % 2 : 0;
+        value = combine(value, as_base(corrections + first)[offset]);
       });
     }
 
@@ -168,7 +191,7 @@ struct BackwardRows {
     if constexpr (kShape.drops) {
       pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns, columns);
     }
-    if ((kShape.pass == Pass::kAll || kShape.sums_bias()) &&
+    if ((kShape.pass == Pass::kAll || kShape.stores_scores() || kShape.sums_bias()) &&
         !is_real(row_of(task, kShape.tile_rows() - 1))) {
       // Keys past the end would reach the query's gradient, or the bias's.
       pairs.partial = true;
@@ -230,6 +253,25 @@ struct BackwardRows {
   template <class Functor>
   FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
     return OnRows<Functor>::at(functor, [&](int row) { return position(task, row); });
+  }
+
+  FOVEATE_INLINE void store_scores(const Task& task, const TileColumns& columns,
+                                   const RegisterTile<Element, kColumns>& d_scores) const {
+    const StoredScores& stored = params.stored_scores;
+    const u32 key = task.first_query + first_row;
+    u8* const own = as_base(stored.first_block(task.batch * params.query_heads + task.first_head,
+                                               key / StoredScores::kKeys) +
+                            StoredScores::offset_of(key % StoredScores::kKeys + row_in_warp(0),
+                                                    lane_index() % kQuad * 4));
+    FOVEATE_UNROLL for (int strip = 0; strip < kColumns / kWarpRows; ++strip) {
+      const u32 query = columns.key_in(strip * kWarpRows);
+      if (query >= params.walk.schedule.keys) continue;
+      u8* const to = own + query * u64{StoredScores::kBytes / kWarpRows};
+      const auto& pairs = d_scores.steps[strip];
+      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+        store_once(to + StoredScores::offset_of(8 * row, 0), pairs[row], pairs[row + 2]);
+      }
+    }
   }
 
   // Scales and stores a gradient's columns from `first_column` on. Where the shape stages its

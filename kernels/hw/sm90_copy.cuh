@@ -37,6 +37,16 @@ FOVEATE_INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& do
       : "memory");
 }
 
+// The same, for data that L2 should give up first.
+FOVEATE_INLINE void bulk_load_once(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy;}" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
 FOVEATE_INLINE void tma_prefetch(const void* map, int column, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch));

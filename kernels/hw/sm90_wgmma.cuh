@@ -23,6 +23,13 @@ struct MatrixDescriptor {
   }
 };
 
+// Names an operand of dense blocks of 8 rows of 16 bytes. They lie kStride apart along the axis
+// that is not summed over, and `leading_bytes` along the other.
+template <int kStride>
+struct UnswizzledDescriptor : MatrixDescriptor {
+  FOVEATE_INLINE u64 bits() const { return with_high_half<(kStride >> 4)>(); }
+};
+
 FOVEATE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FOVEATE_INLINE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -82,19 +89,19 @@ FOVEATE_INLINE void wgmma_wait() {
     FOVEATE_TYPED(N, "bf16", __VA_ARGS__); \
   }
 
-#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3)                              \
-  template <class Element, bool kTransposeB, bool kTransposeA>                                 \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,           \
-                            bool accumulate) {                                                 \
-    FOVEATE_EITHER_TYPE(                                                                       \
-        N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose, \
-        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                            \
-  }                                                                                            \
-  template <class Element, bool kTransposeB, bool kTransposeA>                                 \
-  FOVEATE_INLINE void wgmma(float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,         \
-                            bool accumulate) {                                                 \
-    FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, %" #a1 ", %" #transpose,    \
-                        "l"(a.bits()), "n"(int{kTransposeA}))                                  \
+#define FOVEATE_WGMMA(N, flag, matrix, transpose, a0, a1, a2, a3)                                 \
+  template <class Element, bool kTransposeB, bool kTransposeA>                                    \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const u32(&a)[4], MatrixDescriptor b,              \
+                            bool accumulate) {                                                    \
+    FOVEATE_EITHER_TYPE(                                                                          \
+        N, flag, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #matrix ", p, 1, 1, %" #transpose,    \
+        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                               \
+  }                                                                                               \
+  template <class Element, bool kTransposeB, bool kTransposeA, class A>                           \
+    requires(sizeof(A) == sizeof(MatrixDescriptor))                                               \
+  FOVEATE_INLINE void wgmma(float (&d)[N / 2], const A& a, MatrixDescriptor b, bool accumulate) { \
+    FOVEATE_EITHER_TYPE(N, flag, "%" #a0 ", %" #matrix ", p, 1, 1, %" #a1 ", %" #transpose,       \
+                        "l"(a.bits()), "n"(int{kTransposeA}))                                     \
   }
 
 FOVEATE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)

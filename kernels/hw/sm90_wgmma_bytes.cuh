@@ -5,10 +5,7 @@
 
 namespace foveate {
 
-// Names an operand without a swizzle: dense blocks of 8 rows of 16 bytes, one below the other.
-struct BlocksDescriptor : MatrixDescriptor {
-  FOVEATE_INLINE u64 bits() const { return with_high_half<(128 >> 4)>(); }
-};
+using BlocksDescriptor = UnswizzledDescriptor<128>;
 
 #define FOVEATE_BYTES(N, kind, types, flag, operands, ...)                                         \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \

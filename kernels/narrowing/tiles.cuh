@@ -9,12 +9,8 @@ namespace foveate {
 template <NarrowingShape kShape>
 FOVEATE_INLINE int stream_at(const NarrowingParams& params, int position) {
   if (!kShape.paged) return position / static_cast<u32>(padded_keys<kShape>(params.keys));
-  int stream = 0;
-  for (int end = params.streams; end - stream > 1;) {
-    const int middle = stream + (end - stream) / 2;
-    (params.to.streams[middle].first <= position ? stream : end) = middle;
-  }
-  return stream;
+  return last_where(params.streams,
+                    [&](int at) { return params.to.streams[at].first <= position; });
 }
 
 template <NarrowingShape kShape>

@@ -6,14 +6,15 @@
 #include "kernels/params/relay.h"
 #include "kernels/params/row_terms.h"
 #include "kernels/params/rows.h"
-#include "kernels/params/walk.h"
+#include "kernels/params/stored_scores.h"
 
 namespace foveate {
 
 // Which gradients a launch makes. Its tasks are tiles of their rows; with kAll, of keys, and each
 // step makes a share of the query's gradient. kSums makes none, but sums the doubtful rows. kBias
 // makes that of the score's pair read: a task is one tile, for the batches and heads that share it.
-enum class Pass : int { kSums, kQuery, kBias, kKey, kValue, kKeyAndValue, kAll };
+// kStoring is kKeyAndValue, but also stores the scores' gradients. See stored_scores.h.
+enum class Pass : int { kSums, kQuery, kBias, kKey, kValue, kKeyAndValue, kAll, kStoring };
 
 constexpr bool is_by_key(Pass pass) { return pass > Pass::kQuery; }
 
@@ -54,21 +55,26 @@ struct BackwardShape {
     return warps.portable() ? warps.threads() : (warpgroups + 1) * 128;
   }
   constexpr int blocks_per_sm() const {
-    return warps.portable() ? greater(1, 256 / threads()) : 2 / warpgroups;
+    return warps.portable() ? greater(1, 256 / threads()) : greater(1, 2 / warpgroups);
   }
   constexpr int shared_budget() const { return foveate::shared_budget(blocks_per_sm()); }
   // The consumers need them all. The scheduler spills a few, which nobody waits for.
   static constexpr int kProducerRegisters = 24;
-  constexpr int consumer_registers() const { return warpgroups == 2 ? 240 : 232; }
+  constexpr int consumer_registers() const {
+    return warpgroups == 3 ? 160 : (warpgroups == 2 ? 240 : 232);
+  }
 
   constexpr bool by_key() const { return is_by_key(pass); }
   constexpr bool selects() const { return bundle_rows > 0; }
   constexpr bool sums_rows() const { return pass == Pass::kSums; }
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
+  constexpr bool stores_scores() const { return pass == Pass::kStoring; }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
-    return {tile_rows(), tile_columns, run_columns, false,       false,
-            by_key(),    true,         1,           sums_bias(), in_order};
+    WalkShape walk{tile_rows(), tile_columns, run_columns, false, false, by_key(), true};
+    walk.one_tile = sums_bias(), walk.in_order = in_order;
+    walk.may_interleave = by_key() && !warps.portable();
+    return walk;
   }
   constexpr int slabs() const { return ceil_div(head_size, kSlabColumns); }
   // In no fixed order, into sums that other launches clear and round.
@@ -122,6 +128,9 @@ struct BackwardShape {
       return own / 2 + tile_columns + held_columns() / 4;
     }
     return (gradient_columns() + (sums_bias() ? 3 : (needs_d_scores() ? 2 : 1)) * tile_columns) / 2;
+  }
+  constexpr int spare_registers() const {
+    return consumer_registers() - tile_registers() - copied_columns / 4 - kRegistersBesideTiles;
   }
   constexpr int shared_bytes() const {
     return warps.portable() ? portable_bytes() : bytes_with(row_stages(), stages_output());
@@ -226,6 +235,7 @@ struct BackwardParams {
   StridedRows d_query, d_key, d_value;
   float* query_sums;  // [batch][head][strip of queries][column], in patches of a slab at most.
   Baton* batons;
+  StoredScores stored_scores;
   float* parts;  // [stream][part][row][gradient column], for split tiles.
   SharedSums captured;
   float factor;      // What the scores' gradients have been divided by.

@@ -37,8 +37,12 @@ struct RowOrder {
   FOVEATE_INLINE constexpr u32 query_of(u32 row) const {
     if (line == 0) return row;
     const u32 tile = row / tile_rows, across = line / kStrip;
-    return (tile / across * strips() + row % tile_rows / kStrip) * line + tile % across * kStrip +
-           row % kStrip;
+    return tile / across * strips() * line + tile % across * kStrip +
+           within_patch(row % tile_rows, line);
+  }
+  // How far a row's query is from its patch's first.
+  FOVEATE_INLINE static constexpr u32 within_patch(u32 row, int line) {
+    return row / kStrip * line + row % kStrip;
   }
 };
 
@@ -47,8 +51,7 @@ struct TileQueries {
   int first, count, line;
 
   FOVEATE_INLINE int at(u32 row) const {
-    constexpr int kStrip = RowOrder::kStrip;
-    return static_cast<int>(first + (line == 0 ? row : row / kStrip * line + row % kStrip));
+    return static_cast<int>(first + (line == 0 ? row : RowOrder::within_patch(row, line)));
   }
 };
 

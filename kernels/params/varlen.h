@@ -93,11 +93,8 @@ struct SegmentParams {
 
   // A request's last queries come first: under most masks they have the most keys.
   FOVEATE_INLINE Segment segment(i64 index) const {
-    int request = 0;
-    for (int end = requests.count; end - request > 1;) {
-      const int middle = request + (end - request) / 2;
-      (first_segment_of(middle) <= index ? request : end) = middle;
-    }
+    const int request =
+        last_where(requests.count, [&](int at) { return first_segment_of(at) <= index; });
     const Segment all = requests.whole(request);
     const i64 pieces = ceil_div(all.queries, segment_rows),
               piece = pieces - 1 - (index - first_segment_of(request));

@@ -56,6 +56,7 @@ struct WalkShape {
   bool one_tile = false;  // A task's steps are the same tile of its members.
   bool in_order = false;  // The last tiles of rows come first, and each one's steps go upwards.
   bool is_cut = false;    // See CutTile.
+  bool may_interleave = false;  // See Schedule::interleaves.
 };
 
 struct alignas(64) TensorMap {
@@ -79,11 +80,16 @@ struct Schedule {
   int parts;  // How many pieces of split tiles each stream has room for, in the backward pass.
   int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
   int last_group;         // Its first stream. It takes all that are left.
+  // Those that other launches take. Streams are numbered from this launch's first.
+  int streams_before, streams_after;
   u32 tasks;
   // Where all tiles have the same work, those from here on would leave the last wave half empty.
   // So each has this many pieces, which count as tasks.
   u32 whole_tasks;
   int tail_splits;
+  // A task's member heads take each step in turn, not one whole row after the other. Then all tasks
+  // pass through memory on the same path, and find in L2 what the one before them has fetched.
+  bool interleaves;
   bool by_head;  // A head's batches follow each other, so that the bias they share stays in L2.
 
   FOVEATE_INLINE int ranks() const { return query_tiles + parts; }
@@ -92,14 +98,14 @@ struct Schedule {
   FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream) const {
     const u32 its_stream = number / ranks, tail = last_group, group = streams_per_group;
     const u32 first = its_stream >= tail ? tail : its_stream - its_stream % group;
-    const u32 streams = its_stream >= tail ? batches * (heads / heads_per_stream) - first
-                                           : lesser(group, tail - first);
+    const u32 all = batches * (heads / heads_per_stream) - streams_before - streams_after;
+    const u32 streams = its_stream >= tail ? all - first : lesser(group, tail - first);
     const u32 within = number - first * ranks;
     return place_in(first + within % streams, within / streams, heads_per_stream);
   }
   FOVEATE_INLINE Place place_in(u32 stream, u32 rank, u32 heads_per_stream) const {
     const u32 inner = by_head ? batches : heads / heads_per_stream;
-    const u32 slow = stream / inner, fast = stream % inner;
+    const u32 slow = (streams_before + stream) / inner, fast = (streams_before + stream) % inner;
     return {static_cast<int>(by_head ? fast : slow),
             static_cast<int>((by_head ? slow : fast) * heads_per_stream), stream, rank};
   }

@@ -136,6 +136,19 @@ struct RegisterTile {
   FOVEATE_INLINE float at(int row, int slot) const {
     return half_of_pair<Element>(steps[slot / 4][slot / 2 % 2 * 2 + row], slot % 2);
   }
+  // As an accumulator's. The values are rounded again.
+  template <class Visit>
+  FOVEATE_INLINE void for_each(Visit visit) {
+    FOVEATE_UNROLL for (int i = 0; i < 4 * kSteps; ++i) {
+      const int row = i % 2, slot = i / 2 * 2;
+      float low = at(row, slot), high = at(row, slot + 1);
+      visit(low, row, slot), visit(high, row, slot + 1);
+      steps[i / 4][i % 4] = pack_pair<Element>(low, high);
+    }
+  }
+  FOVEATE_INLINE void clear(int row, int slot) {
+    steps[slot / 4][slot / 2 % 2 * 2 + row] &= 0xffff0000U >> slot % 2 * 16;
+  }
   FOVEATE_INLINE const auto& step(int index) const { return steps[index]; }
 };
 

@@ -53,7 +53,8 @@ class TaskWalk {
       task_ = {place.batch, place.first_head, walk.tile_at(place) * kShape.tile_queries,
                others_to_pass_};
     }
-    members_left_ = schedule.member_batches * schedule.member_heads;
+    members_left_ = schedule.member_batches * (interleaves() ? 1 : schedule.member_heads);
+    if (interleaves()) task_.first_head += schedule.member_heads - 1;  // As after any step's turns.
     begin_row();
   }
 
@@ -67,33 +68,19 @@ class TaskWalk {
   // zeros.
   FOVEATE_INLINE Move next() {
     const Schedule& schedule = walk_.schedule;
-    const auto read_word = [&](int index) {
-      return walk_.plan.word(task_.batch, task_.first_head, packed_heads(), query_tile(), index);
-    };
     const int first = first_;
     first_ = 0;
     for (;;) {
-      const auto runs = tiles_.next(read_word, TileColumns::kRuns, kShape.run_keys, schedule.keys);
-      if (!runs.any) {
-        if (!kShape.has_members || --members_left_ <= 0) {
-          return {{first != 0 ? first | Step::kEvaluateMask : Step::kStop}, schedule.keys};
-        }
-        if (++task_.first_head % schedule.member_heads == 0) {
-          task_.first_head -= schedule.member_heads, ++task_.batch;
-        }
-        begin_row();
-        continue;
-      }
-      int masking = runs.partial || runs.ragged ? Step::kEvaluateMask : 0;
-      if (const int stored = walk_.stored_bits.tiles_per_row; runs.partial && slot_ < stored) {
-        const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
-        masking = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
+      if (kShape.may_interleave && heads_left_ > 0) {
+        --heads_left_, ++task_.first_head;
+      } else if (!find_step()) {
+        return {{first != 0 ? first | Step::kEvaluateMask : Step::kStop}, schedule.keys};
       }
       if constexpr (kShape.may_split || kShape.may_have_list) {
         if (others_to_pass_-- > 0) continue;  // Splits take the steps in turn.
         others_to_pass_ = (kShape.may_have_list ? listed_splits_ : schedule.splits) - 1;
       }
-      return {{first | masking}, runs.start};
+      return {{first | found_.flags}, found_.start};
     }
   }
 
@@ -107,6 +94,37 @@ class TaskWalk {
   }
 
  private:
+  FOVEATE_INLINE bool find_step() {
+    const Schedule& schedule = walk_.schedule;
+    const auto read_word = [&](int index) {
+      return walk_.plan.word(task_.batch, task_.first_head, packed_heads(), query_tile(), index);
+    };
+    for (;;) {
+      const auto runs = tiles_.next(read_word, TileColumns::kRuns, kShape.run_keys, schedule.keys);
+      if (!runs.any) {
+        if (!kShape.has_members || --members_left_ <= 0) return false;
+        if (interleaves()) {
+          ++task_.batch;
+        } else if (++task_.first_head % schedule.member_heads == 0) {
+          task_.first_head -= schedule.member_heads, ++task_.batch;
+        }
+        begin_row();
+        continue;
+      }
+      found_ = {{runs.partial || runs.ragged ? Step::kEvaluateMask : 0}, runs.start};
+      if (const int stored = walk_.stored_bits.tiles_per_row; runs.partial && slot_ < stored) {
+        const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
+        found_.flags = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
+      }
+      if (interleaves()) heads_left_ = schedule.member_heads - 1, task_.first_head -= heads_left_;
+      return true;
+    }
+  }
+
+  FOVEATE_INLINE bool interleaves() const {
+    return kShape.may_interleave && walk_.schedule.interleaves;
+  }
+
   FOVEATE_INLINE void begin_row() {
     tiles_ = KeptTiles(walk_.plan.tiling.words_per_row(), kShape.in_order);
     slot_ = 0;
@@ -122,7 +140,8 @@ class TaskWalk {
   const Walk& walk_;
   Task task_;
   KeptTiles tiles_;
-  int first_ = Step::kFirstOfTask;
+  Move found_;
+  int first_ = Step::kFirstOfTask, heads_left_ = 0;
   int slot_, members_left_, listed_splits_, others_to_pass_, cut_tile_;
 };
 

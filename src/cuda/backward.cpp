@@ -5,6 +5,7 @@
 
 #include "src/common/text.h"
 #include "src/cuda/shapes.h"
+#include "src/cuda/tensor_maps.h"
 
 namespace foveate::cuda {
 namespace {
@@ -112,17 +113,41 @@ class Runner {
       params.first_slab = static_cast<int>(half * keys / kSlabColumns);
       params.d_key = rows_of(columns_of(backward_.d_key, half * keys, keys));
       params.d_value = rows_of(columns_of(backward_.d_value, half * values, values));
-      queue_.stream.launch(module.kernel, pass.walk.blocks, &params, side.mask.words.data(),
-                           side.score.words.data(),
-                           (side.dropout ? *side.dropout : side.mask).words.data());
-      if (params.parts != nullptr) {
-        queue_.stream.launch(module.merge, count_parts(pass.walk.schedule), &params);
-      }
+      tile.stores_scores() ? run_rounds(pass, params) : run_tasks(pass, params);
     }
     if (tile.sums_queries()) {
       const auto patches =
           static_cast<i64>(launch_.query_sums.count) / kWarpRows / tile.head_size * tile.slabs();
       queue_.stream.launch(module.finish_query, ceil_div<i64>(patches, kHelperWarps), &params);
+    }
+  }
+
+  void run_tasks(const PassLaunch& pass, const BackwardParams& params) const {
+    const BackwardModule& module = *pass.module;
+    const Backward::Side& side = backward_.side(module.shape.by_key());
+    const Schedule& schedule = params.walk.schedule;
+    queue_.stream.launch(module.kernel, std::min(pass.walk.blocks, schedule.tasks), &params,
+                         side.mask.words.data(), side.score.words.data(),
+                         (side.dropout ? *side.dropout : side.mask).words.data());
+    if (const i64 parts = count_parts(schedule); parts > 0) {
+      queue_.stream.launch(module.merge, parts, &params);
+    }
+  }
+
+  void run_rounds(const PassLaunch& pass, BackwardParams params) const {
+    FromScoresParams from{tensor_map(keys_[0], StoredScores::kKeys), params.walk,
+                          launch_.stored_layout, params.d_query, params.factor};
+    from.walk.tickets = queue_.tickets();
+    from.stored.blocks = scratch_[launch_.stored_scores];
+    for (i64 round = 0; round < count_rounds(pass.walk.schedule); ++round) {
+      params.walk.schedule = in_round(pass.walk.schedule, round);
+      from.walk.schedule = in_round(launch_.from_scores, round);
+      from.stored.first_head = from.walk.schedule.streams_before;
+      params.stored_scores = from.stored;
+      run_tasks(pass, params);
+      queue_.stream.launch(pass.module->query_from_scores,
+                           count_blocks(from.walk.schedule.tasks, queue_.target.multiprocessors, 0),
+                           &from);
     }
   }
 

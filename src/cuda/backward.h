@@ -22,6 +22,9 @@ struct BackwardLaunch : tune::Choice {
   ScratchLayout scratch;
   Room<float> terms, query_sums;
   Room<Baton> batons;
+  Room<u8> stored_scores;
+  StoredScores stored_layout{};
+  Schedule from_scores{};  // Of the first round.
   Room<ExactSum> exact_sums;
   TermsLayout terms_layout;
 };

@@ -13,7 +13,7 @@ using Passes = std::vector<std::vector<BackwardShape>>;
 // The ways to get all gradients, with the fewest matmuls first.
 std::vector<std::vector<Pass>> routes() {
   using enum Pass;
-  return {{kAll}, {kKeyAndValue, kQuery}, {kValue, kKey, kQuery}};
+  return {{kAll}, {kStoring}, {kKeyAndValue, kQuery}, {kValue, kKey, kQuery}};
 }
 
 std::string kernel_name(const Passes& passes) {
@@ -164,6 +164,12 @@ BackwardLaunch make_launch(const BackwardProblem& problem, const tune::Config& c
     const i64 tiles = streams * ceil_div<i64>(problem.shape.queries, first.tile_columns);
     launch.query_sums = scratch.reserve<float>(tiles * first.tile_columns * first.head_size);
     launch.batons = scratch.reserve<Baton>(tiles);
+  } else if (first.stores_scores()) {
+    launch.stored_layout = stored_scores_of(problem, first);
+    launch.from_scores = schedule_from_scores(problem, first, problem.target.multiprocessors,
+                                              problem.target.cache_bytes);
+    launch.stored_scores = scratch.reserve<u8>(count_streams(launch.from_scores) *
+                                               launch.stored_layout.bytes_of_head());
   }
   if (problem.deterministic) launch.exact_sums = scratch.reserve<ExactSum>(problem.captured_count);
   for (const auto& module : modules->passes) {

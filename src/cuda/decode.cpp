@@ -62,13 +62,13 @@ class CudaDecode final : public PreparedDecode {
       queue_.stream.launch(launch_->module->plan, call_.launch.requests.count, &params_,
                            call_.mask.words.data());
     };
-    StepPlans* step = call_.paged_keys.step;
-    if (step == nullptr) return plan(room);
-    const SegmentParams& launch = call_.launch;
-    const std::string key =
-        call_.mask.key_with(launch.requests, params_.pages, launch.longest_short, launch.heads,
-                            params_.packed_heads, params_.shares_prefixes, params_.leaves_room);
-    point_at(step->plan<std::byte>(key, launch_->planned.bytes(), plan));
+    const auto key = [&] {
+      const SegmentParams& launch = call_.launch;
+      return call_.mask.key_with(launch.requests, params_.pages, launch.longest_short, launch.heads,
+                                 params_.packed_heads, params_.shares_prefixes,
+                                 params_.leaves_room);
+    };
+    point_at(shared_or_own(call_.paged_keys.step, room, key, launch_->planned.bytes(), plan));
   }
 
   const Queue& queue_;

@@ -24,13 +24,11 @@ Pages screen_pages(const Queue& queue, const Attention& call, const Plan& plan, 
                         call.shape.batches * ceil_div<i64>(width, kScreenThreads), &params,
                         call.mask.words.data());
   };
-  if (keys.step == nullptr) {
-    screen(room);
-  } else {
-    room = keys.step->plan<int>(call.mask.key_with(keys.pages, call.shape),
-                                call.query.sizes[0] * width, screen);
-  }
-  return {room, {width, 1}, keys.pages.size, keys.pages.count};
+  const auto key = [&] { return call.mask.key_with(keys.pages, call.shape); };
+  return {shared_or_own(keys.step, room, key, call.query.sizes[0] * width, screen),
+          {width, 1},
+          keys.pages.size,
+          keys.pages.count};
 }
 
 void add_tangents(const Queue& queue, const ForwardLaunch& launch, const Tangents& given,

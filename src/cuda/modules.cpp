@@ -136,6 +136,11 @@ std::shared_ptr<const BackwardModule> build_backward(const BackwardProblem& prob
   if (module->shape.relays) {
     module->begin_relay = kernel_of(target, binary, "foveate_begin_relay", kHelperWarps * 32);
   }
+  if (module->shape.stores_scores()) {
+    module->query_from_scores =
+        kernel_of(target, binary, "foveate_query_from_scores", FromScoresShape::kThreads,
+                  FromScoresShape{module->shape.head_size}.shared_bytes());
+  }
   module->merge = kernel_of(target, binary, "foveate_merge", kMergeThreads);
   return module;
 }

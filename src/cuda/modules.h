@@ -51,10 +51,10 @@ struct BackwardModule {
   BackwardShape shape;
   std::string source;
   jit::Resources resources;
-  jit::Kernel kernel, row_terms, begin_relay, finish_query, merge;
+  jit::Kernel kernel, row_terms, begin_relay, finish_query, query_from_scores, merge;
 };
 struct BackwardModules {
-  std::shared_ptr<const BackwardModule> sums;  // It has `row_terms`, and the others the last three.
+  std::shared_ptr<const BackwardModule> sums;  // It has `row_terms`, and the others the rest.
   std::vector<std::shared_ptr<const BackwardModule>> passes;
 };
 // The same for each of `passes`, of which the sums are the last. They compile side by side.

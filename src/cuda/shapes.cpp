@@ -13,8 +13,8 @@
 namespace foveate::cuda {
 namespace {
 
-constexpr std::array<std::string_view, 7> kPassNames = {"sums", "dq",  "dbias", "dk",
-                                                        "dv",   "dkv", "dqkv"};
+constexpr std::array<std::string_view, 8> kPassNames = {"sums", "dq",  "dbias", "dk",
+                                                        "dv",   "dkv", "dqkv",  "dskv"};
 
 // Each warp's slice is a whole number of matmul steps.
 int padded(int size, const WarpGrid& warps = {}) {

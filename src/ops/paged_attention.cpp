@@ -101,13 +101,14 @@ void write_segments(const Context& context, Backend& backend, SegmentParams& lau
     backend.write_segments(launch);
   };
   const i64 count = launch.count() + 1;
-  if (step == nullptr) {
-    return write(static_cast<Segment*>(context.allocate(count * sizeof(Segment))));
-  }
-  std::string key = "segments";
-  append_bytes(key, &launch.requests), append_bytes(key, &launch.pages);
-  append_bytes(key, &launch.longest_short);
-  launch.segments = step->plan<Segment>(key, count, write);
+  const auto key = [&] {
+    std::string bytes = "segments";
+    append_bytes(bytes, &launch.requests), append_bytes(bytes, &launch.pages);
+    append_bytes(bytes, &launch.longest_short);
+    return bytes;
+  };
+  void* own = step == nullptr ? context.allocate(count * sizeof(Segment)) : nullptr;
+  launch.segments = shared_or_own(step, static_cast<Segment*>(own), key, count, write);
 }
 
 // Calls `use(call)` for the launch as a call of the ordinary loop.

@@ -34,4 +34,12 @@ class StepPlans {
   std::unordered_map<std::string, void*> plans_;
 };
 
+// The step's plan under `key()`. Without a step, it is written anew into the call's `own` memory.
+template <class T, class Key, class Fill>
+T* shared_or_own(StepPlans* step, T* own, Key key, std::size_t count, Fill fill) {
+  if (step != nullptr) return step->plan<T>(key(), count, fill);
+  fill(own);
+  return own;
+}
+
 }  // namespace foveate

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "foveate/error.h"
 #include "src/common/dtype.h"
@@ -118,7 +119,9 @@ void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_e
   if (problem.bias_bytes > 0 && (problem.bias_varies & kOnBatch) == 0) {
     const double bias_bytes = static_cast<double>(problem.shape.heads * problem.shape.queries) *
                               static_cast<double>(problem.shape.keys * problem.bias_bytes);
-    schedule.by_head = bias_bytes > static_cast<double>(room_for_group);
+    // A round's heads must follow each other.
+    schedule.by_head =
+        bias_bytes > static_cast<double>(room_for_group) && schedule.streams_after == 0;
   }
 }
 
@@ -199,6 +202,45 @@ Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile
   return schedule;
 }
 
+StoredScores stored_scores_of(const GradientProblem& problem, const BackwardShape& tile) {
+  return {
+      nullptr, 0,
+      static_cast<u32>(round_up<i64>(problem.shape.keys, tile.tile_rows()) / StoredScores::kKeys),
+      static_cast<u32>(ceil_div<i64>(problem.shape.queries, kWarpRows))};
+}
+
+i64 streams_per_round(const GradientProblem& problem, const BackwardShape& tile) {
+  const auto [batches, heads, queries, keys] = problem.shape;
+  const i64 streams = batches * problem.key_heads, members = problem.heads_per_key_head();
+  const i64 inputs =
+      streams * (members * queries + keys) * (problem.head_size + problem.value_size) * 2;
+  const i64 head_bytes = stored_scores_of(problem, tile).bytes_of_head();
+  const i64 most = head_bytes == 0 ? 0 : inputs / members / head_bytes;
+  return most == 0 ? 0 : ceil_div(streams, ceil_div(streams, most));
+}
+
+Schedule schedule_from_scores(const GradientProblem& problem, const BackwardShape& tile,
+                              int workers, i64 cache_bytes) {
+  Schedule schedule = numbered(problem, problem.shape, {FromScoresShape::kQueries, 0});
+  const i64 key_heads = streams_per_round(problem, tile);
+  schedule.streams_after =
+      static_cast<int>(count_streams(schedule) - key_heads * schedule.heads_per_key_head);
+  group_streams(problem, key_heads, schedule.heads_per_key_head, workers, cache_bytes, 0, schedule);
+  schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
+  return schedule;
+}
+
+Schedule in_round(Schedule first, i64 round) {
+  const auto streams = static_cast<int>(count_streams(first));
+  first.streams_before = static_cast<int>(round * streams);
+  first.streams_after -= first.streams_before;
+  if (first.streams_after >= 0) return first;
+  const int missing = -std::exchange(first.streams_after, 0);
+  first.last_group = std::max(first.last_group - missing, 0);
+  first.tasks = first.whole_tasks = count_tasks(first);
+  return first;
+}
+
 int workers_per_stream(const Schedule& schedule, int workers) {
   return static_cast<int>(
       std::max<i64>(1, workers / (count_streams(schedule) - schedule.last_group)));
@@ -211,10 +253,17 @@ PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& 
     schedule.batches = static_cast<int>(problem.key_batches);
     schedule.member_batches = static_cast<int>(problem.shape.batches) / schedule.batches;
     schedule.member_heads = schedule.heads_per_key_head;
+    // A thread sums a captured tensor's gradient for as long as its head stays the same.
+    schedule.interleaves = (problem.by_key.mask_varies & kOnHead) == 0 &&
+                           (problem.captured_count == 0 || !tile.makes_d_query());
   }
-  group_streams(problem, schedule.batches * problem.key_heads,
-                schedule.heads_per_key_head / schedule.member_heads, workers, cache_bytes,
-                wishes.key_heads_per_group, schedule, tile.relays);
+  i64 key_heads = schedule.batches * problem.key_heads;
+  if (tile.stores_scores()) {
+    schedule.streams_after = static_cast<int>(key_heads - streams_per_round(problem, tile));
+    key_heads -= schedule.streams_after;
+  }
+  group_streams(problem, key_heads, schedule.heads_per_key_head / schedule.member_heads, workers,
+                cache_bytes, wishes.key_heads_per_group, schedule, tile.relays);
 
   // Scratch holds this many parts for each worker, whatever the lengths.
   constexpr i64 kPartsPerWorker = 2;

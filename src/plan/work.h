@@ -133,12 +133,29 @@ struct PassSchedule {
 PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& tile, int workers,
                            i64 cache_bytes, ScheduleWishes wishes);
 
+// How many streams of keys a round of a storing pass takes, so that their scores' gradients need no
+// more memory than the call's query, key, value and output. With 0, not even one fits.
+i64 streams_per_round(const GradientProblem& problem, const BackwardShape& tile);
+StoredScores stored_scores_of(const GradientProblem& problem, const BackwardShape& tile);
+
+// For the launch that makes the query's gradient of the first round.
+Schedule schedule_from_scores(const GradientProblem& problem, const BackwardShape& tile,
+                              int workers, i64 cache_bytes);
+
+// The same for a later round. The last may have fewer streams.
+Schedule in_round(Schedule first, i64 round);
+
 // For the launch that sums a bias's gradient. A task is one tile, for its share of the batches and
 // heads that read the same entries.
 Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile, int workers);
 
 inline i64 count_streams(const Schedule& schedule) {
-  return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads);
+  return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads) -
+         schedule.streams_before - schedule.streams_after;
+}
+
+inline i64 count_rounds(const Schedule& first) {
+  return 1 + ceil_div<i64>(first.streams_after, count_streams(first));
 }
 
 inline i64 count_parts(const Schedule& schedule) {

@@ -7,6 +7,8 @@ namespace foveate::cuda::hopper {
 namespace {
 
 constexpr int kLow = kWarpgroupRows, kTall = 2 * kWarpgroupRows, kHeights[] = {kTall, kLow};
+// For the doubtful rows' sums, whose exponentials take two warpgroups longer than their matmuls.
+constexpr int kTallest = 3 * kWarpgroupRows;
 
 // Where a row meets no more columns than this, wide tiles would be mostly padding or masked.
 constexpr i64 kOneWideTile = 128;
@@ -101,6 +103,18 @@ std::vector<BackwardShape> for_all_gradients(const BackwardProblem& problem,
   return shapes;
 }
 
+bool has_long_rows(const BackwardProblem& problem) {
+  constexpr i64 kLong = 2048;
+  const i64 keys = problem.masked() ? problem.band.value_or(0) : problem.shape.keys;
+  return problem.is_long() && std::min(problem.shape.queries, keys) >= kLong &&
+         problem.grain.line == 0;
+}
+
+bool can_store(const BackwardProblem& problem, const BackwardShape& shape) {
+  return !is_wide(problem) && shape.line == 0 && !problem.has_ends && problem.captured_count == 0 &&
+         problem.key_batches == problem.shape.batches && streams_per_round(problem, shape) > 0;
+}
+
 class Backwards final : public BackwardKernels {
   const char* header() const override { return "kernels/backward/kernel.cuh"; }
 
@@ -118,12 +132,15 @@ class Backwards final : public BackwardKernels {
       add_those_that_fit(problem, relaying, shapes);
     }
     if (!is_wide(problem)) add_those_that_fit(problem, shape, shapes);
-    const bool pairs_help = pass == Pass::kKeyAndValue
+    const bool pairs_help = pass == Pass::kKeyAndValue || pass == Pass::kStoring
                                 ? problem.head_size + problem.value_size > kWidestResult
                                 : is_wide(problem) && !is_by_key(pass);
     if (height == kLow && pairs_help) {
       shape.warpgroups = 2, shape.paired = true;
       add_those_that_fit(problem, shape, shapes);
+    }
+    if (pass == Pass::kStoring) {
+      std::erase_if(shapes, [&](const BackwardShape& one) { return !can_store(problem, one); });
     }
     return shapes;
   }
@@ -138,8 +155,15 @@ class Backwards final : public BackwardKernels {
       return tall.empty() || tall.front().owns_queries != 0 ? tall
                                                             : for_all_gradients(problem, tall);
     }
+    if (pass == Pass::kStoring) return {};
     if (tall.empty()) return low;
-    if (pass == Pass::kSums) return tall;
+    if (pass == Pass::kSums) {
+      if (auto tallest = of_height(kTallest);
+          has_long_rows(problem) && !tallest.empty() && !getenv("NO3")) {
+        tall.insert(tall.begin(), tallest.front());
+      }
+      return tall;
+    }
     if (pass == Pass::kBias) return problem.shape.keys <= kLow && !low.empty() ? low : tall;
     const bool few_rows =
         has_fine_rows(problem, pass) || problem.shape_by(is_by_key(pass)).queries <= kLow;

@@ -30,7 +30,7 @@ struct Division {
 };
 
 bool is_possible(const BackwardProblem& problem, Pass pass, const Division& division) {
-  if (division.columns > division.height) return false;
+  if (division.columns > division.height || pass == Pass::kStoring) return false;
   if (division.warps == Warps::kOneStrip) return true;
   if (division.columns < kNarrow || division.columns > kWide ||
       std::max(problem.head_size, problem.value_size) > kWidestResult) {
