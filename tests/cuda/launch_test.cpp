@@ -215,6 +215,25 @@ TEST_F(Launches, CopiesOfTheRowsAreGivenUpIfTheySpill) {
   EXPECT_EQ(found.spilled_bytes, 0);
 }
 
+TEST_F(Launches, RoundsCoverAllHeadsInLessMemoryThanTheInputs) {
+  for (const i64 length : {1000, 8192, 30001}) {
+    AttentionArguments arguments{};
+    arguments.query = arguments.key = arguments.value = tensor({1, 37, length, 256});
+    arguments.config = "dskv-64x64-s2-pair,splits=1";
+    i64 heads = 0;
+    mock::device().on_launch = [&](const mock::Launch& launch) {
+      if (launch.kernel != "foveate_query_from_scores") return;
+      const auto& params = *static_cast<FromScoresParams*>(*launch.arguments);
+      EXPECT_EQ(params.stored.first_head, heads);
+      heads += params.walk.schedule.tasks / params.walk.schedule.query_tiles;
+    };
+    backward(arguments);
+    EXPECT_EQ(heads, 37);
+    constexpr i64 kBytesOfRow = i64{4} * 256 * 2, kBytesOfTerms = 16;
+    EXPECT_LE(allocations_.at(0), 37 * length * (kBytesOfRow + kBytesOfTerms));
+  }
+}
+
 TEST_F(Launches, ARelayNeedsNoLaunchAfterIt) {
   const Names relayed = backward(window(4096, 3000)), added = backward(attention(4096, 4096));
   EXPECT_EQ(std::ranges::count(relayed, "begin_relay"), 1);

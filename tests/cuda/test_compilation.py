@@ -247,6 +247,22 @@ def test_a_fixed_order_is_for_launches_that_no_task_could_hold_up(sizes, mask_mo
     assert not report.serialized_matmuls
 
 
+@pytest.mark.parametrize(
+    ("sizes", "mask_mod", "stores"),
+    [
+        ((4, 8, 8, 8192, 8192, 256), masks.causal, True),
+        ((8, 8, 4, 3000, 3000, 256), None, True),
+        ((1, 8, 8, 8192, 8192, 256), masks.causal, False),  # One head to a round.
+        ((2, 16, 2, 8192, 8192, 256), masks.causal, False),  # Not even one head of keys.
+        ((4, 8, 8, 8192, 8192, 256), masks.sliding_window(128), False),
+    ],
+)
+def test_wide_heads_store_their_scores_if_a_round_has_enough_work(sizes, mask_mod, stores):
+    report = explain(*sizes, mask_mod=mask_mod, backward=True)
+    assert report.config.startswith("dskv") == stores
+    assert not report.serialized_matmuls
+
+
 def test_wide_tiles_are_for_many_keys():
     wide = "128x176-s2-smem"
     assert explain(1, 32, 8, 512, 8192, 128).config == wide

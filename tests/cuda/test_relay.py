@@ -69,6 +69,23 @@ def test_ragged_sums_equal_those_of_a_launch_over_the_queries(
         assert order is not deterministic or torch.equal(each, found[0])
 
 
+@pytest.mark.parametrize("config", [WIDE, "dqkv-128x64-s3", "dkv-128x64-s2 + dq-128x64-s2"])
+@pytest.mark.parametrize("key_batches", [1, 3])
+def test_heads_that_take_each_step_in_turn(config, key_batches):
+    """Those do whose mask is the same. The second mask only seems to differ among them."""
+    q, k, v = make_qkv("cuda", 3, 6, 2100, E=128, Hkv=2)
+    leaves = [t.requires_grad_() for t in (q, k[:key_batches], v[:key_batches])]
+    alike, ones = lambda b, h, q, kv: with_gaps(b, 0, q, kv), torch.ones(6, device="cuda") > 0
+    found = []
+    for mask_mod in (alike, lambda b, h, q, kv: alike(b, h, q, kv) & ones[h]):
+        out = foveate.flex_attention(
+            *leaves, enable_gqa=True, mask_mod=mask_mod, kernel_options={"config": config}
+        )
+        found.append(torch.autograd.grad(out, leaves, q.detach()))
+    for interleaved, in_rows in zip(*found, strict=True):
+        assert_same_sums(interleaved, in_rows)
+
+
 def test_a_grid_that_is_not_persistent():
     qkv = make_qkv("cuda", 40, 12, 333)
     found = gradient_of(qkv, f"{NARROW},tiles=2", masks.causal)()

@@ -70,6 +70,21 @@ def test_only_some_documents_share_a_large_part(device):
     check_both_passes(attend, [q, k, v], mask_mod=mask)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("E", "mask_mod"), [(64, masks.causal), (128, None)])
+def test_long_rows_share_a_large_part(E, mask_mod):
+    """Their sums take taller tiles. One head is enough to check."""
+    qkv = with_offsets(make_qkv("cuda", 1, 32, 2501, E=E))
+
+    def attend(*last):
+        joined = [torch.cat([whole[:, :-1], own], 1) for whole, own in zip(qkv, last, strict=True)]
+        return [
+            t[:, -1:] for t in foveate.flex_attention(*joined, mask_mod=mask_mod, return_lse=True)
+        ]
+
+    check_both_passes(attend, [t[:, -1:] for t in qkv], mask_mod=mask_mod)
+
+
 def test_a_shared_part_beside_sinks_and_a_trained_bias(device):
     inputs = [torch.randn(2, 400, device=device), torch.tensor([-9.0, 5], device=device)]
     check_gradients(
@@ -112,6 +127,24 @@ def test_rows_whose_scores_are_all_far_from_zero(device, fill, dtype, exact, bou
 def test_far_rows_beside_sinks_and_through_lse(device):
     qkv, sinks = make_qkv(device), torch.tensor([-3999.0, -3990], device=device)
     check_gradients([*qkv, sinks], lambda _: lambda s, b, h, q, kv: s - 4000, last_is_sinks=True)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_far_rows_with_a_slope_and_dropout(device, exact):
+    qkv = make_qkv(device, L=150, E=128)
+    options = {
+        "score_mod": lambda s, b, h, q, kv: 3 * torch.tanh(s.float()) - 300 * (q % 3),
+        "mask_mod": masks.causal,
+    }
+
+    def attend(q, k, v):
+        torch.manual_seed(1)
+        return foveate.flex_attention(q, k, v, dropout_p=0.2, return_lse=True, **options)
+
+    eye = torch.eye(150, dtype=torch.bfloat16, device=device).expand(1, 2, -1, -1)
+    keep = attend(0 * qkv[0], qkv[1], eye)[0] > 0
+    with deterministic(exact):
+        check_both_passes(attend, qkv, dropout=keep / 0.8, **options)
 
 
 @pytest.mark.parametrize("size", [2.0**10, 2.0**20])

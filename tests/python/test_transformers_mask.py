@@ -191,6 +191,20 @@ def test_layers_share_a_snapshot_that_no_write_reaches(device, packed):
     assert len(snapshots - {0}) == 2
 
 
+@pytest.mark.parametrize(
+    "part", [(0, 10, 0, 10), (3, 8, 3, 10), (3, 8, 0, 10), (6, 10, 0, 7), (6, 10, 0, 8)]
+)
+def test_parts_of_a_plain_causal_mask(part):
+    rows, columns = slice(*part[:2]), slice(*part[2:])
+    q, k = torch.randn(2, 2, 2, 10, 16)
+    q, k = q[:, :, rows], k[:, :, columns]
+    both = [
+        make(2, 10, 10, 0, 0, causal_mask_function)[..., rows, columns]
+        for make in (make_mask, eager_mask)
+    ]
+    assert_agree(*[attend(q, k, k, mask) for mask in both])
+
+
 def test_a_mask_of_another_size_is_an_error():
     q = torch.randn(2, 2, 10, 16)
     with pytest.raises(ValueError, match=r"attention_mask has shape \[2, 1, 8, 10\]"):

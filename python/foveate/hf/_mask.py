@@ -66,14 +66,14 @@ class Rule:
             return keep
         return keep & self.unpadded[b if self.unpadded.shape[0] > 1 else 0, kv]
 
-    def keeps_all(self) -> bool:
-        """As in a step of decoding without padding."""
-        return (
-            cast(object, self.function) is masking_utils.causal_mask_function
-            and not self.is_padded
-            and type(self.q_offset) is type(self.kv_offset) is type(self.shape[2]) is int
-            and self.kv_offset + self.shape[2] - 1 <= self.q_offset
-        )
+    def causal_offset(self) -> int | None:
+        """If the rule is causal and nothing more: the last key that the first query sees."""
+        is_causal = cast(object, self.function) is masking_utils.causal_mask_function
+        if not is_causal or self.is_padded:
+            return None
+        if not type(self.q_offset) is type(self.kv_offset) is type(self.shape[2]) is int:
+            return None
+        return self.q_offset - self.kv_offset
 
     def may_be_packed_by(self, positions: object) -> TypeGuard[Tensor]:
         """Transformers finds documents only without a cache, and models make one by default."""
@@ -132,8 +132,12 @@ class Window:
         if torch.compiler.is_compiling():
             return self._within(starts)
         if self._snapshot is None or self._snapshot.starts is not starts:
-            if starts is None and self.rule.keeps_all():
-                return None
+            if starts is None and (offset := self.rule.causal_offset()) is not None:
+                offset += self.row - self.column
+                if offset >= self.columns - 1:  # As in a step of decoding.
+                    return None
+                if offset == 0:
+                    return masks.causal  # It is recorded already.
             self._snapshot = _Snapshot(self._within(starts), self.rule, starts)
         return self._snapshot
 

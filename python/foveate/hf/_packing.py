@@ -162,11 +162,10 @@ def _check_lengths(owner: type, ends: Tensor, key_ends: Tensor, batch: int, leng
 
 def starts_from_positions(positions: Tensor) -> Tensor | None:
     """The same, for documents that start at position 0. None if each row is known to be one."""
-    is_first = positions == 0
-    if not (is_tracing(positions) or may_be_replayed(positions) or is_first[:, 1:].any()):
+    if not (is_tracing(positions) or may_be_replayed(positions)) and positions[:, 1:].all():
         return None
     tokens = torch.arange(positions.shape[1], device=positions.device)
-    return (tokens * is_first).cummax(1).values
+    return (tokens * (positions == 0)).cummax(1).values
 
 
 def within_documents(mask_mod: MaskMod | None, starts: Tensor, *, restart: bool) -> MaskMod:

@@ -6,6 +6,8 @@
 namespace foveate::cuda::hopper {
 namespace {
 
+using Shapes = std::vector<BackwardShape>;
+
 constexpr int kLow = kWarpgroupRows, kTall = 2 * kWarpgroupRows, kHeights[] = {kTall, kLow};
 // For the doubtful rows' sums, whose exponentials take two warpgroups longer than their matmuls.
 constexpr int kTallest = 3 * kWarpgroupRows;
@@ -42,12 +44,11 @@ bool fits(const BackwardShape& shape) {
 }
 
 // Of each width, those that take the bias as tiles come first.
-void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape,
-                        std::vector<BackwardShape>& shapes) {
+void add_those_that_fit(const BackwardProblem& problem, BackwardShape shape, Shapes& shapes) {
   shape.leaves_bias = int{problem.trains_bias &&
                           std::max(problem.head_size, problem.value_size) <= kWidestToSumBias};
   for (const int columns : {128, 64, 48, 32}) {
-    std::vector<BackwardShape> untiled;
+    Shapes untiled;
     for (const int stages : {4, 3, 2}) {
       shape.tile_columns = columns, shape.stages = stages;
       shape = completed(shape, problem);
@@ -73,23 +74,30 @@ bool has_few_keys(const BackwardProblem& problem, i64 most) {
   return narrow_band || meets_at_most(problem, Pass::kQuery, most);
 }
 
+// The shares of the keys that the longest and the average row meet. They are 0 if they are unknown.
+struct Reach {
+  double band, kept;
+};
+Reach reach_of(const BackwardProblem& problem) {
+  if (!problem.masked()) return {1, 1};
+  const double band = std::min(
+      1.0, static_cast<double>(problem.band.value_or(0)) / static_cast<double>(problem.shape.keys));
+  return {band, band * (1 - band / 2)};
+}
+
 // In a fixed order nothing is split, and the longest task may start last. So a multiprocessor's
 // work must be many times a task's, and a few times that of one whose keys meet every query.
 bool suits_fixed_order(const BackwardProblem& problem) {
   constexpr double kUsualTasks = 10, kLongestTasks = 3;
-  if (problem.masked() && !problem.band) return false;
-  const auto keys = static_cast<double>(problem.shape.keys);
-  const double band =
-      problem.masked() ? std::min(1.0, static_cast<double>(*problem.band) / keys) : 1;
-  const double kept = problem.masked() ? band * (1 - band / 2) : 1;
-  const double tasks = static_cast<double>(problem.key_batches * problem.key_heads) * keys / kTall;
+  const auto [band, kept] = reach_of(problem);
+  const double tasks =
+      static_cast<double>(problem.key_batches * problem.key_heads * problem.shape.keys) / kTall;
   return tasks * kept / problem.target.multiprocessors >=
          std::max(kUsualTasks * band, kLongestTasks);
 }
 
 // Of shapes for all gradients, those to take. None, if two launches would do better.
-std::vector<BackwardShape> for_all_gradients(const BackwardProblem& problem,
-                                             std::vector<BackwardShape> shapes) {
+Shapes for_all_gradients(const BackwardProblem& problem, Shapes shapes) {
   if (problem.deterministic && !suits_fixed_order(problem)) return {};
   const bool long_rows = problem.masked() ? problem.band.value_or(0) > kWidestBandToRelay
                                           : problem.shape.keys > kMostKeysToRelay;
@@ -115,15 +123,31 @@ bool can_store(const BackwardProblem& problem, const BackwardShape& shape) {
          problem.key_batches == problem.shape.batches && streams_per_round(problem, shape) > 0;
 }
 
+// Narrow heads make the scores' gradients again about as fast as memory gives them back. A round
+// must outlast its launches, and give each multiprocessor most of what its longest task takes.
+bool storing_pays(const BackwardProblem& problem, const BackwardShape& shape) {
+  constexpr int kWidestToRepeat = 256;  // Both head sizes together.
+  constexpr double kFewestPairs = 1 << 24, kLeastLoad = 0.7;
+  if (problem.head_size + problem.value_size <= kWidestToRepeat || !problem.is_long() ||
+      has_fine_rows(problem, shape.pass)) {
+    return false;
+  }
+  const auto [band, kept] = reach_of(problem);
+  const auto rows = static_cast<double>(streams_per_round(problem, shape) *
+                                        problem.heads_per_key_head() * problem.shape.queries);
+  const double tasks_each = rows / FromScoresShape::kQueries / problem.target.multiprocessors;
+  return rows * kept * static_cast<double>(problem.shape.keys) >= kFewestPairs &&
+         tasks_each * kept >= kLeastLoad * band;
+}
+
 class Backwards final : public BackwardKernels {
   const char* header() const override { return "kernels/backward/kernel.cuh"; }
 
   bool trades_registers() const override { return true; }
   std::span<const int> heights() const override { return kHeights; }
 
-  std::vector<BackwardShape> candidates(const BackwardProblem& problem, Pass pass,
-                                        int height) const override {
-    std::vector<BackwardShape> shapes;
+  Shapes candidates(const BackwardProblem& problem, Pass pass, int height) const override {
+    Shapes shapes;
     BackwardShape shape{};
     shape.pass = pass, shape.warpgroups = height / kWarpgroupRows;
     if (pass == Pass::kAll && !is_wide(problem)) {
@@ -145,7 +169,7 @@ class Backwards final : public BackwardKernels {
     return shapes;
   }
 
-  std::vector<BackwardShape> by_rule(const BackwardProblem& problem, Pass pass) const override {
+  Shapes by_rule(const BackwardProblem& problem, Pass pass) const override {
     const auto of_height = [&](int height) {
       return with_bias_tiles(deepest_shapes(problem, pass, height));
     };
@@ -155,7 +179,10 @@ class Backwards final : public BackwardKernels {
       return tall.empty() || tall.front().owns_queries != 0 ? tall
                                                             : for_all_gradients(problem, tall);
     }
-    if (pass == Pass::kStoring) return {};
+    if (pass == Pass::kStoring) {
+      const auto& shapes = tall.empty() ? low : tall;
+      return !shapes.empty() && storing_pays(problem, shapes.front()) ? shapes : Shapes{};
+    }
     if (tall.empty()) return low;
     if (pass == Pass::kSums) {
       if (auto tallest = of_height(kTallest);
