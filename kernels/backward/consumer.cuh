@@ -1,11 +1,12 @@
 // The backward loop, the same for tiles of queries and tiles of keys. A step recomputes the weights
 // and their gradients with two matmuls, and adds to the rows' gradients with up to three more.
-// While one warpgroup is between those, the other has the tensor cores. With all five, a turn runs
-// from one step's gradients straight into the next step's scores.
+// While one warpgroup is between those, the other has the tensor cores. A step has two turns, or
+// one that runs from its gradients straight into the next step's scores.
 #pragma once
 
 #include "kernels/backward/query_patches.cuh"
 #include "kernels/backward/rows.cuh"
+#include "kernels/backward/store_scores.cuh"
 #include "kernels/tile/turns.cuh"
 
 namespace foveate {
@@ -14,6 +15,9 @@ template <class Element, BackwardShape kShape, class Mask, class Score, class Dr
 struct BackwardConsumer {
   static constexpr int kColumns = kShape.tile_columns;
   static constexpr bool kMakesAll = kShape.pass == Pass::kAll;
+  static constexpr bool kOneTurn = kShape.takes_one_turn();
+  // For the next step's stage. The widest tiles do better to wait later, but a relay then spills.
+  static constexpr bool kAwaitsMidway = kOneTurn && (kShape.relays || !kShape.publishes_early());
   using Tile = Accumulator<kColumns>;
   using Storage = BackwardStorage<Element, kShape, Score>;
   using Rows = BackwardRows<Element, kShape, Mask, Score, Dropout>;
@@ -57,18 +61,21 @@ struct BackwardConsumer {
 
       for (;;) {
         const bool first = step.is(Step::kFirstOfTask), last = step.is(Step::kLastOfTask);
+        const Stage ahead = at.next();
         const Rounded weights = weigh(step, at, row_terms, scores, d_weights, shares);
         if (!kMakesAll && last) storage.kept_ring.release_for_warp(kept_at);
         Rounded d_scores;
         if constexpr (kShape.needs_d_scores()) d_scores.round_from(d_weights);
-        if constexpr (kShape.relays && !kShape.publishes_early()) settle();
-        Cursor<kShape.stages> ahead = at;
-        ahead.advance();
+        if constexpr (kOneTurn) settle();
+        if constexpr (kOneTurn && !kAwaitsMidway) await_next(step, at);
+        // Beside the matmuls, shared memory is slow to answer. These two are needed much later.
+        const Task task = storage.tasks[at.stage];
+        typename Storage::QueuedStep next;
         typename decltype(query_sums)::Patch patch;
+        if constexpr (kOneTurn) next = storage.steps[ahead.stage];
         if constexpr (kMakesAll) {
-          query_sums.begin_step(storage.tasks[at.stage], step.columns, d_scores, first);
+          query_sums.begin_step(d_scores, first);
           query_sums.prepare(patch, first);
-          if (!last) step = storage.await_step(ahead);
         }
 
         turns.take();
@@ -81,32 +88,37 @@ struct BackwardConsumer {
         }
         if constexpr (kMakesAll) {
           await_matmul<2>(patch);
-          query_sums.end_step(patch, d_scores, last);
-        } else {
+          query_sums.end_step(patch, d_scores, task, step.columns, last);
+        } else if constexpr (!kOneTurn) {
           turns.pass();
         }
         if constexpr (kShape.stores_scores()) {
-          rows.store_scores(storage.tasks[at.stage], step.columns, d_scores);
+          store_scores(params, task, rows.first_row, step.columns, d_scores);
         }
         if (last) break;
 
         // Each new tile needs the registers that a gradient's operand leaves.
-        if constexpr (kMakesAll)
+        if constexpr (kOneTurn) {
           await_matmul<1>(d_value), start_scores(scores, kept_at.stage, ahead, products);
-        if constexpr (!kMakesAll) step = storage.await_step(ahead);
-        await_matmul<kMakesAll ? 1 : 0>(d_products);
+          step = next.template for_warp<true>();
+        } else {
+          step = storage.await_step(ahead);
+        }
+        await_matmul<kOneTurn ? 1 : 0>(d_products);
         d_value.pin();
-        if constexpr (!kMakesAll) {
+        if constexpr (!kOneTurn) {
           storage.release_columns(at), turns.take();
           start_scores(scores, kept_at.stage, ahead, products);
         }
         turns.pass();
         start_d_weights(d_weights, kept_at.stage, ahead, values);
-        if constexpr (kMakesAll) storage.release_columns(at), query_sums.hand_on();
+        if constexpr (kOneTurn) storage.release_columns(at);
+        query_sums.hand_on(), query_sums.await_share();
         at = ahead;
       }
 
-      if constexpr (kMakesAll) turns.pass(), query_sums.hand_on();
+      if constexpr (kOneTurn) turns.pass();
+      query_sums.hand_on(), query_sums.await_share();
       const Task task = storage.tasks[at.stage];
       await_matmul<0>(d_products);
       d_value.pin();
@@ -132,9 +144,8 @@ struct BackwardConsumer {
     turns.begin();
     ThreadRowSums sums{};
     typename Storage::KeptAt kept_at;
-    for (Stage at;; at.advance()) {
-      const auto step = storage.await_step(at);
-      if (step.is(Step::kStop)) return;
+    Stage at;
+    for (auto step = storage.await_step(at); !step.is(Step::kStop); at.advance()) {
       if (step.is(Step::kFirstOfTask)) storage.kept_ring.await(kept_at);
       const Task task = storage.tasks[at.stage];
       Tile scores, d_weights;
@@ -146,13 +157,16 @@ struct BackwardConsumer {
       const auto pairs = rows.pairs_of(task, step, unused, storage.column_terms[at.stage]);
       await_matmul<1>(scores);
       pairs.weigh_for(sums, scores, bias_at(at));
-      storage.keep_order(at, scores);
+      storage.keep_order(at.next(), scores);
+      const auto next = storage.steps[at.next().stage];
       await_matmul<0>(d_weights);
       storage.release_columns(at);
-      if (step.is(Step::kLastOfTask))
+      if (step.is(Step::kLastOfTask)) {
         storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
+      }
       pairs.add_to(sums, scores, d_weights);
       if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums);
+      step = next.template for_warp<true>();
     }
   }
 
@@ -186,6 +200,10 @@ struct BackwardConsumer {
 
   FOVEATE_INLINE auto bias_at(Stage at) const {
     return storage.bias.strip(kShape.sums_bias() ? 0 : at.stage, rows.first_row);
+  }
+
+  FOVEATE_INLINE void await_next(const Step& step, Stage at) const {
+    if (!step.is(Step::kLastOfTask)) storage.column_ring.await(at.next());
   }
 
   // The last columns of the warp's rows.
@@ -231,15 +249,21 @@ struct BackwardConsumer {
       } else {
         pairs.weigh(scores, score_rows, bias_at(at));
       }
-      if constexpr (kShape.needs_d_scores()) storage.keep_order(at, scores);
+      if constexpr (kAwaitsMidway) {
+        scores.pin(), await_next(step, at);
+      } else if constexpr (kShape.needs_d_scores()) {
+        storage.keep_order(at, scores);
+      }
       await_matmul<0>(d_weights);
       pairs.differentiate(scores, d_weights);
     } else {
+      if constexpr (kAwaitsMidway) await_next(step, at);
       await_matmul<0>(scores);
       d_weights.pin();
       pairs.weigh_and_differentiate(scores, d_weights, score_rows, shares, bias_at(at));
     }
     if constexpr (!kHoldsSlopes) weights.round_from(scores);
+    if constexpr (kHoldsSlopes && kShape.makes_d_value()) pairs.scale_far_rows(weights);
     return weights;
   }
 

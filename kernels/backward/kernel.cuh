@@ -110,10 +110,9 @@ extern "C" __global__ void __launch_bounds__(kHelperWarps* kWarpSize)
 template <BackwardShape kOwn>
 FOVEATE_INLINE void make_query_from_scores(const FromScoresParams& params) {
   if constexpr (kOwn.stores_scores()) {
-    reinterpret_cast<
-        QueryFromScores<Element, kOwn.head_size, kOwn.run_columns, kOwn.aligned_output != 0>*>(
-        shared)
-        ->run(params);
+    using Block =
+        QueryFromScores<Element, kOwn.head_size, kOwn.run_columns, kOwn.aligned_output != 0>;
+    reinterpret_cast<Block*>(shared)->run(params);
   }
 }
 

@@ -1,11 +1,12 @@
 // The consumers, for heads whose gradients exceed one warpgroup's registers. Both have the same
-// rows. The first makes the scores and the second the weights' gradients, and each hands its tile
-// over if the other needs it. Then the first adds to the value's gradient and the second to the
-// key's, or each to half of the query's.
+// rows. The first makes the scores, or the weights if those will do, and the second the weights'
+// gradients. Each hands its tile over if the other needs it. Then the first adds to the value's
+// gradient and the second to the key's, or each to half of the query's.
 #pragma once
 
 #include "kernels/backward/rows.cuh"
 #include "kernels/backward/storage.cuh"
+#include "kernels/backward/store_scores.cuh"
 #include "kernels/tile/matmul.cuh"
 
 namespace foveate {
@@ -73,17 +74,13 @@ struct PairedConsumer {
       const OnRows<Score> score_rows = rows.on_rows(rows.score, task);
       if constexpr (kFirst) {
         await_matmul<0>(scores);
+        if constexpr (Rows::kWeighsFirst && !kShape.sums_rows()) pairs.weigh(scores, score_rows);
         storage.handovers[0].give(handed_at, scores);
+        if constexpr (kOfQuery) storage.handovers[1].take(handed_at, d_weights);
       } else {
         storage.handovers[0].take(handed_at, scores);
-      }
-      if constexpr (Rows::kWeighsFirst && !kShape.sums_rows()) pairs.weigh(scores, score_rows);
-      if constexpr (!kFirst) {
-        storage.keep_order(at, scores);
         await_matmul<0>(d_weights);
         if constexpr (kOfQuery) storage.handovers[1].give(handed_at, d_weights);
-      } else if constexpr (kOfQuery) {
-        storage.handovers[1].take(handed_at, d_weights);
       }
       if (last) storage.kept_ring.release_for_warp(kept_at), kept_at.advance();
 
@@ -99,7 +96,7 @@ struct PairedConsumer {
         factors.round_from(kOfValue ? scores : d_weights);
         start_adding(gradient, factors, at.stage, !first);
         if constexpr (kShape.stores_scores() && !kOfValue) {
-          rows.store_scores(task, step.columns, factors);
+          store_scores(params, task, rows.first_row, step.columns, factors);
         }
         await_matmul<0>(gradient);
       }

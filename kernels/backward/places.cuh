@@ -72,6 +72,13 @@ FOVEATE_INLINE int far_rows_flag(const BackwardParams& params) {
   return (*params.terms.doubts & kSomeFar) != 0 ? Step::kFarRows : 0;
 }
 
+// And to those of this task.
+template <BackwardShape kShape>
+FOVEATE_INLINE int ragged_rows_flag(const BackwardParams& params, const Task& task) {
+  const u32 last = kShape.order().query_of(task.first_query + kShape.tile_rows() - 1);
+  return kShape.needs_real_rows() && last >= params.walk.schedule.queries ? Step::kRaggedRows : 0;
+}
+
 // Where the rows are queries.
 struct OwnTerms {
   float lse, delta;

@@ -21,12 +21,8 @@ class QueryPatches {
       : params_(params), storage_(storage), warp_(warp) {}
 
   // Before a step's turn. With `first`, its task has had no other.
-  FOVEATE_INLINE void begin_step(const Task& task, const auto& columns, const DScores& d_scores,
-                                 bool first) {
-    if constexpr (!kShape.relays) {
-      buffer_ = uniform(buffer_);
-      noted_ = Sums::place_of(params_, task, columns, strip() * kWarpRows);
-    }
+  FOVEATE_INLINE void begin_step(const DScores& d_scores, bool first) {
+    if constexpr (!kShape.relays) buffer_ = uniform<true>(buffer_);
     if constexpr (kShape.publishes_early()) {
       // The patches of the turns before must have read the buffer.
       warp_ >= 4 || first ? named_barrier_wait<128>(kWasRead + 1 + warp_ / 4)
@@ -35,15 +31,20 @@ class QueryPatches {
     }
   }
 
+  // After a step's turn, for its patch.
+  FOVEATE_INLINE void await_share() {
+    if constexpr (kShape.relays) {
+      storage_.relay.await(at_);
+      const Own& share = storage_.relay.share(at_);
+      next_role_ = share.role, next_place_ = share.place;
+    }
+  }
+
   // Before the turn in which the last step's patch starts, if there was one.
   FOVEATE_INLINE void prepare(Patch& patch, bool first) {
     if constexpr (kShape.relays) {
-      role_ = kNoShare;
-      if (!first) {
-        storage_.relay.await(at_);
-        const Own& share = storage_.relay.share(at_);
-        role_ = uniform(share.role), due_ = share.place * kStrips + strip();
-      }
+      role_ = uniform<true>(first ? kNoShare : next_role_);
+      due_ = next_place_ * kStrips + strip();
       patch.clear();
       if (is(Own::kResumes)) Sums::load(params_.query_sums, due_, slab(), patch);
     }
@@ -62,9 +63,13 @@ class QueryPatches {
   }
 
   // Once the patch is there.
-  FOVEATE_INLINE void end_step(Patch& patch, const DScores& d_scores, bool last) {
+  FOVEATE_INLINE void end_step(Patch& patch, const DScores& d_scores, const Task& task,
+                               const auto& columns, bool last) {
     if (kShape.publishes_early() && warp_ >= 4 && !last) named_barrier_arrive<256>(kWasRead);
     add(patch);
+    if constexpr (!kShape.relays) {
+      due_ = Sums::place_of(params_, task, columns, strip() * kWarpRows);
+    }
     if constexpr (!kShape.publishes_early()) publish(d_scores);
     buffer_ ^= 1;
   }
@@ -84,7 +89,7 @@ class QueryPatches {
       }
     } else {
       Sums::add(params_, due_, slab(), patch);
-      due_ = noted_, noted_ = Sums::nowhere();
+      due_ = Sums::nowhere();
     }
   }
 
@@ -114,10 +119,10 @@ class QueryPatches {
   Storage& storage_;
   int warp_;
   u32 buffer_ = 0;
-  // The strips of this step's patch and the last.
-  typename Sums::Place noted_ = Sums::nowhere(), due_ = Sums::nowhere();
+  typename Sums::Place due_ = Sums::nowhere();  // Of the patch that the next turn makes.
   typename Relay<Element, kShape>::At at_;
-  int role_ = 0;
+  int role_ = 0, next_role_ = 0;
+  u32 next_place_ = 0;
 };
 
 }  // namespace foveate

@@ -41,10 +41,7 @@ class Relay {
   // The consumers' warps call these three.
   FOVEATE_INLINE void await(At at) { ring_.await(at); }
   FOVEATE_INLINE const Own& share(At at) const { return shares_[at.stage]; }
-  FOVEATE_INLINE void note_added(At at) {
-    __syncwarp();
-    if (lane_index() == 0) added_[at.stage].arrive();
-  }
+  FOVEATE_INLINE void note_added(At at) { added_[at.stage].arrive_once(); }
 
   // One warp lets the queue's steps add their shares.
   template <class Queue>

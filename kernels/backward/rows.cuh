@@ -20,6 +20,9 @@ struct BackwardRows {
       (kShape.makes_d_query() || kShape.sums_bias()) && !Shares::kNone;
   // Whether the weights are all that the scores' gradients need, so that they can be made first.
   static constexpr bool kWeighsFirst = kShape.plain_score || (Score::kUnitSlope && !kHasShares);
+  static constexpr int kMasking =
+      Step::kEvaluateMask |
+      (kShape.selects() ? Step::kSomePicked | Step::kNothingPicked : Step::kStoredBits);
 
   const BackwardParams& params;
   const Mask& mask;
@@ -65,7 +68,7 @@ struct BackwardRows {
     }
 
     // In the place of `weigh`, for a score with a slope. It leaves the weights times their slopes
-    // in `scores`.
+    // in `scores`. The far rows of `rounded` are still to be scaled.
     template <class Bias>
     FOVEATE_INLINE void weigh_with_slopes(Tile& scores, RegisterTile<Element, kColumns>& rounded,
                                           const OnRows<Score>& on, const Bias& bias) const {
@@ -81,7 +84,6 @@ struct BackwardRows {
       scores.for_each([&](float& value, int row, int slot) {
         if (!kept.has(row, slot)) value = 0, rounded.clear(row, slot);
       });
-      if constexpr (kShape.makes_d_value()) scale_far_rows(rounded);
     }
 
     template <class Bias = NoBias>
@@ -168,38 +170,37 @@ struct BackwardRows {
   FOVEATE_INLINE Pairs pairs_of(const Task& task, const auto& step,
                                 const OwnTerms (&row_terms)[kThreadRows],
                                 const ColumnTerms<kColumns>& column_terms) const {
-    constexpr int kMasking =
-        Step::kEvaluateMask |
-        (kShape.selects() ? Step::kSomePicked | Step::kNothingPicked : Step::kStoredBits);
-    const int columns = params.walk.schedule.keys;
     Pairs pairs{*this,
                 task,
                 step.columns,
                 row_terms,
                 column_terms,
-                step.is(kMasking | Step::kFarRows),
+                step.is(kMasking | Step::kFarRows | Step::kRaggedRows),
                 step.is(Step::kFarRows)};
-    if constexpr (kShape.selects()) {
-      if (step.is(kMasking)) pairs.kept = picked(task, step);
-      return pairs;
-    } else if (step.is(Step::kStoredBits)) {
-      pairs.kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
-                      2 * first_row + lane_index());
-    } else if (step.is(Step::kEvaluateMask)) {
-      pairs.kept.evaluate(mask, on_rows(mask, task), step.columns, columns);
-    }
     if constexpr (kShape.drops) {
-      pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns, columns);
+      pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns,
+                               params.walk.schedule.keys);
     }
-    if ((kShape.pass == Pass::kAll || kShape.stores_scores() || kShape.sums_bias()) &&
-        !is_real(row_of(task, kShape.tile_rows() - 1))) {
-      // Keys past the end would reach the query's gradient, or the bias's.
-      pairs.partial = true;
+    if (pairs.partial) pairs.kept = kept_in(task, step);
+    return pairs;
+  }
+
+  FOVEATE_INLINE KeptBits<kColumns> kept_in(const Task& task, const auto& step) const {
+    KeptBits<kColumns> kept{{~0U, ~0U}};
+    if constexpr (kShape.selects()) {
+      if (step.is(kMasking)) kept = picked(task, step);
+    } else if (step.is(Step::kStoredBits)) {
+      kept.load(params.walk.stored_bits.of_tile(step.slot(), kShape.tile_rows()),
+                2 * first_row + lane_index());
+    } else if (step.is(Step::kEvaluateMask)) {
+      kept.evaluate(mask, on_rows(mask, task), step.columns, params.walk.schedule.keys);
+    }
+    if (kShape.needs_real_rows() && step.is(Step::kRaggedRows)) {
       FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        if (!is_real(position(task, row).query)) pairs.kept.rows[row] = 0;
+        if (!is_real(position(task, row).query)) kept.rows[row] = 0;
       }
     }
-    return pairs;
+    return kept;
   }
 
   FOVEATE_INLINE KeptBits<kColumns> picked(const Task& task, const auto& step) const {
@@ -253,25 +254,6 @@ struct BackwardRows {
   template <class Functor>
   FOVEATE_INLINE OnRows<Functor> on_rows(const Functor& functor, const Task& task) const {
     return OnRows<Functor>::at(functor, [&](int row) { return position(task, row); });
-  }
-
-  FOVEATE_INLINE void store_scores(const Task& task, const TileColumns& columns,
-                                   const RegisterTile<Element, kColumns>& d_scores) const {
-    const StoredScores& stored = params.stored_scores;
-    const u32 key = task.first_query + first_row;
-    u8* const own = as_base(stored.first_block(task.batch * params.query_heads + task.first_head,
-                                               key / StoredScores::kKeys) +
-                            StoredScores::offset_of(key % StoredScores::kKeys + row_in_warp(0),
-                                                    lane_index() % kQuad * 4));
-    FOVEATE_UNROLL for (int strip = 0; strip < kColumns / kWarpRows; ++strip) {
-      const u32 query = columns.key_in(strip * kWarpRows);
-      if (query >= params.walk.schedule.keys) continue;
-      u8* const to = own + query * u64{StoredScores::kBytes / kWarpRows};
-      const auto& pairs = d_scores.steps[strip];
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        store_once(to + StoredScores::offset_of(8 * row, 0), pairs[row], pairs[row + 2]);
-      }
-    }
   }
 
   // Scales and stores a gradient's columns from `first_column` on. Where the shape stages its

@@ -75,16 +75,13 @@ struct BackwardStorage {
   // The consumers' warps call these.
   FOVEATE_INLINE auto await_step(Cursor<kShape.stages> at) {
     column_ring.await(at);
-    return steps[at.stage].for_warp();
+    return steps[at.stage].template for_warp<true>();
   }
-  FOVEATE_INLINE void release_columns(Cursor<kShape.stages> at) {
-    __syncwarp();
-    column_ring.release_for_warp(at);
-  }
-  // Neither takes time, but they keep ptxas from moving a matmul's wait above `tile`.
+  FOVEATE_INLINE void release_columns(Cursor<kShape.stages> at) { column_ring.release_once(at); }
+  // Even if the stage is there, this keeps ptxas from moving a matmul's wait above `tile`.
   FOVEATE_INLINE void keep_order(Cursor<kShape.stages> at, auto& tile) {
     tile.pin();
-    kShape.publishes_early() ? settle() : column_ring.await(at);
+    column_ring.await(at);
   }
 };
 
@@ -108,7 +105,7 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
     Task task;
     typename Storage::QueuedStep step;
     storage.queue.pop(queue_at, task, step);
-    step.flags |= far_rows;
+    step.flags |= far_rows | ragged_rows_flag<kShape>(params, task);
     Barrier& loaded = storage.column_ring.claim(at);
     storage.tasks[at.stage] = task;
     storage.steps[at.stage] = step;

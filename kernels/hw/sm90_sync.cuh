@@ -36,6 +36,13 @@ class Barrier {
   FOVEATE_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
+  // For a whole warp. A branch around `arrive` would cost more than it does.
+  FOVEATE_INLINE void arrive_once() {
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::
+            "r"(address())
+        : "memory");
+  }
   // On its twin in the cluster's block of that rank.
   FOVEATE_INLINE void arrive_in(u32 rank) {
     asm volatile(

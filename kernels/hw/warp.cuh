@@ -11,7 +11,11 @@ constexpr u32 kAllLanes = ~0U;
 FOVEATE_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Tells the compiler that all lanes agree, which frees it to use uniform registers and branches.
-FOVEATE_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// A shuffle waits behind Hopper's matmuls. kAtOnce does not, but needs the value in every lane.
+template <bool kAtOnce = false>
+FOVEATE_INLINE int uniform(int value) {
+  return kAtOnce ? __reduce_or_sync(kAllLanes, value) : __shfl_sync(kAllLanes, value, 0);
+}
 
 FOVEATE_INLINE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 

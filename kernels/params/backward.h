@@ -69,6 +69,10 @@ struct BackwardShape {
   constexpr bool sums_rows() const { return pass == Pass::kSums; }
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool stores_scores() const { return pass == Pass::kStoring; }
+  // Whether keys past the end would reach the query's gradient, or the bias's.
+  constexpr bool needs_real_rows() const {
+    return !selects() && (pass == Pass::kAll || stores_scores() || sums_bias());
+  }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
     WalkShape walk{tile_rows(), tile_columns, run_columns, false, false, by_key(), true};
@@ -80,7 +84,14 @@ struct BackwardShape {
   // In no fixed order, into sums that other launches clear and round.
   constexpr bool sums_queries() const { return pass == Pass::kAll && owns_queries == 0 && !relays; }
   // The scores' gradients go to shared memory before a turn, where it is too short for so many.
-  constexpr bool publishes_early() const { return relays && tile_columns > kSlabColumns; }
+  constexpr bool publishes_early() const {
+    return pass == Pass::kAll && owns_queries == 0 && tile_columns > kSlabColumns;
+  }
+  // That hides more of a narrow tile's arithmetic, but needs the next stage half a step sooner.
+  constexpr bool takes_one_turn() const {
+    return pass == Pass::kAll || (warpgroups == 2 && stages > 2 && tile_columns <= kSlabColumns &&
+                                  makes_rows() && !selects());
+  }
   constexpr bool needs_d_scores() const { return pass != Pass::kValue; }
   // The gradients of captured tensors go with it.
   constexpr bool makes_d_query() const { return pass == Pass::kQuery || pass == Pass::kAll; }
@@ -95,7 +106,7 @@ struct BackwardShape {
   // With a second, a task's rows arrive while the one before still runs.
   constexpr int row_stages() const {
     if (sums_bias()) return stages;
-    return !sums_rows() && bytes_with(2, stages_output()) <= shared_budget() ? 2 : 1;
+    return bytes_with(2, stages_output()) <= shared_budget() ? 2 : 1;
   }
   constexpr int bias_stages() const { return sums_bias() ? 1 : stages; }
 

@@ -12,7 +12,7 @@ namespace foveate {
 // plan's kept tiles are written.
 struct StoredScores {
   static constexpr int kKeys = 64, kBytes = kKeys * kWarpRows * 2;
-  u8* blocks;      // [head][key][strip]
+  u8* blocks;      // [head][block of keys][strip]
   u32 first_head;  // The round's, numbered through all batches.
   u32 key_blocks, strips;
 

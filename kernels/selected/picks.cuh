@@ -73,6 +73,7 @@ struct alignas(16) PickedStep : TileStep<TileColumns> {
   static constexpr int kPicks = kRows / kRunRows;
   u32 picks[kPicks];
 
+  template <bool kAtOnce = false>
   FOVEATE_INLINE OwnPicks<TileColumns> for_warp() const {
     constexpr u32 kAll = (1U << TileColumns::kRuns) - 1;
     const u32 first_row = (threadIdx.x - 128) / kWarpSize * kWarpRows % kRows;
@@ -86,7 +87,7 @@ struct alignas(16) PickedStep : TileStep<TileColumns> {
     } else if ((upper & lower & kAll) != kAll) {
       flags |= Step::kSomePicked;
     }
-    return {{{uniform(flags)}, this->columns}, {upper, lower}};
+    return {{{uniform<kAtOnce>(flags)}, this->columns}, {upper, lower}};
   }
 };
 

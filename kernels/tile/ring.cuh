@@ -42,6 +42,7 @@ class Ring {
     if (lane_index() >= kCluster) return;
     kCluster == 1 ? release(at) : freed_[at.stage].arrive_in(lane_index());
   }
+  FOVEATE_INLINE void release_once(Cursor<kStages> at) { freed_[at.stage].arrive_once(); }
 
  private:
   Barrier filled_[kStages], freed_[kStages];

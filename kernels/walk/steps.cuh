@@ -28,9 +28,10 @@ struct Step {
     kIrregular = kFarRows,  // In 8 bits, the consumers' own mark. See narrowing.h.
     // In selected attention, which stores no bits: what a warp's rows have picked.
     kSomePicked = kStoredBits,
-    kNothingPicked = 64
+    kNothingPicked = 64,
+    kRaggedRows = 128  // In the backward pass, the tile ends past the last row.
   };
-  static constexpr int kFlagBits = 6;  // Above them lies the slot of the stored bits.
+  static constexpr int kFlagBits = 8;  // Above them lies the slot of the stored bits.
   int flags;
 
   FOVEATE_INLINE bool is(int any_of) const { return (flags & any_of) != 0; }
@@ -43,7 +44,10 @@ struct alignas(8) TileStep : Step {
   static constexpr int kRuns = TileColumns::kRuns, kPicks = 0;
   TileColumns columns;
 
-  FOVEATE_INLINE TileStep for_warp() const { return {{uniform(flags)}, columns}; }
+  template <bool kAtOnce = false>
+  FOVEATE_INLINE TileStep for_warp() const {
+    return {{uniform<kAtOnce>(flags)}, columns};
+  }
 };
 
 }  // namespace foveate

@@ -20,7 +20,8 @@ i64 too_few_keys(int head_size) { return head_size <= kSlabColumns ? 384 : 640; 
 
 // A relay spares that, but costs a little in every step, and more where all tasks are alike.
 i64 too_few_keys_to_relay(int head_size) { return head_size <= kSlabColumns ? 224 : 320; }
-constexpr i64 kMostKeysToRelay = 3072, kWidestBandToRelay = 12288;
+i64 most_keys_to_relay(int head_size) { return head_size <= kSlabColumns ? 2048 : 3072; }
+i64 widest_band_to_relay(int head_size) { return head_size <= kSlabColumns ? 5120 : 12288; }
 
 // Past this head size, the launch that sums a bias's gradient has no room for two stages.
 constexpr int kWidestToSumBias = 128;
@@ -99,8 +100,9 @@ bool suits_fixed_order(const BackwardProblem& problem) {
 // Of shapes for all gradients, those to take. None, if two launches would do better.
 Shapes for_all_gradients(const BackwardProblem& problem, Shapes shapes) {
   if (problem.deterministic && !suits_fixed_order(problem)) return {};
-  const bool long_rows = problem.masked() ? problem.band.value_or(0) > kWidestBandToRelay
-                                          : problem.shape.keys > kMostKeysToRelay;
+  const bool long_rows = problem.masked()
+                             ? problem.band.value_or(0) > widest_band_to_relay(problem.head_size)
+                             : problem.shape.keys > most_keys_to_relay(problem.head_size);
   const bool relays = shapes.front().relays && (problem.deterministic || !long_rows);
   std::erase_if(shapes, [&](const BackwardShape& shape) { return shape.relays != relays; });
   const bool pays_sooner =
@@ -136,8 +138,10 @@ bool storing_pays(const BackwardProblem& problem, const BackwardShape& shape) {
   const auto rows = static_cast<double>(streams_per_round(problem, shape) *
                                         problem.heads_per_key_head() * problem.shape.queries);
   const double tasks_each = rows / FromScoresShape::kQueries / problem.target.multiprocessors;
-  return rows * kept * static_cast<double>(problem.shape.keys) >= kFewestPairs &&
-         tasks_each * kept >= kLeastLoad * band;
+  // An unknown mask may be one of short documents.
+  constexpr double kFewKeys = 256;
+  const double keys_each = band > 0 ? kept * static_cast<double>(problem.shape.keys) : kFewKeys;
+  return rows * keys_each >= kFewestPairs && tasks_each * kept >= kLeastLoad * band;
 }
 
 class Backwards final : public BackwardKernels {
@@ -185,8 +189,7 @@ class Backwards final : public BackwardKernels {
     }
     if (tall.empty()) return low;
     if (pass == Pass::kSums) {
-      if (auto tallest = of_height(kTallest);
-          has_long_rows(problem) && !tallest.empty() && !getenv("NO3")) {
+      if (auto tallest = of_height(kTallest); has_long_rows(problem) && !tallest.empty()) {
         tall.insert(tall.begin(), tallest.front());
       }
       return tall;
