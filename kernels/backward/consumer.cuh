@@ -70,9 +70,8 @@ struct BackwardConsumer {
         if constexpr (kOneTurn && !kAwaitsMidway) await_next(step, at);
         // Beside the matmuls, shared memory is slow to answer. These two are needed much later.
         const Task task = storage.tasks[at.stage];
-        typename Storage::QueuedStep next;
+        const auto next = storage.steps[ahead.stage].of_warp();
         typename decltype(query_sums)::Patch patch;
-        if constexpr (kOneTurn) next = storage.steps[ahead.stage];
         if constexpr (kMakesAll) {
           query_sums.begin_step(d_scores, first);
           query_sums.prepare(patch, first);
@@ -100,7 +99,7 @@ struct BackwardConsumer {
         // Each new tile needs the registers that a gradient's operand leaves.
         if constexpr (kOneTurn) {
           await_matmul<1>(d_value), start_scores(scores, kept_at.stage, ahead, products);
-          step = next.template for_warp<true>();
+          step = with_uniform_flags<true>(next);
         } else {
           step = storage.await_step(ahead);
         }
@@ -158,7 +157,7 @@ struct BackwardConsumer {
       await_matmul<1>(scores);
       pairs.weigh_for(sums, scores, bias_at(at));
       storage.keep_order(at.next(), scores);
-      const auto next = storage.steps[at.next().stage];
+      const auto next = storage.steps[at.next().stage].of_warp();
       await_matmul<0>(d_weights);
       storage.release_columns(at);
       if (step.is(Step::kLastOfTask)) {
@@ -166,7 +165,7 @@ struct BackwardConsumer {
       }
       pairs.add_to(sums, scores, d_weights);
       if (step.is(Step::kLastOfTask)) rows.store_sums(task, sums);
-      step = next.template for_warp<true>();
+      step = with_uniform_flags<true>(next);
     }
   }
 

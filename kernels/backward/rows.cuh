@@ -177,11 +177,11 @@ struct BackwardRows {
                 column_terms,
                 step.is(kMasking | Step::kFarRows | Step::kRaggedRows),
                 step.is(Step::kFarRows)};
+    if (pairs.partial) pairs.kept = kept_in(task, step);
     if constexpr (kShape.drops) {
       pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns,
                                params.walk.schedule.keys);
     }
-    if (pairs.partial) pairs.kept = kept_in(task, step);
     return pairs;
   }
 

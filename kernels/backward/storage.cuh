@@ -75,7 +75,7 @@ struct BackwardStorage {
   // The consumers' warps call these.
   FOVEATE_INLINE auto await_step(Cursor<kShape.stages> at) {
     column_ring.await(at);
-    return steps[at.stage].template for_warp<true>();
+    return with_uniform_flags<true>(steps[at.stage].of_warp());
   }
   FOVEATE_INLINE void release_columns(Cursor<kShape.stages> at) { column_ring.release_once(at); }
   // Even if the stage is there, this keeps ptxas from moving a matmul's wait above `tile`.

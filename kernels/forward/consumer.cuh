@@ -106,7 +106,7 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
     storage.query_ring.release_for_warp(query_at), query_at.advance();
   };
   bool has_tiles = false;
-  for (auto step = storage.first_step.for_warp(); !step.is(Step::kStop);) {
+  for (auto step = with_uniform_flags(storage.first_step.of_warp()); !step.is(Step::kStop);) {
     const bool first = step.is(Step::kFirstOfTask);
     KeptBits<kShape.tile_keys> kept{};
     const auto load_bits = [&] {
@@ -142,7 +142,7 @@ FOVEATE_INLINE void run_consumer(const ParamsOf<kShape>& params, const Mask& mas
                                   storage.key[at.stage]);
     }
     // The next matmul cannot start before this one ends, so a little work is free here.
-    const auto next = storage.next_steps[at.stage].for_warp();
+    const auto next = with_uniform_flags(storage.next_steps[at.stage].of_warp());
     Ending ending{};
     if (!kShape.eight_bits && first && tasks_begun > 0) finish_rows(task(tasks_begun - 1), ending);
     if constexpr (!kShape.values_first) start_output(kShape.eight_bits);

@@ -73,8 +73,7 @@ struct alignas(16) PickedStep : TileStep<TileColumns> {
   static constexpr int kPicks = kRows / kRunRows;
   u32 picks[kPicks];
 
-  template <bool kAtOnce = false>
-  FOVEATE_INLINE OwnPicks<TileColumns> for_warp() const {
+  FOVEATE_INLINE OwnPicks<TileColumns> of_warp() const {
     constexpr u32 kAll = (1U << TileColumns::kRuns) - 1;
     const u32 first_row = (threadIdx.x - 128) / kWarpSize * kWarpRows % kRows;
     const u32 upper = picks[first_row / kRunRows],
@@ -87,7 +86,7 @@ struct alignas(16) PickedStep : TileStep<TileColumns> {
     } else if ((upper & lower & kAll) != kAll) {
       flags |= Step::kSomePicked;
     }
-    return {{{uniform<kAtOnce>(flags)}, this->columns}, {upper, lower}};
+    return {{{flags}, this->columns}, {upper, lower}};
   }
 };
 

@@ -44,10 +44,13 @@ struct alignas(8) TileStep : Step {
   static constexpr int kRuns = TileColumns::kRuns, kPicks = 0;
   TileColumns columns;
 
-  template <bool kAtOnce = false>
-  FOVEATE_INLINE TileStep for_warp() const {
-    return {{uniform<kAtOnce>(flags)}, columns};
-  }
+  FOVEATE_INLINE TileStep of_warp() const { return *this; }
 };
+
+template <bool kAtOnce = false, class Own>
+FOVEATE_INLINE Own with_uniform_flags(Own step) {
+  step.flags = uniform<kAtOnce>(step.flags);
+  return step;
+}
 
 }  // namespace foveate
