@@ -72,11 +72,13 @@ FOVEATE_INLINE int far_rows_flag(const BackwardParams& params) {
   return (*params.terms.doubts & kSomeFar) != 0 ? Step::kFarRows : 0;
 }
 
-// And to those of this task.
+// Whether it has keys past the end that would reach the query's gradient, or the bias's.
 template <BackwardShape kShape>
-FOVEATE_INLINE int ragged_rows_flag(const BackwardParams& params, const Task& task) {
+FOVEATE_INLINE bool has_ragged_rows(const BackwardParams& params, const Task& task) {
+  constexpr bool kMatters =
+      kShape.pass == Pass::kAll || kShape.stores_scores() || kShape.sums_bias();
   const u32 last = kShape.order().query_of(task.first_query + kShape.tile_rows() - 1);
-  return kShape.needs_real_rows() && last >= params.walk.schedule.queries ? Step::kRaggedRows : 0;
+  return kMatters && !kShape.selects() && last >= params.walk.schedule.queries;
 }
 
 // Where the rows are queries.

@@ -48,7 +48,7 @@ class QueryFromScores {
     At at;
     for (u32 ticket = blockIdx.x; ticket < schedule.tasks;
          ticket = draw_ticket<WalkShape{}>(params.walk)) {
-      const Place place = schedule.place(ticket, schedule.query_tiles, 1);
+      const Place place = schedule.place(ticket, schedule.query_tiles, 1, schedule.round);
       const int tile = schedule.query_tiles - 1 - place.rank;
       const Coordinates task{tile * kShape.kQueries, place.first_head, place.batch};
       for (int first = 0; first * kKeys < schedule.keys; first += kWarpSize) {

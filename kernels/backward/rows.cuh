@@ -139,7 +139,7 @@ struct BackwardRows {
         const u32 first = kShape.by_key() ? columns.key(slot - slot % kRunSlots).index()
                                           : self.padded_query(task, row);
         const int offset = kShape.by_key() ? slot % kRunSlots / 2 * 8 + slot % 2 : 0;
-        value = combine(value, as_base(corrections + first)[offset]);
+        value = combine(value, (corrections + first)[offset]);
       });
     }
 
@@ -177,7 +177,16 @@ struct BackwardRows {
                 column_terms,
                 step.is(kMasking | Step::kFarRows | Step::kRaggedRows),
                 step.is(Step::kFarRows)};
-    if (pairs.partial) pairs.kept = kept_in(task, step);
+    // On Hopper, one branch in most steps is quicker than three. Elsewhere it costs registers.
+    if (kShape.warps.portable() || pairs.partial) {
+      pairs.kept = kept_in(task, step);
+      if (has_ragged_rows<kShape>(params, task)) {
+        pairs.partial = true;
+        FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
+          if (!is_real(position(task, row).query)) pairs.kept.rows[row] = 0;
+        }
+      }
+    }
     if constexpr (kShape.drops) {
       pairs.undropped.evaluate(dropout, on_rows(dropout, task), step.columns,
                                params.walk.schedule.keys);
@@ -194,11 +203,6 @@ struct BackwardRows {
                 2 * first_row + lane_index());
     } else if (step.is(Step::kEvaluateMask)) {
       kept.evaluate(mask, on_rows(mask, task), step.columns, params.walk.schedule.keys);
-    }
-    if (kShape.needs_real_rows() && step.is(Step::kRaggedRows)) {
-      FOVEATE_UNROLL for (int row = 0; row < kThreadRows; ++row) {
-        if (!is_real(position(task, row).query)) kept.rows[row] = 0;
-      }
     }
     return kept;
   }

@@ -105,7 +105,7 @@ FOVEATE_INLINE void run_loader(const BackwardParams& params, const Score& score,
     Task task;
     typename Storage::QueuedStep step;
     storage.queue.pop(queue_at, task, step);
-    step.flags |= far_rows | ragged_rows_flag<kShape>(params, task);
+    step.flags |= far_rows | (has_ragged_rows<kShape>(params, task) ? Step::kRaggedRows : 0);
     Barrier& loaded = storage.column_ring.claim(at);
     storage.tasks[at.stage] = task;
     storage.steps[at.stage] = step;

@@ -69,14 +69,10 @@ struct BackwardShape {
   constexpr bool sums_rows() const { return pass == Pass::kSums; }
   constexpr bool sums_bias() const { return pass == Pass::kBias; }
   constexpr bool stores_scores() const { return pass == Pass::kStoring; }
-  // Whether keys past the end would reach the query's gradient, or the bias's.
-  constexpr bool needs_real_rows() const {
-    return !selects() && (pass == Pass::kAll || stores_scores() || sums_bias());
-  }
   constexpr bool makes_rows() const { return !sums_rows() && !sums_bias(); }
   constexpr WalkShape walk() const {
     WalkShape walk{tile_rows(), tile_columns, run_columns, false, false, by_key(), true};
-    walk.one_tile = sums_bias(), walk.in_order = in_order;
+    walk.one_tile = sums_bias(), walk.in_order = in_order, walk.in_rounds = stores_scores();
     walk.may_interleave = by_key() && !warps.portable();
     return walk;
   }

@@ -57,6 +57,7 @@ struct WalkShape {
   bool in_order = false;  // The last tiles of rows come first, and each one's steps go upwards.
   bool is_cut = false;    // See CutTile.
   bool may_interleave = false;  // See Schedule::interleaves.
+  bool in_rounds = false;
 };
 
 struct alignas(64) TensorMap {
@@ -70,6 +71,11 @@ struct Place {
   u32 stream, rank;
 };
 
+// The streams that other launches take. A launch numbers its own from 0.
+struct Round {
+  i64 before = 0, after = 0;
+};
+
 // How (batch, head, query tile, split) tasks are numbered.
 struct Schedule {
   int batches, heads, queries, keys;
@@ -80,8 +86,6 @@ struct Schedule {
   int parts;  // How many pieces of split tiles each stream has room for, in the backward pass.
   int streams_per_group;  // A stream is one batch's packed heads. A group's keys stay in L2.
   int last_group;         // Its first stream. It takes all that are left.
-  // Those that other launches take. Streams are numbered from this launch's first.
-  int streams_before, streams_after;
   u32 tasks;
   // Where all tiles have the same work, those from here on would leave the last wave half empty.
   // So each has this many pieces, which count as tasks.
@@ -91,21 +95,25 @@ struct Schedule {
   // pass through memory on the same path, and find in L2 what the one before them has fetched.
   bool interleaves;
   bool by_head;  // A head's batches follow each other, so that the bias they share stays in L2.
+  Round round;
 
   FOVEATE_INLINE int ranks() const { return query_tiles + parts; }
 
-  // Groups of streams follow each other. Within a group, the longest tasks come first.
-  FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream) const {
+  // Groups of streams follow each other. Within a group, the longest tasks come first. Only kernels
+  // that run in rounds pass `own`, which spares the others its registers.
+  FOVEATE_INLINE Place place(u32 number, u32 ranks, u32 heads_per_stream, Round own = {}) const {
     const u32 its_stream = number / ranks, tail = last_group, group = streams_per_group;
     const u32 first = its_stream >= tail ? tail : its_stream - its_stream % group;
-    const u32 all = batches * (heads / heads_per_stream) - streams_before - streams_after;
-    const u32 streams = its_stream >= tail ? all - first : lesser(group, tail - first);
+    const auto others = static_cast<u32>(own.before + own.after);
+    const u32 streams = its_stream >= tail ? batches * (heads / heads_per_stream) - others - first
+                                           : lesser(group, tail - first);
     const u32 within = number - first * ranks;
-    return place_in(first + within % streams, within / streams, heads_per_stream);
+    return place_in(first + within % streams, within / streams, heads_per_stream, own);
   }
-  FOVEATE_INLINE Place place_in(u32 stream, u32 rank, u32 heads_per_stream) const {
+  FOVEATE_INLINE Place place_in(u32 stream, u32 rank, u32 heads_per_stream, Round own) const {
     const u32 inner = by_head ? batches : heads / heads_per_stream;
-    const u32 slow = (streams_before + stream) / inner, fast = (streams_before + stream) % inner;
+    const auto among_all = static_cast<u32>(own.before + stream);
+    const u32 slow = among_all / inner, fast = among_all % inner;
     return {static_cast<int>(by_head ? fast : slow),
             static_cast<int>((by_head ? slow : fast) * heads_per_stream), stream, rank};
   }
@@ -149,10 +157,10 @@ struct Walk {
   }
 
   // These two are for the backward pass.
-  FOVEATE_INLINE Assignment assignment(u32 task, u32 heads_per_stream) const {
+  FOVEATE_INLINE Assignment assignment(u32 task, u32 heads_per_stream, Round round) const {
     const u32 whole = lesser(task, schedule.whole_tasks), part = task - whole;
-    const Place place =
-        schedule.place(whole + part / schedule.tail_splits, schedule.ranks(), heads_per_stream);
+    const Place place = schedule.place(whole + part / schedule.tail_splits, schedule.ranks(),
+                                       heads_per_stream, round);
     if (schedule.parts > 0) return listed(place);
     const auto splits = static_cast<u16>(task < schedule.whole_tasks ? 1 : schedule.tail_splits);
     return {place.batch,
@@ -161,9 +169,11 @@ struct Walk {
             static_cast<int>(part)};
   }
   FOVEATE_INLINE Assignment owner_of(u32 part) const {
-    if (schedule.parts == 0) return assignment(schedule.whole_tasks + part, schedule.member_heads);
-    return listed(
-        schedule.place_in(part / schedule.parts, part % schedule.parts, schedule.member_heads));
+    if (schedule.parts == 0) {
+      return assignment(schedule.whole_tasks + part, schedule.member_heads, schedule.round);
+    }
+    return listed(schedule.place_in(part / schedule.parts, part % schedule.parts,
+                                    schedule.member_heads, schedule.round));
   }
 
   FOVEATE_INLINE Assignment listed(Place place) const {

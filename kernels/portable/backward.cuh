@@ -125,13 +125,12 @@ FOVEATE_INLINE void run_task(const Rows& rows, auto& storage, u32 ticket, u32 wa
     strip.shares.clear();
   }
   RowPatches patches(warp);
-  const int task_flags =
-      uniform(far_rows_flag(params) | ragged_rows_flag<kShape>(params, steps.task()));
+  const int far_flag = uniform(far_rows_flag(params));
   // Without queries, `send_piece` would have nowhere to add its zeros.
   for (bool more = !kSpreadsSums || params.walk.schedule.keys > 0; more;
        more = !next.is(Step::kStop)) {
     auto step = next;
-    step.flags |= task_flags;
+    step.flags |= far_flag;
     const Task task = steps.task();
     const ColumnTiles& tiles = storage.columns[stage];
     stage = (stage + 1) % kShape.stages;

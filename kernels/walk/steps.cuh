@@ -29,7 +29,7 @@ struct Step {
     // In selected attention, which stores no bits: what a warp's rows have picked.
     kSomePicked = kStoredBits,
     kNothingPicked = 64,
-    kRaggedRows = 128  // In the backward pass, the tile ends past the last row.
+    kRaggedRows = 128  // From Hopper's loader, if `has_ragged_rows`.
   };
   static constexpr int kFlagBits = 8;  // Above them lies the slot of the stored bits.
   int flags;

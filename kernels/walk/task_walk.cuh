@@ -29,7 +29,8 @@ class TaskWalk {
     const Schedule& schedule = walk.schedule;
     const u32 heads_per_stream = kShape.has_members ? schedule.member_heads : packed_heads();
     if constexpr (kShape.may_have_list) {
-      const Assignment assigned = walk.assignment(ticket, heads_per_stream);
+      const Assignment assigned =
+          walk.assignment(ticket, heads_per_stream, kShape.in_rounds ? schedule.round : Round{});
       task_ = {assigned.batch, assigned.first_head, assigned.piece.tile * kShape.tile_queries,
                assigned.piece.splits > 1 ? assigned.part : Task::kWhole};
       others_to_pass_ = assigned.piece.split, listed_splits_ = assigned.piece.splits;
@@ -68,19 +69,39 @@ class TaskWalk {
   // zeros.
   FOVEATE_INLINE Move next() {
     const Schedule& schedule = walk_.schedule;
+    const auto read_word = [&](int index) {
+      return walk_.plan.word(task_.batch, task_.first_head, packed_heads(), query_tile(), index);
+    };
     const int first = first_;
     first_ = 0;
     for (;;) {
-      if (kShape.may_interleave && heads_left_ > 0) {
+      while (kShape.may_interleave && heads_left_ > 0) {
         --heads_left_, ++task_.first_head;
-      } else if (!find_step()) {
-        return {{first != 0 ? first | Step::kEvaluateMask : Step::kStop}, schedule.keys};
+        if (is_own_step()) return {{first | shared_.flags}, shared_.start};
       }
-      if constexpr (kShape.may_split || kShape.may_have_list) {
-        if (others_to_pass_-- > 0) continue;  // Splits take the steps in turn.
-        others_to_pass_ = (kShape.may_have_list ? listed_splits_ : schedule.splits) - 1;
+      const auto runs = tiles_.next(read_word, TileColumns::kRuns, kShape.run_keys, schedule.keys);
+      if (!runs.any) {
+        if (!kShape.has_members || --members_left_ <= 0) {
+          return {{first != 0 ? first | Step::kEvaluateMask : Step::kStop}, schedule.keys};
+        }
+        if (interleaves()) {
+          ++task_.batch;
+        } else if (++task_.first_head % schedule.member_heads == 0) {
+          task_.first_head -= schedule.member_heads, ++task_.batch;
+        }
+        begin_row();
+        continue;
       }
-      return {{first | found_.flags}, found_.start};
+      int masking = runs.partial || runs.ragged ? Step::kEvaluateMask : 0;
+      if (const int stored = walk_.stored_bits.tiles_per_row; runs.partial && slot_ < stored) {
+        const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
+        masking = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
+      }
+      if (interleaves()) {
+        shared_ = {{masking}, runs.start};
+        heads_left_ = schedule.member_heads - 1, task_.first_head -= heads_left_;
+      }
+      if (is_own_step()) return {{first | masking}, runs.start};
     }
   }
 
@@ -94,31 +115,13 @@ class TaskWalk {
   }
 
  private:
-  FOVEATE_INLINE bool find_step() {
-    const Schedule& schedule = walk_.schedule;
-    const auto read_word = [&](int index) {
-      return walk_.plan.word(task_.batch, task_.first_head, packed_heads(), query_tile(), index);
-    };
-    for (;;) {
-      const auto runs = tiles_.next(read_word, TileColumns::kRuns, kShape.run_keys, schedule.keys);
-      if (!runs.any) {
-        if (!kShape.has_members || --members_left_ <= 0) return false;
-        if (interleaves()) {
-          ++task_.batch;
-        } else if (++task_.first_head % schedule.member_heads == 0) {
-          task_.first_head -= schedule.member_heads, ++task_.batch;
-        }
-        begin_row();
-        continue;
-      }
-      found_ = {{runs.partial || runs.ragged ? Step::kEvaluateMask : 0}, runs.start};
-      if (const int stored = walk_.stored_bits.tiles_per_row; runs.partial && slot_ < stored) {
-        const int row = walk_.plan.tiling.first_row(task_.batch, task_.first_head) + query_tile();
-        found_.flags = Step::kStoredBits | (row * stored + slot_++) << Step::kFlagBits;
-      }
-      if (interleaves()) heads_left_ = schedule.member_heads - 1, task_.first_head -= heads_left_;
-      return true;
+  // Splits take the steps in turn.
+  FOVEATE_INLINE bool is_own_step() {
+    if constexpr (kShape.may_split || kShape.may_have_list) {
+      if (others_to_pass_-- > 0) return false;
+      others_to_pass_ = (kShape.may_have_list ? listed_splits_ : walk_.schedule.splits) - 1;
     }
+    return true;
   }
 
   FOVEATE_INLINE bool interleaves() const {
@@ -140,7 +143,7 @@ class TaskWalk {
   const Walk& walk_;
   Task task_;
   KeptTiles tiles_;
-  Move found_;
+  Move shared_;  // By the heads that are left.
   int first_ = Step::kFirstOfTask, heads_left_ = 0;
   int slot_, members_left_, listed_splits_, others_to_pass_, cut_tile_;
 };

@@ -142,7 +142,7 @@ class Runner {
     for (i64 round = 0; round < count_rounds(pass.walk.schedule); ++round) {
       params.walk.schedule = in_round(pass.walk.schedule, round);
       from.walk.schedule = in_round(launch_.from_scores, round);
-      from.stored.first_head = from.walk.schedule.streams_before;
+      from.stored.first_head = from.walk.schedule.round.before;
       params.stored_scores = from.stored;
       run_tasks(pass, params);
       queue_.stream.launch(pass.module->query_from_scores,

@@ -121,7 +121,7 @@ void group_streams(const AttentionProblem& problem, i64 key_heads, i64 streams_e
                               static_cast<double>(problem.shape.keys * problem.bias_bytes);
     // A round's heads must follow each other.
     schedule.by_head =
-        bias_bytes > static_cast<double>(room_for_group) && schedule.streams_after == 0;
+        bias_bytes > static_cast<double>(room_for_group) && schedule.round.after == 0;
   }
 }
 
@@ -223,20 +223,18 @@ Schedule schedule_from_scores(const GradientProblem& problem, const BackwardShap
                               int workers, i64 cache_bytes) {
   Schedule schedule = numbered(problem, problem.shape, {FromScoresShape::kQueries, 0});
   const i64 key_heads = streams_per_round(problem, tile);
-  schedule.streams_after =
-      static_cast<int>(count_streams(schedule) - key_heads * schedule.heads_per_key_head);
+  schedule.round.after = count_streams(schedule) - key_heads * schedule.heads_per_key_head;
   group_streams(problem, key_heads, schedule.heads_per_key_head, workers, cache_bytes, 0, schedule);
   schedule.tasks = schedule.whole_tasks = count_tasks(schedule);
   return schedule;
 }
 
 Schedule in_round(Schedule first, i64 round) {
-  const auto streams = static_cast<int>(count_streams(first));
-  first.streams_before = static_cast<int>(round * streams);
-  first.streams_after -= first.streams_before;
-  if (first.streams_after >= 0) return first;
-  const int missing = -std::exchange(first.streams_after, 0);
-  first.last_group = std::max(first.last_group - missing, 0);
+  first.round.before = round * count_streams(first);
+  first.round.after -= first.round.before;
+  if (first.round.after >= 0) return first;
+  const i64 missing = -std::exchange(first.round.after, 0);
+  first.last_group = static_cast<int>(std::max<i64>(first.last_group - missing, 0));
   first.tasks = first.whole_tasks = count_tasks(first);
   return first;
 }
@@ -259,8 +257,8 @@ PassSchedule schedule_pass(const GradientProblem& problem, const BackwardShape& 
   }
   i64 key_heads = schedule.batches * problem.key_heads;
   if (tile.stores_scores()) {
-    schedule.streams_after = static_cast<int>(key_heads - streams_per_round(problem, tile));
-    key_heads -= schedule.streams_after;
+    schedule.round.after = key_heads - streams_per_round(problem, tile);
+    key_heads -= schedule.round.after;
   }
   group_streams(problem, key_heads, schedule.heads_per_key_head / schedule.member_heads, workers,
                 cache_bytes, wishes.key_heads_per_group, schedule, tile.relays);

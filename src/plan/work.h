@@ -151,11 +151,11 @@ Schedule schedule_bias(const GradientProblem& problem, const BackwardShape& tile
 
 inline i64 count_streams(const Schedule& schedule) {
   return i64{schedule.batches} * (schedule.heads / schedule.packed_heads / schedule.member_heads) -
-         schedule.streams_before - schedule.streams_after;
+         schedule.round.before - schedule.round.after;
 }
 
 inline i64 count_rounds(const Schedule& first) {
-  return 1 + ceil_div<i64>(first.streams_after, count_streams(first));
+  return 1 + ceil_div<i64>(first.round.after, count_streams(first));
 }
 
 inline i64 count_parts(const Schedule& schedule) {
